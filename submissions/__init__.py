@@ -1,0 +1,7 @@
+"""JAX training algorithms for the MLCommons AlgoPerf runner, one module each."""
+
+import pkgutil
+
+# The leaderboard repository has a `submissions/` folder too, without an `__init__.py`.
+# This keeps its entries importable beside ours.
+__path__ = pkgutil.extend_path(__path__, __name__)

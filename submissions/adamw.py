@@ -1,0 +1,17 @@
+"""AdamW: Adam with decoupled weight decay (Loshchilov and Hutter 2019, arXiv 1711.05101)."""
+
+import optax
+
+from .core import AdamSettings, Context, Submission
+
+
+def build(s: AdamSettings, context: Context) -> optax.GradientTransformation:
+    return context.descend(optax.scale_by_adam(s.beta1, s.beta2, s.epsilon))
+
+
+SUBMISSION = Submission(AdamSettings, build)
+get_batch_size = SUBMISSION.get_batch_size
+init_optimizer_state = SUBMISSION.init_optimizer_state
+data_selection = SUBMISSION.data_selection
+update_params = SUBMISSION.update_params
+prepare_for_eval = SUBMISSION.prepare_for_eval

@@ -1,0 +1,34 @@
+"""The global batch size for each workload: the one place where the rules allow its name."""
+
+_BASE = {
+    # The official workloads, at the sizes that their step hints assume.
+    "criteo1tb": 262_144,
+    "fastmri": 32,
+    "finewebedu_lm": 64,
+    "imagenet_resnet": 1024,
+    "imagenet_vit": 1024,
+    "librispeech_conformer": 256,
+    "librispeech_deepspeech": 256,
+    "ogbg": 512,
+    "wmt": 128,
+    # The official runner's development workloads.
+    "cifar": 128,
+    "mnist": 16,
+    # The shim's.
+    "digits": 64,
+    "shakespeare": 32,
+}
+# These variants need more memory for each example than their base does.
+_VARIANTS = {"imagenet_resnet_gelu": 512, "imagenet_resnet_silu": 512}
+
+
+def batch_size(workload_name: str) -> int:
+    """A variant, named `BASE_something`, gets its base's size unless it has its own."""
+    if workload_name in _VARIANTS:
+        return _VARIANTS[workload_name]
+    for base, size in _BASE.items():
+        if workload_name == base or workload_name.startswith(f"{base}_"):
+            return size
+    raise ValueError(
+        f"No batch size for workload {workload_name!r}. Known workloads: {', '.join(_BASE)}."
+    )

@@ -1,0 +1,147 @@
+"""How one hyperparameter is declared, and how a value for it is checked."""
+
+import dataclasses
+import numbers
+import operator
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_BOUNDS = {
+    "above": operator.gt,
+    "at_least": operator.ge,
+    "below": operator.lt,
+    "at_most": operator.le,
+}
+
+
+class HyperparameterError(ValueError):
+    """A hyperparameter is unknown, of the wrong type, out of range or contradicted."""
+
+
+def setting(
+    default: T,
+    doc: str,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+    traced: bool | None = None,
+    parse: Callable[[Any], Any] | None = None,
+) -> T:
+    """Declares a field of a `Settings` class.
+
+    Args:
+        default: The value when the key is missing, and under the self-tuning ruleset.
+        doc: One line for `algoperf-shim list`.
+        above: With `at_least`, `below` and `at_most`, the allowed range.
+        traced: Whether the builder gets a traced float32 scalar, so that a new value needs no new
+            compile. By default floats are traced and all else is static.
+        parse: Replaces the checks by type. It returns a hashable value or raises `ValueError`.
+    """
+    limits = zip(_BOUNDS, (above, at_least, below, at_most), strict=True)
+    bounds = {name: limit for name, limit in limits if limit is not None}
+    metadata = {"doc": doc, "bounds": bounds, "traced": traced, "parse": parse}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """All that is known of one hyperparameter."""
+
+    name: str
+    kind: Any
+    optional: bool
+    default: Any
+    doc: str
+    bounds: Mapping[str, float]
+    traced: bool
+    parse: Callable[[Any], Any] | None
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+
+    @property
+    def allowed(self) -> str:
+        """The valid values, in words."""
+        if self.choices:
+            text = "one of " + ", ".join(self.choices)
+        else:
+            nouns = {float: "a number", int: "a whole number", bool: "true or false", str: "text"}
+            limits = [f"{name.replace('_', ' ')} {limit:g}" for name, limit in self.bounds.items()]
+            text = f"{nouns.get(self.kind, 'a value')} {' and '.join(limits)}".strip()
+        return text + (", or null" if self.optional else "")
+
+    def read(self, value: Any) -> Any:
+        """Returns `value` in this field's type, or raises `ValueError` with the rule it breaks."""
+        if self.parse is not None:
+            return self.parse(value)
+        value = plain(value)
+        if value is None and self.optional:
+            return None
+        if self.kind in (float, int):
+            if is_number(value) and self._in_range(value):
+                return self.kind(value)
+        elif self.kind is bool:
+            if isinstance(value, numbers.Real) and value in (0, 1):
+                return bool(value)
+        elif self.choices:
+            for choice in self.choices:
+                if isinstance(value, str) and value.strip().lower() == choice.lower():
+                    return choice
+        elif isinstance(value, typing.get_origin(self.kind) or self.kind):
+            return value
+        quoted = isinstance(value, str) and self.kind in (float, int, bool)
+        raise ValueError(f"it must be {self.allowed}" + (", without quotes" if quoted else ""))
+
+    def _in_range(self, value: float) -> bool:
+        if not abs(value) <= float(np.finfo(np.float32).max):
+            return False
+        if self.kind is int and value != int(value):
+            return False
+        # The step sees float32, where a beta of 0.99999999 is 1.
+        return all(
+            _BOUNDS[name](value, limit) and _BOUNDS[name](np.float32(value), np.float32(limit))
+            for name, limit in self.bounds.items()
+        )
+
+
+def plain(value: Any) -> Any:
+    """Turns a NumPy or JAX scalar into a Python one."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def fields_of(cls: type) -> Mapping[str, Field]:
+    """The fields of a settings class. One that only changes a default keeps its base's rules."""
+    hints = typing.get_type_hints(cls)
+    found = {}
+    for field in dataclasses.fields(cls):
+        versions = (getattr(base, "__dataclass_fields__", {}).get(field.name) for base in cls.mro())
+        rules: Mapping[str, Any] = next((f.metadata for f in versions if f and f.metadata), {})
+        hint = hints[field.name]
+        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+        options = typing.get_args(hint) if is_union else (hint,)
+        kind = next(option for option in options if option is not type(None))
+        traced = rules.get("traced")
+        found[field.name] = Field(
+            name=field.name,
+            kind=kind,
+            optional=type(None) in options,
+            default=field.default,
+            doc=rules.get("doc", ""),
+            bounds=rules.get("bounds", {}),
+            traced=kind is float if traced is None else traced,
+            parse=rules.get("parse"),
+        )
+    return found

@@ -1,0 +1,86 @@
+"""The hyperparameters that every submission has, and those that families of them share."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from .fields import setting
+
+ScheduleName = Literal["cosine", "linear", "constant", "wsd"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What the shared step reads. An algorithm subclasses it to add fields and change defaults."""
+
+    # Keys that published search spaces carry and that have no effect here, each with the reason.
+    IGNORED: ClassVar[dict[str, str]] = {
+        "aux_dropout_rate": "the benchmark retired it; dropout_rate sets every dropout layer",
+    }
+
+    learning_rate: float = setting(1e-3, "Peak rate.", at_least=0)
+    schedule: ScheduleName = setting(
+        "cosine", "The rate after warm-up; wsd holds the peak, then falls linearly."
+    )
+    warmup_factor: float = setting(0.02, "Warm-up as a share of the horizon.", at_least=0)
+    warmup_steps: int | None = setting(
+        None, "Warm-up in steps, instead of warmup_factor.", at_least=0, traced=True
+    )
+    step_hint_factor: float = setting(
+        1.0, "The horizon as a multiple of the workload's step_hint.", above=0
+    )
+    decay_steps_factor: float = setting(
+        1.0, "Share of the steps after warm-up that a cosine or linear decay takes.", above=0
+    )
+    cooldown_factor: float = setting(
+        0.2, "Share of the steps after warm-up that wsd's decay takes.", above=0, at_most=1
+    )
+    end_factor: float = setting(0.0, "Final rate as a share of the peak.", at_least=0, at_most=1)
+
+    weight_decay: float = setting(0.0, "Weight decay; the rate multiplies it.", at_least=0)
+    weight_decay_mask: Literal["all", "matrices"] = setting(
+        "all", "Decay every leaf, or only leaves of rank above 1."
+    )
+    grad_clip: float | None = setting(
+        None, "Largest global gradient norm; null does not clip.", above=0
+    )
+    label_smoothing: float = setting(0.0, "Passed to the loss.", at_least=0, at_most=1)
+    dropout_rate: float | None = setting(
+        None, "Passed to the model; null keeps the model's default.", at_least=0, below=1
+    )
+    max_consecutive_skips: int = setting(
+        100, "The trial ends after this many bad steps in a row.", at_least=1, traced=True
+    )
+
+    def check(self) -> None:
+        """Raises `HyperparameterError` if fields contradict each other. Subclasses extend it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamSettings(Settings):
+    """Two moments. The defaults are those of the benchmark's self-tuning NAdamW baseline."""
+
+    learning_rate: float = 1.7486387539278373e-3
+    weight_decay: float = 0.08121616522670176
+    beta1: float = setting(0.93266073836, "Decay of the gradient's average.", at_least=0, below=1)
+    beta2: float = setting(
+        0.9955159689799007, "Decay of the squared gradient's average.", at_least=0, below=1
+    )
+    epsilon: float = setting(1e-8, "Added to the denominator.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MomentumSettings(Settings):
+    """SGD with momentum, on the benchmark's linear schedule."""
+
+    IGNORED: ClassVar[dict[str, str]] = {
+        **Settings.IGNORED,
+        "beta2": "this algorithm keeps no second moment",
+    }
+
+    learning_rate: float = 0.1
+    schedule: ScheduleName = "linear"
+    warmup_factor: float = 0.05
+    decay_steps_factor: float = 0.9
+    end_factor: float = 0.01
+    weight_decay: float = 1e-5
+    beta1: float = setting(0.9, "Momentum.", at_least=0, below=1)

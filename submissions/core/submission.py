@@ -1,0 +1,96 @@
+"""The five functions of the AlgoPerf submission API, written once."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .batch_sizes import batch_size
+from .harness import Tree, Workload
+from .hyperparameters import read_settings
+from .program import Algorithm, S
+from .step import State
+from .trial import Trial
+
+OptimizerState = tuple[State, Trial]
+
+
+@dataclasses.dataclass(frozen=True)
+class Submission(Algorithm[S]):
+    """An algorithm on the shared step. It holds no run state, since trials share a process.
+
+    Attributes:
+        settings: A frozen dataclass that extends `Settings`.
+        build: Returns the optax transformation for one step. It is called inside a trace, where
+            the float fields of its settings are traced scalars.
+    """
+
+    def get_batch_size(self, workload_name: str) -> int:
+        """Returns the global batch size, or raises `ValueError` for an unknown workload."""
+        return batch_size(workload_name)
+
+    def init_optimizer_state(
+        self,
+        workload: Workload,
+        model_params: Tree,
+        model_state: Tree,
+        hyperparameters: Any,
+        rng: Any,
+    ) -> OptimizerState:
+        """Checks the hyperparameters. The runner saves the first item of the result."""
+        trial = Trial(self, workload, read_settings(self.settings, hyperparameters))
+        return trial.init(model_params), trial
+
+    def data_selection(
+        self,
+        workload: Workload,
+        input_queue: Iterator[Tree],
+        optimizer_state: OptimizerState,
+        current_param_container: Tree,
+        model_state: Tree,
+        hyperparameters: Any,
+        global_step: int,
+        rng: Any,
+    ) -> Tree:
+        """Returns the next batch."""
+        return next(input_queue)
+
+    def update_params(
+        self,
+        workload: Workload,
+        current_param_container: Tree,
+        current_params_types: Tree,
+        model_state: Tree,
+        hyperparameters: Any,
+        batch: Tree,
+        loss_type: Any,
+        optimizer_state: OptimizerState,
+        eval_results: Any,
+        global_step: int,
+        rng: Any,
+        train_state: Mapping[str, Any] | None = None,
+    ) -> tuple[OptimizerState, Tree, Tree]:
+        """Takes one step. The parameters and both states are donated: use the returned ones."""
+        state, trial = optimizer_state
+        carry = (state, current_param_container, model_state)
+        state, params, model_state = trial.step(carry, batch, rng, int(global_step))
+        return (state, trial), params, model_state
+
+    def prepare_for_eval(
+        self,
+        workload: Workload,
+        current_param_container: Tree,
+        current_params_types: Tree,
+        model_state: Tree,
+        hyperparameters: Any,
+        loss_type: Any,
+        optimizer_state: OptimizerState,
+        eval_results: Any,
+        global_step: int,
+        rng: Any,
+    ) -> tuple[OptimizerState, Tree, Tree]:
+        """Returns what to evaluate, save and pass to the next `update_params`."""
+        state, trial = optimizer_state
+        state, params, model_state = trial.for_evaluation(
+            (state, current_param_container, model_state)
+        )
+        return (state, trial), params, model_state

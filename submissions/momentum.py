@@ -1,0 +1,17 @@
+"""SGD with heavy-ball momentum. Weight decay is added before the momentum, as in the reference."""
+
+import optax
+
+from .core import Context, MomentumSettings, Submission
+
+
+def build(s: MomentumSettings, context: Context) -> optax.GradientTransformation:
+    return optax.chain(context.add_weight_decay(), optax.sgd(context.learning_rate, s.beta1))
+
+
+SUBMISSION = Submission(MomentumSettings, build)
+get_batch_size = SUBMISSION.get_batch_size
+init_optimizer_state = SUBMISSION.init_optimizer_state
+data_selection = SUBMISSION.data_selection
+update_params = SUBMISSION.update_params
+prepare_for_eval = SUBMISSION.prepare_for_eval

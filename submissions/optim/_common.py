@@ -1,0 +1,39 @@
+"""Types and moment arithmetic that the transformations share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Scalar = float | jax.Array
+Tree = Any
+
+
+def zeros_like(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def zero_count() -> jax.Array:
+    return jnp.zeros((), jnp.int32)
+
+
+def ema(average: Tree, value: Tree, decay: Scalar) -> Tree:
+    """One step of an exponential moving average, in the average's dtype."""
+    return jax.tree.map(lambda a, x: ((1 - decay) * x + decay * a).astype(a.dtype), average, value)
+
+
+def square(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.square, tree)
+
+
+def ema_weight(decay: Scalar, count: jax.Array) -> jax.Array:
+    """The total weight in an average that began at zero; dividing by it removes the bias."""
+    return 1 - decay ** count.astype(jnp.float32)
+
+
+def adam_direction(
+    mu: Tree, nu: Tree, b1: Scalar, b2: Scalar, eps: Scalar, count: jax.Array
+) -> Tree:
+    """The ratio of the two moments after `count` updates, each with its bias removed."""
+    first, second = ema_weight(b1, count), ema_weight(b2, count)
+    return jax.tree.map(lambda m, v: (m / first) / (jnp.sqrt(v / second) + eps), mu, nu)

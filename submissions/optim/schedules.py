@@ -1,0 +1,80 @@
+"""Learning-rate schedules: a linear warm-up from zero, then a decay to an end rate.
+
+Unlike optax's, these take traced arguments, so one compiled step serves every setting of them.
+A decay of no steps never starts: the rate stays at its peak.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from ._common import Scalar
+
+Schedule = Callable[[Scalar], jax.Array]
+
+
+def _cosine(progress: jax.Array) -> jax.Array:
+    return 0.5 * (1 + jnp.cos(jnp.pi * progress))
+
+
+def _linear(progress: jax.Array) -> jax.Array:
+    return 1 - progress
+
+
+def _schedule(
+    curve: Callable[[jax.Array], jax.Array],
+    peak: Scalar,
+    end: Scalar,
+    warmup_steps: Scalar,
+    decay_start: Scalar,
+    decay_steps: Scalar,
+) -> Schedule:
+    def schedule(step: Scalar) -> jax.Array:
+        now = jnp.asarray(step, jnp.float32)
+        progress = jnp.clip((now - decay_start) / jnp.maximum(decay_steps, 1), 0, 1)
+        decayed = end + (peak - end) * curve(jnp.where(decay_steps > 0, progress, 0))
+        return jnp.where(now < warmup_steps, peak * now / jnp.maximum(warmup_steps, 1), decayed)
+
+    return schedule
+
+
+def warmup_constant(peak: Scalar, warmup_steps: Scalar) -> Schedule:
+    """Warm up, then stay at `peak`."""
+    return _schedule(_linear, peak, peak, warmup_steps, warmup_steps, 0)
+
+
+def warmup_cosine(
+    peak: Scalar, warmup_steps: Scalar, decay_steps: Scalar, end_factor: Scalar = 0.0
+) -> Schedule:
+    """Warm up, then follow half a cosine to `end_factor * peak` over `decay_steps` more steps."""
+    return gpt3_schedule(warmup_steps, decay_steps, peak, end_factor * peak)
+
+
+def warmup_linear(
+    peak: Scalar, warmup_steps: Scalar, decay_steps: Scalar, end_factor: Scalar = 0.0
+) -> Schedule:
+    """Warm up, then fall linearly to `end_factor * peak` over `decay_steps` more steps."""
+    return warmup_stable_decay(peak, warmup_steps, 0, decay_steps, end_factor)
+
+
+def warmup_stable_decay(
+    peak: Scalar,
+    warmup_steps: Scalar,
+    stable_steps: Scalar,
+    decay_steps: Scalar,
+    end_factor: Scalar = 0.0,
+) -> Schedule:
+    """Warm up, hold `peak`, then fall linearly (Hägele et al. 2024, arXiv 2405.18392)."""
+    start = warmup_steps + stable_steps
+    return _schedule(_linear, peak, end_factor * peak, warmup_steps, start, decay_steps)
+
+
+def gpt3_schedule(
+    warmup_steps: Scalar, decay_steps: Scalar, peak_rate: Scalar, end_rate: Scalar
+) -> Schedule:
+    """Warm up to `peak_rate`, then a cosine to `end_rate` over `decay_steps` more steps.
+
+    The form of Brown et al. 2020, arXiv 2005.14165.
+    """
+    return _schedule(_cosine, peak_rate, end_rate, warmup_steps, warmup_steps, decay_steps)
