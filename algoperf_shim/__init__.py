@@ -1,0 +1,1 @@
+"""A light stand-in for the official AlgoPerf harness: no TensorFlow, no PyTorch."""

@@ -1,0 +1,1 @@
+"""The `algoperf-shim` command: argument handling and display."""

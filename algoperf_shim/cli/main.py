@@ -1,0 +1,68 @@
+"""Picks the command, parses its flags, and shows errors without a traceback."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from ..errors import ShimError, did_you_mean
+from .console import errors, show_warnings
+
+# Each module has `define_flags(values)` and `main(values, arguments)`, and is imported on use.
+_COMMANDS = {
+    "run": ("run", "Train a submission on a workload."),
+    "list": ("listing", "Show the submissions, their hyperparameters, and the workloads."),
+}
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:9}{summary}" for name, (_, summary) in _COMMANDS.items())
+    return f"Usage: algoperf-shim COMMAND [flags]\n\n{commands}\n\nCOMMAND --help shows its flags."
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print(_usage())
+        return 0
+    name = argv[0]
+    if name not in _COMMANDS:
+        raise ShimError(
+            f"There is no command {name!r}.{did_you_mean(name, _COMMANDS)}\n\n{_usage()}"
+        )
+    command = importlib.import_module(f"{__package__}.{_COMMANDS[name][0]}")
+    values = flags.FlagValues()
+    command.define_flags(values)
+    if "--help" in argv or "-h" in argv:
+        sections = values.get_help(include_special_flags=False).splitlines()
+        print(command.__doc__, *(line for line in sections if line.startswith(" ")), sep="\n")
+        return 0
+    try:
+        arguments = values(list(argv))[1:]
+    except flags.Error as error:
+        raise ShimError(f"{error}\n`algoperf-shim {name} --help` shows the flags.") from None
+    return command.main(values, arguments) or 0
+
+
+def run_command(argv: Sequence[str]) -> int:
+    """Returns the exit status: 2 for bad input, 130 after Ctrl-C."""
+    from submissions.core import HyperparameterError
+
+    try:
+        with show_warnings(logging.WARNING):
+            return _dispatch(argv)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (ShimError, HyperparameterError, OSError) as error:
+        errors.print(f"Error: {error}", style="red", soft_wrap=True)
+        return 2
+    except KeyboardInterrupt:
+        errors.print("Interrupted.")
+        return 130
+
+
+def main() -> None:
+    sys.exit(run_command(sys.argv[1:]))

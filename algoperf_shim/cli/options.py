@@ -1,0 +1,68 @@
+"""Flags and arguments that several commands take."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+from ..errors import ShimError
+from ..runner.config import run_config
+
+_PYTHON_WORDS = {"none": None, "null": None, "true": True, "false": False}
+
+
+def define_subject(values: flags.FlagValues) -> None:
+    """The flags that say what to train."""
+    defaults = run_config()
+    flags.DEFINE_string(
+        "submission_path", defaults.submission_path, "A .py file, or one of ours by name.", values
+    )
+    flags.DEFINE_string(
+        "workload", defaults.workload, "One of ours by name, FILE.py or FILE.py:Class.", values
+    )
+    flags.DEFINE_string(
+        "tuning_search_space", None, "A JSON file; by default the submission's own.", values
+    )
+    flags.DEFINE_multi_string(
+        "hparam", [], "KEY=VALUE, set in every trial. VALUE is JSON, or else text.", values
+    )
+    define_data_dir(values)
+
+
+def define_data_dir(values: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "data_dir", None, "Where the data is; by default it is downloaded into a cache.", values
+    )
+
+
+def define_count(
+    values: flags.FlagValues, name: str, text: str, low: int = 1, high: int | None = None
+) -> None:
+    flags.DEFINE_integer(name, None, text, low, high, values)
+
+
+def options_of(values: flags.FlagValues) -> dict[str, Any]:
+    """The flags as a dict, with those of `--hparam` parsed into `hparams`."""
+    options = values.flag_values_dict()
+    options["hparams"] = {}
+    for assignment in options.pop("hparam"):
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals and text):
+            raise ShimError(f"--hparam={assignment} needs KEY=VALUE, as in learning_rate=0.01.")
+        options["hparams"][key] = _value(text)
+    return options
+
+
+def _value(text: str) -> Any:
+    for parse in (json.loads, float):  # `float` also reads .5, which JSON does not.
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return _PYTHON_WORDS.get(text.lower(), text)
+
+
+def refuse_arguments(arguments: Sequence[str]) -> None:
+    if arguments:
+        raise ShimError(f"Unexpected argument {arguments[0]!r}. Write flags as --name=value.")

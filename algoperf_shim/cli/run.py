@@ -1,0 +1,137 @@
+"""Usage: algoperf-shim run [flags]
+
+Trains a submission on a workload, as the official runner would, and prints a table of the trials.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+from rich import progress as bars
+
+from ..runner.config import run_config
+from ..runner.experiment import Experiment, run_experiment
+from ..runner.job import Job
+from ..runner.loop import OnStep
+from . import options
+from .console import errors, output, print_table
+
+MAX_TRIALS = 10_000
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    defaults = run_config()
+    options.define_subject(values)
+    flags.DEFINE_enum("framework", "jax", ["jax"], "The shim runs JAX only.", values)
+    flags.DEFINE_enum(
+        "tuning_ruleset",
+        None,
+        ["external", "self"],
+        "By default external, if there is a search space.",
+        values,
+    )
+    options.define_count(
+        values, "num_tuning_trials", "Points to take; by default 1.", 1, MAX_TRIALS
+    )
+    options.define_count(values, "hparam_start_index", "First point to run, from 0.", 0, MAX_TRIALS)
+    options.define_count(values, "hparam_end_index", "First point not to run.", 0, MAX_TRIALS)
+    options.define_count(values, "max_global_steps", "End each trial after this many steps.")
+    options.define_count(values, "batch_size", "Instead of the submission's.")
+    options.define_count(values, "eval_period_steps", "Evaluate every so many steps.")
+    options.define_count(values, "rng_seed", "For trials and sampling; by default 0.", 0, 2**32 - 1)
+    flags.DEFINE_float("eval_period_sec", None, "Evaluate by the clock.", 1e-3, None, values)
+    flags.DEFINE_string("experiment_dir", defaults.experiment_dir, "Holds all experiments.", values)
+    flags.DEFINE_string("experiment_name", None, "By default the submission's, numbered.", values)
+    flags.DEFINE_bool("resume_last_run", False, "Continue an existing experiment.", values)
+    flags.DEFINE_bool("overwrite", False, "Replace an existing experiment.", values)
+    flags.DEFINE_bool("save_checkpoints", True, "Save at each evaluation.", values)
+
+
+def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    options.refuse_arguments(arguments)
+    config = run_config(**options.options_of(values))
+    display = _Display()
+    try:
+        experiment = run_experiment(config, display.start_trial)
+    except KeyboardInterrupt:
+        display.bars.stop()
+        errors.print("To go on from the last checkpoint, add --resume_last_run.")
+        raise
+    finally:
+        display.bars.stop()
+    _print_trials(experiment)
+
+
+class _Display:
+    """A progress bar for each trial, with its latest validation result."""
+
+    def __init__(self) -> None:
+        self.bars = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TimeElapsedColumn(),
+            bars.TextColumn("{task.fields[status]}", markup=False),
+            console=errors,
+            refresh_per_second=4,
+            redirect_stdout=output.is_terminal,
+        )
+
+    def start_trial(self, job: Job, number: int) -> OnStep:
+        self.bars.start()
+        for earlier in self.bars.task_ids:
+            self.bars.stop_task(earlier)
+        metric, target = job.workload.target_metric_name, job.workload.validation_target_value
+        total = job.max_global_steps or job.workload.step_hint
+        task = self.bars.add_task(f"trial {number}", total=total, status="compiling")
+
+        def on_step(step: int, result: dict[str, float] | None) -> None:
+            self.bars.update(task, completed=step, total=max(total, step))
+            if result and (value := result.get(f"validation/{metric}")) is not None:
+                self.bars.update(task, status=f"{metric} {value:.4f} (target {target:g})")
+
+        return on_step
+
+
+def _show(value: Any, digits: int = 4) -> str:
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _print_trials(experiment: Experiment) -> None:
+    job = experiment.job
+    points = [point or {} for point, _ in experiment.trials.values()]
+    keys = dict.fromkeys(key for point in points for key in point)
+    shared = [key for key in keys if all(p.get(key) == points[0].get(key) for p in points)]
+    rows = []
+    for number, (point, outcome) in experiment.trials.items():
+        reached = f"{outcome.seconds_to_target or 0:.2f} s, step {outcome.steps_to_target}"
+        own = " ".join(f"{k}={_show(v)}" for k, v in (point or {}).items() if k not in shared)
+        rows.append(
+            (
+                number,
+                outcome.ending,
+                outcome.steps,
+                None if outcome.validation is None else f"{outcome.validation:.4f}",
+                reached if outcome.steps_to_target else None,
+                own,
+            )
+        )
+    metric, target = job.workload.target_metric_name, job.workload.validation_target_value
+    headers = ["trial", "ending", "steps", metric, "to target", "hyperparameters"]
+    columns = len(headers) - (len(shared) == len(keys))
+    print_table(
+        f"{job.submission.name} on {job.workload_name} (target: validation {metric} {target:g})",
+        headers[:columns],
+        (row[:columns] for row in rows),
+    )
+    output.print()
+    for number, (_, outcome) in experiment.trials.items():
+        if outcome.message:
+            output.print(f"Trial {number}: {outcome.message}", soft_wrap=True)
+    if shared:
+        common = " ".join(f"{key}={_show(points[0][key])}" for key in shared)
+        output.print(f"Hyperparameters: {common}", soft_wrap=True)
+    output.print(f"Logs: {experiment.folder}", soft_wrap=True)

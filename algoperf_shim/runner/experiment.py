@@ -1,0 +1,79 @@
+"""Runs the trials of one submission on one workload."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from ..errors import ShimError
+from ..workloads import workload_name
+from . import records
+from .folders import claim, workload_folder
+from .job import Job, make_job
+from .loop import OnStep, TrialLoop
+from .progress import STEP_LIMIT, Outcome
+from .search_space import Point
+from .submission import load_submission
+from .tuning import default_ruleset, trial_points
+
+# Called as each trial starts, with its number.
+OnTrial = Callable[[Job, int], OnStep]
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    job: Job
+    folder: Path
+    trials: dict[int, tuple[Point | None, Outcome]]
+
+
+def _silent(job: Job, number: int) -> OnStep:
+    return lambda step, result: None
+
+
+def run_experiment(config: ConfigDict, on_trial: OnTrial = _silent) -> Experiment:
+    """Checks all that it can before it writes anything. It fills in the undecided options."""
+    if config.resume_last_run and config.overwrite:
+        raise ShimError("--resume_last_run and --overwrite contradict each other. Keep one.")
+    if config.eval_period_steps and config.eval_period_sec:
+        raise ShimError("--eval_period_steps and --eval_period_sec are alternatives. Keep one.")
+    submission = load_submission(config.submission_path)
+    folder = workload_folder(config, submission.name, workload_name(config.workload))
+    overrides = dict(config.hparams)
+    if config.resume_last_run:
+        records.inherit_flags(config, folder, submission.name)
+    config.rng_seed = config.rng_seed or 0
+    config.tuning_ruleset = config.tuning_ruleset or default_ruleset(config, submission)
+    points = trial_points(config, submission)
+    job = make_job(config, submission)
+
+    with claim(folder, config.resume_last_run, config.overwrite):
+        points = {
+            number: records.resumed_point(folder / f"trial_{number}", point, overrides)
+            for number, point in points.items()
+        }
+        trials = {}
+        for number, point in points.items():
+            trial_folder = folder / f"trial_{number}"
+            outcome = records.read_outcome(trial_folder)
+            if outcome is None or _may_go_further(outcome, job):
+                outcome = _run_trial(job, point, trial_folder, config, on_trial(job, number))
+            trials[number] = (point, outcome)
+    return Experiment(job, folder, trials)
+
+
+def _may_go_further(outcome: Outcome, job: Job) -> bool:
+    return outcome.ending == STEP_LIMIT and outcome.steps < (job.max_global_steps or math.inf)
+
+
+def _run_trial(
+    job: Job, point: Point | None, folder: Path, config: ConfigDict, on_step: OnStep
+) -> Outcome:
+    folder.mkdir(exist_ok=True)
+    loop = TrialLoop(job, point, folder, records.times_started(folder))
+    records.write_start(folder, job, point, config)
+    outcome = loop.run(on_step)
+    records.write_outcome(folder, outcome)
+    return outcome

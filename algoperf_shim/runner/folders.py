@@ -1,0 +1,68 @@
+"""Where an experiment is written, and who may write there."""
+
+import contextlib
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+from ml_collections import ConfigDict
+
+from ..errors import ShimError
+
+_LOCK = ".lock"
+
+
+def workload_folder(config: ConfigDict, submission_name: str, workload_name: str) -> Path:
+    """`EXPERIMENT_DIR/NAME/WORKLOAD_jax`.
+
+    Without a name, runs are numbered: `nadamw`, `nadamw_2`, and so on. Resuming and overwriting
+    then mean the last of them.
+    """
+    root, leaf = Path(config.experiment_dir).expanduser(), f"{workload_name}_jax"
+    if config.experiment_name:
+        name = Path(config.experiment_name)
+        if name.is_absolute() or ".." in name.parts:
+            raise ShimError(
+                f"--experiment_name={name} leads outside --experiment_dir. Give a plain name."
+            )
+        return root / name / leaf
+    pattern = rf"{re.escape(submission_name)}(?:_(\d+))?"
+    matches = (re.fullmatch(pattern, path.parent.name) for path in root.glob(f"*/{leaf}"))
+    number = max((int(match[1] or 1) for match in matches if match), default=0)
+    if not (config.resume_last_run or config.overwrite):
+        number += 1
+    return root / (f"{submission_name}_{number}" if number > 1 else submission_name) / leaf
+
+
+@contextlib.contextmanager
+def claim(folder: Path, resume: bool, overwrite: bool) -> Iterator[None]:
+    """Holds the folder for this process. The system frees the lock if the process is killed."""
+    lock = filelock.FileLock(folder / _LOCK, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise ShimError(
+            f"Another run is using {folder}. Wait for it, or choose another --experiment_name."
+        ) from None
+    except OSError as error:
+        raise ShimError(
+            f"{folder} can't be written: {error.strerror}. Choose another --experiment_dir."
+        ) from None
+    try:
+        contents = [path for path in folder.iterdir() if path.name != _LOCK]
+        if contents and not (resume or overwrite):
+            raise ShimError(
+                f"{folder} already holds an experiment. Continue it with --resume_last_run, "
+                "replace it with --overwrite, or choose another --experiment_name."
+            )
+        for path in contents if overwrite else ():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,55 @@
+"""A submission on a workload: what all of its trials have in common."""
+
+import dataclasses
+
+from ml_collections import ConfigDict
+
+from .. import spec
+from ..workloads import load_workload
+from .submission import LoadedSubmission, check_divisible
+
+_SELF_TUNING_BUDGET = 1.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    submission: LoadedSubmission
+    workload_name: str
+    workload: spec.Workload
+    tuning_ruleset: str
+    seed: int
+    data_dir: str
+    batch_size: int
+    eval_batch_size: int
+    eval_period_steps: int | None  # If set, it is used instead of the period in seconds.
+    eval_period_sec: float
+    max_global_steps: int | None
+    save_checkpoints: bool
+
+    @property
+    def budget(self) -> float:
+        factor = _SELF_TUNING_BUDGET if self.tuning_ruleset == "self" else 1
+        return factor * self.workload.max_allowed_runtime_sec
+
+
+def make_job(config: ConfigDict, submission: LoadedSubmission) -> Job:
+    """Loads the workload and its data, so that any problem shows before a folder is touched."""
+    name, workload = load_workload(config.workload, config.data_dir)
+    batch_size = config.batch_size or submission.batch_size(name, workload)
+    eval_batch_size = submission.eval_batch_size(name, workload)
+    check_divisible(batch_size, "batch size", "Choose another with --batch_size.")
+    by_steps = None if config.eval_period_sec else getattr(workload, "eval_period_steps", None)
+    return Job(
+        submission=submission,
+        workload_name=name,
+        workload=workload,
+        tuning_ruleset=config.tuning_ruleset,
+        seed=config.rng_seed,
+        data_dir=config.data_dir,
+        batch_size=batch_size,
+        eval_batch_size=eval_batch_size,
+        eval_period_steps=config.eval_period_steps or by_steps,
+        eval_period_sec=config.eval_period_sec or workload.eval_period_time_sec,
+        max_global_steps=config.max_global_steps,
+        save_checkpoints=config.save_checkpoints,
+    )

@@ -1,0 +1,208 @@
+"""One trial: the official runner's loop and calls, with a clock that waits for the device."""
+
+import dataclasses
+import inspect
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import jax
+
+from .. import spec
+from ..errors import ShimError
+from . import checkpoint
+from .job import Job
+from .logger import MetricsLogger, Row
+from .progress import CountedQueue, Outcome, Progress, outcome_of
+from .restore import restore
+from .search_space import Point, as_namedtuple
+
+# Called between steps, off the clock, with the step count and the evaluation just made, if any.
+OnStep = Callable[[int, dict[str, float] | None], None]
+
+
+@jax.jit
+def _step_keys(rng: jax.Array, step: int) -> tuple[jax.Array, ...]:
+    """The official keys for data selection, the update, preparing to evaluate, and evaluating."""
+    return tuple(jax.random.split(jax.random.fold_in(rng, step), 4))
+
+
+class TrialLoop:
+    """Sets a trial up, from the folder's newest checkpoint if it has one."""
+
+    def __init__(self, job: Job, point: Point | None, folder: Path, preemption_count: int) -> None:
+        self._job, self._point, self._folder = job, point, folder
+        self._module, self._workload = job.submission.module, job.workload
+        self._hyperparameters = as_namedtuple(point)
+        self._wants_state = (
+            "train_state" in inspect.signature(self._module.update_params).parameters
+        )
+
+        root = jax.random.split(jax.random.PRNGKey(job.seed))[0]
+        data_rng, optimizer_rng, model_rng, self._rng = jax.random.split(root, 4)
+        queue = self._workload._build_input_queue(
+            data_rng, "train", data_dir=job.data_dir, global_batch_size=job.batch_size
+        )
+        self.params, self.model_state = self._workload.init_model_fn(model_rng)
+        self._optimizer_state = self._module.init_optimizer_state(
+            self._workload, self.params, self.model_state, self._hyperparameters, optimizer_rng
+        )
+        if not isinstance(self._optimizer_state, (tuple, list)) or len(self._optimizer_state) != 2:
+            raise ShimError(
+                "init_optimizer_state must return a pair, as the official runner requires: the "
+                "state to save, then anything that a fresh call can rebuild."
+            )
+
+        self._progress, self._rows = self._resume()
+        self._progress.preemption_count = preemption_count
+        self._queue = CountedQueue(queue, self._progress)
+        self._eval_results = [(r.values["global_step"], r.values) for r in self._rows if r.is_eval]
+
+    def _trees(self) -> dict[str, Any]:
+        return {
+            "params": self.params,
+            "model_state": self.model_state,
+            "optimizer_state": self._optimizer_state[0],
+        }
+
+    def _resume(self) -> tuple[Progress, list[Row]]:
+        saved = checkpoint.load_latest(self._folder)
+        if saved is None:
+            return Progress(), []
+        trees = restore(saved, self._trees())
+        self.params, self.model_state = trees["params"], trees["model_state"]
+        self._optimizer_state = (trees["optimizer_state"], self._optimizer_state[1])
+        progress = Progress(**saved.progress["loop"])
+        progress.train_state.update(training_complete=False, last_eval_time=time.time())
+        return progress, [Row(*row) for row in saved.progress["rows"]]
+
+    def run(self, on_step: OnStep) -> Outcome:
+        progress = self._progress
+        self._logger = MetricsLogger(self._folder, self._rows)
+        self._workload.attach_metrics_logger(self._logger)
+        self._wait()
+        self._start = time.perf_counter() - progress.total_duration
+        try:
+            while (ending := progress.ending(self._job.max_global_steps)) is None:
+                result = self._iterate()
+                on_step(progress.global_step, result)
+            score = {"score": progress.train_state["accumulated_submission_time"]}
+            self._logger.append_scalar_metrics(
+                score, progress.global_step, progress.preemption_count
+            )
+        finally:
+            self._logger.finish()
+            self._workload.attach_metrics_logger(None)
+        return outcome_of(progress, ending, self._logger.rows, self._workload)
+
+    def _iterate(self) -> dict[str, float] | None:
+        progress, state = self._progress, self._progress.train_state
+        state["last_step_end_time"] = time.time()
+        data_rng, update_rng, prepare_rng, eval_rng = _step_keys(self._rng, progress.global_step)
+        self._timed(self._update, data_rng, update_rng)
+        progress.global_step += 1
+        state["training_complete"] = progress.ending(self._job.max_global_steps) is not None
+        if not (state["training_complete"] or self._is_eval_due()):
+            return None
+
+        if hasattr(self._module, "prepare_for_eval"):
+            self._timed(self._call, self._module.prepare_for_eval, prepare_rng)
+        state["is_time_remaining"] = state["accumulated_submission_time"] < self._job.budget
+        result = self._evaluate(eval_rng) if state["is_time_remaining"] else None
+        started = time.perf_counter()
+        self._record(result)
+        state["accumulated_logging_time"] += time.perf_counter() - started
+        return result
+
+    def _timed(self, function: Callable[..., None], *args: Any) -> None:
+        started = time.perf_counter()
+        function(*args)
+        self._wait()
+        self._progress.train_state["accumulated_submission_time"] += time.perf_counter() - started
+
+    def _wait(self) -> None:
+        jax.block_until_ready(self._trees())
+
+    def _update(self, data_rng: jax.Array, update_rng: jax.Array) -> None:
+        batch = self._module.data_selection(
+            self._workload,
+            self._queue,
+            self._optimizer_state,
+            self.params,
+            self.model_state,
+            self._hyperparameters,
+            self._progress.global_step,
+            data_rng,
+        )
+        view = MappingProxyType(self._progress.train_state)
+        extra = {"train_state": view} if self._wants_state else {}
+        try:
+            self._call(self._module.update_params, update_rng, batch=batch, **extra)
+        except spec.TrainingCompleteError as error:
+            self._progress.stop_message = str(error)
+
+    def _call(self, function: Callable[..., Any], rng: jax.Array, **extra: Any) -> None:
+        self._optimizer_state, self.params, self.model_state = function(
+            workload=self._workload,
+            current_param_container=self.params,
+            current_params_types=self._workload.model_params_types,
+            model_state=self.model_state,
+            hyperparameters=self._hyperparameters,
+            loss_type=self._workload.loss_type,
+            optimizer_state=self._optimizer_state,
+            eval_results=self._eval_results,
+            global_step=self._progress.global_step,
+            rng=rng,
+            **extra,
+        )
+
+    def _is_eval_due(self) -> bool:
+        step, state = self._progress.global_step, self._progress.train_state
+        if step == 1 or state["accumulated_submission_time"] >= self._job.budget:
+            return True
+        if self._job.eval_period_steps:
+            return step % self._job.eval_period_steps == 0
+        return time.time() - state["last_eval_time"] >= self._job.eval_period_sec
+
+    def _evaluate(self, rng: jax.Array) -> dict[str, float]:
+        job, progress, state = self._job, self._progress, self._progress.train_state
+        started = time.perf_counter()
+        metrics = self._workload.eval_model(
+            job.eval_batch_size,
+            self.params,
+            self.model_state,
+            rng,
+            job.data_dir,
+            None,
+            progress.global_step,
+        )
+        result = dict(jax.device_get(metrics))
+        state["validation_goal_reached"] |= bool(
+            self._workload.has_reached_validation_target(result)
+        )
+        state["test_goal_reached"] |= bool(self._workload.has_reached_test_target(result))
+        state["last_eval_time"] = time.time()
+        state["accumulated_eval_time"] += time.perf_counter() - started
+        progress.total_duration = time.perf_counter() - self._start
+        result.update({name: value for name, value in state.items() if "accumulated" in name})
+        result.update(
+            score=state["accumulated_submission_time"], total_duration=progress.total_duration
+        )
+        self._eval_results.append((progress.global_step, result))
+        return result
+
+    def _record(self, result: dict[str, float] | None) -> None:
+        progress = self._progress
+        if result is not None:
+            self._logger.append_scalar_metrics(
+                result, progress.global_step, progress.preemption_count, is_eval=True
+            )
+        if self._job.save_checkpoints:
+            saved = {
+                "loop": dataclasses.asdict(progress),
+                "rows": self._logger.rows,
+                "hparams": self._point,
+            }
+            checkpoint.save(self._folder, progress.global_step, self._trees(), saved)

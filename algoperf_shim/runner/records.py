@@ -1,0 +1,126 @@
+"""The JSON files that describe a trial, and what a resumed run takes from them."""
+
+import dataclasses
+import importlib.metadata
+import logging
+import platform
+from pathlib import Path
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from submissions.core.fields import plain
+
+from ..errors import ShimError
+from ..files import read_json, write_json
+from .job import Job
+from .progress import Outcome
+from .search_space import Point, overridden
+
+_LOG = logging.getLogger(__name__)
+# A resumed run keeps these: another value would make it a different experiment.
+_INHERITED = (
+    "rng_seed",
+    "tuning_ruleset",
+    "batch_size",
+    "eval_period_steps",
+    "eval_period_sec",
+)
+_WORKLOAD_FACTS = (
+    "target_metric_name",
+    "validation_target_value",
+    "test_target_value",
+    "step_hint",
+    "max_allowed_runtime_sec",
+    "eval_period_time_sec",
+    "num_train_examples",
+    "num_validation_examples",
+)
+
+
+def inherit_flags(config: ConfigDict, folder: Path, submission_name: str) -> None:
+    """Fills in what the first run used, and refuses flags that contradict it."""
+    first = min(folder.glob("trial_*/flags_0.json"), default=None)
+    if first is None:
+        _LOG.warning("There is nothing to resume in %s; starting from the beginning.", folder)
+        return
+    saved = read_json(first)
+    if "submission_name" not in saved:
+        raise ShimError(f"{folder} was written by the official runner. Resume it with that one.")
+    given = {"submission_name": submission_name, **{name: config[name] for name in _INHERITED}}
+    for name, value in given.items():
+        if value is not None and value != saved.get(name):
+            raise ShimError(
+                f"{folder} was started with {name} {saved.get(name)}, not {value}. Resume it as it "
+                "was, or choose another --experiment_name."
+            )
+    config.update({name: saved.get(name) for name in _INHERITED})
+    for name in ("tuning_search_space", "num_tuning_trials", "data_dir"):
+        if config[name] is None:
+            config[name] = saved.get(name)
+    config.hparams = overridden(saved.get("hparams", {}), config.hparams)
+
+
+def resumed_point(folder: Path, asked: Point | None, overrides: Point) -> Point | None:
+    """A trial that has begun keeps the hyperparameters that it began with."""
+    if not (folder / "flags_0.json").exists():
+        return asked
+    path = folder / "hparams.json"
+    saved = read_json(path) if path.exists() else None
+    changed = [k for k, v in (asked or {}).items() if (k, v) not in (saved or {}).items()]
+    if refused := [key for key in changed if key in overrides]:
+        raise ShimError(
+            f"{folder} began with another {refused[0]}, which can't change in mid-trial. Remove "
+            "that --hparam, or choose another --experiment_name."
+        )
+    if changed:
+        _LOG.warning(
+            "Keeping %s, though the search space now differs in %s.", path, ", ".join(changed)
+        )
+    return saved
+
+
+def times_started(folder: Path) -> int:
+    return len(list(folder.glob("flags_*.json")))
+
+
+def write_start(folder: Path, job: Job, point: Point | None, config: ConfigDict) -> None:
+    """Each start of a trial adds a numbered pair of files, as under the official runner."""
+    count = times_started(folder)
+    if point is not None:
+        write_json(folder / "hparams.json", point)
+    write_json(folder / f"meta_data_{count}.json", _meta_data(job))
+    flags = {
+        **config.to_dict(),
+        "batch_size": job.batch_size,
+        "submission_name": job.submission.name,
+    }
+    for name in ("tuning_search_space", "data_dir"):  # A resume may start in another folder.
+        flags[name] = flags[name] and str(Path(flags[name]).expanduser().absolute())
+    write_json(folder / f"flags_{count}.json", flags)
+    (folder / "outcome.json").unlink(missing_ok=True)
+
+
+def _meta_data(job: Job) -> dict[str, Any]:
+    facts = {f"workload.{name}": plain(getattr(job.workload, name)) for name in _WORKLOAD_FACTS}
+    return {
+        **facts,
+        **{
+            f"{name}_version": importlib.metadata.version(name) for name in ("jax", "optax", "flax")
+        },
+        "rng_seed": job.seed,
+        "device_kind": jax.devices()[0].device_kind,
+        "device_count": jax.device_count(),
+        "os_platform": platform.platform(),
+        "python_version": platform.python_version(),
+    }
+
+
+def write_outcome(folder: Path, outcome: Outcome) -> None:
+    write_json(folder / "outcome.json", dataclasses.asdict(outcome))
+
+
+def read_outcome(folder: Path) -> Outcome | None:
+    path = folder / "outcome.json"
+    return Outcome(**read_json(path)) if path.exists() else None

@@ -1,0 +1,51 @@
+"""Pours a checkpoint's leaves into the containers of a freshly initialised trial."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from submissions import sharding
+
+from ..errors import ShimError
+from .checkpoint import Checkpoint, LeafPath, leaves_by_path
+
+
+def restore(checkpoint: Checkpoint, fresh: dict[str, Any]) -> dict[str, Any]:
+    """Returns `fresh`, a dict of named trees, with the saved values in it."""
+    restored = {}
+    for name, tree in fresh.items():
+        saved = {path[1:]: leaf for path, leaf in checkpoint.leaves.items() if path[0] == name}
+        wanted = leaves_by_path(tree)
+        if name == "model_state" and saved.keys() != wanted.keys():
+            restored[name] = _nested(saved)  # A model may create its state on its first call.
+            continue
+        if odd := sorted(saved.keys() ^ wanted.keys()) or _reshaped(saved, wanted):
+            raise ShimError(
+                f"{checkpoint.path} does not fit this run: they differ at "
+                f"{'/'.join((name, *odd[0]))}. Resume with the submission and workload that "
+                "wrote it, or choose another --experiment_name."
+            )
+        leaves = [_like(saved[path], leaf) for path, leaf in wanted.items()]
+        restored[name] = jax.tree.unflatten(jax.tree.structure(tree), leaves)
+    return restored
+
+
+def _reshaped(saved: dict[LeafPath, Any], wanted: dict[LeafPath, Any]) -> list[LeafPath]:
+    return [path for path, leaf in wanted.items() if np.shape(leaf) != np.shape(saved[path])]
+
+
+def _like(saved: Any, fresh: Any) -> Any:
+    if saved is None:
+        return fresh
+    if not isinstance(saved, jax.Array):
+        return saved
+    spread = isinstance(fresh, jax.Array) and len(fresh.sharding.device_set) > 1
+    return jax.device_put(saved, fresh.sharding if spread else sharding.replicated())
+
+
+def _nested(leaves: dict[LeafPath, Any]) -> Any:
+    if not leaves or () in leaves:
+        return _like(leaves.get(()), None)
+    heads = dict.fromkeys(path[0] for path in leaves)
+    return {h: _nested({p[1:]: x for p, x in leaves.items() if p[0] == h}) for h in heads}

@@ -1,0 +1,158 @@
+"""Turns a search-space file into the hyperparameters of each trial."""
+
+import collections
+import dataclasses
+import keyword
+import logging
+import math
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from submissions.core.fields import is_number
+from submissions.core.hyperparameters import same_setting
+
+from ..errors import ShimError, did_you_mean
+from .json_file import read_user_json
+
+Point = dict[str, Any]
+
+_LOG = logging.getLogger(__name__)
+_RANGE = ("min", "max", "scaling")
+_WORDS = (*_RANGE, "feasible_points")
+_FORMS = '{"min": 0.1, "max": 1, "scaling": "log"} or {"feasible_points": [0.1, 1]}'
+
+
+@dataclasses.dataclass(frozen=True)
+class _Choice:
+    values: list[Any]
+
+    def at(self, u: float) -> Any:
+        return self.values[int(u * len(self.values))]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Range:
+    low: float
+    high: float
+    log: bool
+
+    def at(self, u: float) -> float:
+        low, high = (math.log(self.low), math.log(self.high)) if self.log else (self.low, self.high)
+        value = (1 - u) * low + u * high
+        return min(max(math.exp(value) if self.log else value, self.low), self.high)
+
+
+def load_points(path: Path, count: int, seed: int) -> list[Point]:
+    """Up to `count` points. A larger count keeps the earlier points and adds to them."""
+    space = read_user_json(path)
+    if isinstance(space, list):
+        return _listed(path, space)[:count]
+    if not isinstance(space, dict):
+        raise ShimError(f"{path} must hold a list of points, or an object of hyperparameters.")
+    check_keys(space, str(path))
+    if not any(_is_dimension(value) for value in space.values()):
+        _warn_upstream(path, "is a single point", "put it in [ ]")
+        return [space]
+    return _sample({key: _dimension(path, key, value) for key, value in space.items()}, count, seed)
+
+
+def overridden(point: Point, overrides: Mapping[str, Any]) -> Point:
+    """An override replaces its key under any spelling: `beta1` displaces `one_minus_beta1`."""
+    kept = {k: v for k, v in point.items() if not any(same_setting(k, o) for o in overrides)}
+    return {**kept, **overrides}
+
+
+def as_namedtuple(point: Point | None) -> Any:
+    """The form in which the official runner passes hyperparameters."""
+    make: Any = collections.namedtuple
+    return None if point is None else make("Hyperparameters", point)(**point)
+
+
+def check_keys(point: Mapping[str, Any], source: str) -> None:
+    for key in point:
+        if not key.isidentifier() or keyword.iskeyword(key) or key.startswith("_"):
+            raise ShimError(
+                f"{source}: {key!r} can't name a hyperparameter. Use letters, digits and "
+                "underscores, begin with a letter, and avoid Python's keywords."
+            )
+
+
+def _listed(path: Path, points: list[Any]) -> list[Point]:
+    if not points:
+        raise ShimError(f'{path}: the list is empty. Add a point: [{{"learning_rate": 0.001}}].')
+    for number, point in enumerate(points, 1):
+        source = f"{path}, point {number}"
+        if not isinstance(point, dict):
+            raise ShimError(f'{source} must be an object, such as {{"learning_rate": 0.001}}.')
+        check_keys(point, source)
+        if odd := sorted(point.keys() ^ points[0].keys()):
+            raise ShimError(
+                f"{source} and point 1 differ in {', '.join(map(repr, odd))}. "
+                "Give every point the same keys, as the official runner requires."
+            )
+        if ranged := [key for key, value in point.items() if _is_dimension(value)]:
+            raise ShimError(
+                f"{source}, key {ranged[0]!r}: a point takes one value. To sample, remove the "
+                "[ ] around the object."
+            )
+    return points
+
+
+def _is_dimension(value: Any) -> bool:
+    """Tells a range, even a misspelled one, from a value that is itself a mapping."""
+    return isinstance(value, dict) and (not value or any(did_you_mean(k, _WORDS) for k in value))
+
+
+def _dimension(path: Path, key: str, rule: Any) -> _Choice | _Range:
+    def refuse(problem: str) -> NoReturn:
+        raise ShimError(f"{path}, key {key!r}: {problem}")
+
+    if isinstance(rule, list):
+        refuse('a bare list is ambiguous. Write {"feasible_points": [...]} to choose from it.')
+    if not _is_dimension(rule):
+        _warn_upstream(path, f"gives {key!r} a bare value", 'write {"feasible_points": [value]}')
+        return _Choice([rule])
+    for word in rule:
+        if word not in _WORDS:
+            refuse(f"{word!r} is not known.{did_you_mean(word, _WORDS)} Write {_FORMS}.")
+    if "feasible_points" in rule:
+        values = rule["feasible_points"]
+        if len(rule) > 1:
+            refuse("it has both feasible_points and a range. Keep one.")
+        if values == []:
+            refuse("feasible_points is empty. List at least one value.")
+        if not isinstance(values, list):
+            _warn_upstream(path, f"gives {key!r} a bare feasible_points", "put the value in [ ]")
+        return _Choice(values if isinstance(values, list) else [values])
+    if missing := [word for word in _RANGE if word not in rule]:
+        refuse(f"{', '.join(missing)} missing. Write {_FORMS}.")
+    low, high, scaling = rule["min"], rule["max"], str(rule["scaling"]).strip().lower()
+    if not all(is_number(end) and abs(end) <= sys.float_info.max for end in (low, high)):
+        refuse(f"min and max must be numbers, without quotes, not {low!r} and {high!r}.")
+    if scaling not in ("log", "linear"):
+        refuse(f'scaling is {rule["scaling"]!r}. Write "log" or "linear".')
+    if low > high:
+        refuse(f"min ({low}) is above max ({high}). Swap them.")
+    if scaling == "log" and low <= 0:
+        refuse(f'log scaling needs a min above 0, not {low}. Raise it, or use "linear".')
+    if scaling == "log" and rule["scaling"] != "log":
+        _warn_upstream(path, f"spells the scaling of {key!r} {rule['scaling']!r}", 'write "log"')
+    return _Range(float(low), float(high), scaling == "log")
+
+
+def _warn_upstream(path: Path, what: str, fix: str) -> None:
+    _LOG.warning("%s %s. The official runner would not read that right: %s.", path, what, fix)
+
+
+def _sample(dimensions: dict[str, _Choice | _Range], count: int, seed: int) -> list[Point]:
+    from scipy.stats import qmc  # Half a second that a list of points need not pay.
+
+    # Fixed keys and the order of the keys have no effect on the samples.
+    varying = sorted(k for k, d in dimensions.items() if isinstance(d, _Range) or len(d.values) > 1)
+    if len(varying) > 100:
+        raise ShimError(f"The search space varies {len(varying)} keys; the limit is 100.")
+    rows = qmc.Halton(max(len(varying), 1), scramble=True, rng=seed).random(count).tolist()
+    units = (dict(zip(varying, row, strict=False)) for row in rows)
+    return [{key: d.at(unit.get(key, 0.0)) for key, d in dimensions.items()} for unit in units]

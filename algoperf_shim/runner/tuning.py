@@ -1,0 +1,59 @@
+"""Decides the ruleset and each trial's hyperparameters."""
+
+import logging
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from ..errors import ShimError
+from .search_space import Point, check_keys, load_points, overridden
+from .submission import LoadedSubmission
+
+_LOG = logging.getLogger(__name__)
+_EXTERNAL_ONLY = ("tuning_search_space", "hparam_start_index", "hparam_end_index")
+
+
+def default_ruleset(config: ConfigDict, submission: LoadedSubmission) -> str:
+    """External wherever there is something to pass."""
+    tunable = config.tuning_search_space or submission.search_space or config.hparams
+    return "external" if tunable else "self"
+
+
+def trial_points(config: ConfigDict, submission: LoadedSubmission) -> dict[int, Point | None]:
+    """The hyperparameters by trial number, from 1, all checked."""
+    overrides = dict(config.hparams)
+    check_keys(overrides, "--hparam")
+    if config.tuning_ruleset == "self":
+        asked = [name for name in _EXTERNAL_ONLY if config[name] is not None]
+        if (config.num_tuning_trials or 1) > 1:
+            asked.append("num_tuning_trials")
+        if asked:
+            raise ShimError(
+                f"Self-tuning runs one trial and reads no search space. Remove --{asked[0]}, or "
+                "pass --tuning_ruleset=external with a --tuning_search_space."
+            )
+        submission.check(overrides, "--hparam")
+        return {1: overrides or None}
+
+    path = config.tuning_search_space or submission.search_space
+    if path is None and not overrides:
+        raise ShimError(
+            f"External tuning needs a search space, and {submission.name} comes with none. Pass "
+            "--tuning_search_space=FILE, or --tuning_ruleset=self."
+        )
+    start, end = config.hparam_start_index or 0, config.hparam_end_index
+    count = config.num_tuning_trials or end or start + 1
+    points = load_points(Path(path).expanduser(), count, config.rng_seed) if path else [{}]
+    if len(points) < count:
+        _LOG.warning("%d trials were asked for, but %s has only %d.", count, path, len(points))
+    chosen: dict[int, Point | None] = {}
+    for number, point in list(enumerate(points, 1))[start:end]:
+        chosen[number] = overridden(point, overrides)
+        sources = [f"{path}, trial {number}"] * bool(path) + ["--hparam"] * bool(overrides)
+        submission.check(chosen[number], ", with ".join(sources))
+    if not chosen:
+        raise ShimError(
+            f"--hparam_start_index and --hparam_end_index select none of the {len(points)} trials. "
+            "They count from 0, and the end is left out."
+        )
+    return chosen

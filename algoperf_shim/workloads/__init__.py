@@ -1,0 +1,61 @@
+"""Small workloads on real data, and the loading of a user's own."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+from .. import spec
+from ..errors import ShimError, did_you_mean
+from ..importing import import_file
+
+# Each is the class `Workload` in the module of that name, imported when it is asked for.
+NAMES = ("digits", "mnist", "shakespeare")
+
+
+def builtin_class(name: str) -> type:
+    return importlib.import_module(f"{__name__}.{name}").Workload
+
+
+def _split(reference: str) -> tuple[Path, str]:
+    file, _, class_name = reference.partition(".py:")
+    return Path(f"{file}.py" if class_name else reference).expanduser(), class_name
+
+
+def workload_name(reference: str) -> str:
+    """The name for `get_batch_size` and for folders, of `NAME`, `FILE.py` or `FILE.py:Class`."""
+    path = _split(reference)[0]
+    if reference in NAMES or path.is_file():
+        return path.stem
+    raise ShimError(
+        f"There is no workload {reference!r}.{did_you_mean(reference, NAMES)} Give the path of a "
+        f".py file, or one of: {', '.join(NAMES)}. The full-size ones need the official runner."
+    )
+
+
+def load_workload(reference: str, data_dir: str | None) -> tuple[str, spec.Workload]:
+    """Returns the name and the workload. One of ours comes with its data read and verified."""
+    name = workload_name(reference)
+    if reference not in NAMES:
+        return name, _users_class(*_split(reference))()
+    workload = builtin_class(name)()
+    workload.splits(data_dir)
+    return name, workload
+
+
+def _users_class(path: Path, class_name: str) -> type:
+    module = import_file(path)
+    classes = {
+        name: value
+        for name, value in vars(module).items()
+        if inspect.isclass(value) and issubclass(value, spec.Workload)
+        if (name == class_name if class_name else value.__module__ == module.__name__)
+    }
+    complete = [cls for cls in classes.values() if not inspect.isabstract(cls)]
+    if len(complete) == 1:
+        return complete[0]
+    if complete:
+        raise ShimError(f"{path} defines {', '.join(classes)}. Choose one: {path}:CLASS.")
+    if classes:
+        name, cls = classes.popitem()
+        raise ShimError(f"{path}: {name} must define {', '.join(sorted(cls.__abstractmethods__))}.")
+    raise ShimError(f"{path} defines no {class_name or 'class'} that extends spec.Workload.")

@@ -1,0 +1,177 @@
+"""What the small workloads share. Each adds its data, its flax model and its figures."""
+
+import abc
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from submissions import sharding
+
+from .. import param_utils, spec
+from . import losses
+from .batches import Batch, ShuffledQueue, Split, in_order, size_of, take
+from .data import DataFile
+
+
+class SmallWorkload(spec.Workload):
+    """A classifier, unless `loss_fn` and `_measure` are replaced.
+
+    The model is called as `model(batch, train, update_batch_norm, dropout_rate)`.
+    """
+
+    files: ClassVar[tuple[DataFile, ...]] = ()
+    model: nn.Module
+    output_layer: str
+    default_batch_size: int
+    eval_period_steps: int
+    default_dropout = 0.0
+    higher_is_better = True
+
+    target_metric_name = "accuracy"
+    loss_type = spec.LossType.SOFTMAX_CROSS_ENTROPY
+    train_mean, train_stddev = 0.0, 1.0
+    eval_period_time_sec = 1.0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._splits: dict[str | None, dict[str, Split]] = {}
+        self._eval_batches: dict[tuple[Any, ...], list[Batch]] = {}
+        self._init = jax.jit(self._init_variables, out_shardings=sharding.replicated())
+        self._evaluate_batch = jax.jit(self._predict_and_measure)
+
+    @abc.abstractmethod
+    def _load(self, *contents: bytes) -> dict[str, Split]:
+        """Makes the `train`, `validation` and `test` splits from the contents of `files`."""
+
+    @abc.abstractmethod
+    def example_batch(self, batch_size: int) -> Batch:
+        """Zeros with a batch's shapes and dtypes, for tracing without the data."""
+
+    def _collate(self, examples: Split) -> Batch:
+        """Turns stacked examples into a batch."""
+        return examples
+
+    def splits(self, data_dir: str | None) -> dict[str, Split]:
+        if data_dir not in self._splits:
+            splits = self._load(*(file.read(data_dir) for file in self.files))
+            spread = np.linspace(0, size_of(splits["train"]) - 1, self.num_eval_train_examples)
+            self._splits[data_dir] = {
+                **splits,
+                "eval_train": take(splits["train"], spread.astype(int)),
+            }
+        return self._splits[data_dir]
+
+    def _build_input_queue(
+        self,
+        data_rng: spec.RandomState,
+        split: str,
+        data_dir: str,
+        global_batch_size: int,
+        cache: bool | None = None,
+        repeat_final_dataset: bool | None = None,
+        num_batches: int | None = None,
+    ) -> Iterator[Batch]:
+        examples = self.splits(data_dir)[split]
+        if split == "train":
+            seed = np.asarray(jax.random.key_data(data_rng)).tolist()
+            return ShuffledQueue(examples, global_batch_size, seed, self._collate)
+        batches = map(self._collate, in_order(examples, global_batch_size))
+        return itertools.cycle(batches) if repeat_final_dataset else batches
+
+    def _init_variables(self, rng: spec.RandomState) -> Any:
+        return self.model.init(rng, self.example_batch(1), False, False, 0.0)
+
+    def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
+        variables = dict(self._init(rng))
+        params = variables.pop("params")
+        self._param_shapes = param_utils.jax_param_shapes(params)
+        self._param_types = param_utils.jax_param_types(self._param_shapes)
+        return params, variables or None
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        return param_key == self.output_layer
+
+    def model_fn(
+        self,
+        params: spec.ParameterContainer,
+        augmented_and_preprocessed_input_batch: Batch,
+        model_state: spec.ModelAuxiliaryState,
+        mode: spec.ForwardPassMode,
+        rng: spec.RandomState,
+        update_batch_norm: bool,
+        dropout_rate: float | None = None,
+    ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
+        logits, new_state = self.model.apply(
+            {"params": params, **(model_state or {})},
+            augmented_and_preprocessed_input_batch,
+            mode.name == "TRAIN",  # By name, so that the official enum works too.
+            update_batch_norm,
+            self.default_dropout if dropout_rate is None else dropout_rate,
+            rngs={"dropout": rng},
+            mutable=["batch_stats"],
+        )
+        return logits, new_state if model_state and update_batch_norm else model_state
+
+    def loss_fn(
+        self,
+        label_batch: spec.Tensor,
+        logits_batch: spec.Tensor,
+        mask_batch: spec.Tensor | None = None,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, spec.Tensor]:
+        per_example = losses.cross_entropy(label_batch, logits_batch, label_smoothing)
+        return losses.summed(per_example, mask_batch)
+
+    def _measure(self, logits: spec.Tensor, batch: Batch) -> dict[str, Any]:
+        """What `_summarize` needs of one batch besides the loss; by default, sums."""
+        correct = logits.argmax(-1) == batch["targets"]
+        return {"accuracy": losses.summed(correct, batch["weights"])["summed"]}
+
+    def _summarize(self, measured: dict[str, np.ndarray]) -> dict[str, float]:
+        """The metrics of a split, from its batches' measures stacked along a new first axis."""
+        count = measured.pop("count").sum(dtype=float)
+        return {name: float(sums.sum(dtype=float) / count) for name, sums in measured.items()}
+
+    def _predict_and_measure(self, params: Any, model_state: Any, batch: Batch, rng: Any) -> Any:
+        logits, _ = self.model_fn(params, batch, model_state, spec.ForwardPassMode.EVAL, rng, False)
+        loss = self.loss_fn(batch["targets"], logits, batch["weights"])
+        return {
+            "loss": loss["summed"],
+            "count": loss["n_valid_examples"],
+            **self._measure(logits, batch),
+        }
+
+    def _eval_model_on_split(
+        self,
+        split: str,
+        num_examples: int,
+        global_batch_size: int,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        rng: spec.RandomState,
+        data_dir: str,
+        global_step: int = 0,
+    ) -> dict[str, float]:
+        size = math.ceil(global_batch_size / jax.device_count()) * jax.device_count()
+        if (key := (split, size, data_dir)) not in self._eval_batches:
+            batches = list(self._build_input_queue(rng, split, data_dir, size))
+            self._eval_batches[key] = jax.device_put(batches, sharding.batch_sharded())
+        evaluate = functools.partial(self._evaluate_batch, params, model_state, rng=rng)
+        measured = [jax.device_get(evaluate(batch)) for batch in self._eval_batches[key]]
+        return self._summarize(jax.tree.map(lambda *parts: np.stack(parts), *measured))
+
+    def _meets(self, value: float, target: float) -> bool:
+        return value > target if self.higher_is_better else value < target
+
+    def has_reached_validation_target(self, eval_result: dict[str, float]) -> bool:
+        value = eval_result[f"validation/{self.target_metric_name}"]
+        return self._meets(value, self.validation_target_value)
+
+    def has_reached_test_target(self, eval_result: dict[str, float]) -> bool:
+        return self._meets(eval_result[f"test/{self.target_metric_name}"], self.test_target_value)

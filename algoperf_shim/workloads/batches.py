@@ -1,0 +1,61 @@
+"""Batches of examples that are held in memory: a split is a tree of equally long arrays."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+Split = dict[str, Any]
+Batch = dict[str, Any]
+
+
+def size_of(split: Split) -> int:
+    return len(jax.tree.leaves(split)[0])
+
+
+def take(split: Split, index: Any) -> Split:
+    return jax.tree.map(lambda column: column[index], split)
+
+
+def shuffled(split: Split) -> Split:
+    """Always in the same order, for cutting splits from a sorted file."""
+    return take(split, np.random.RandomState(0).permutation(size_of(split)))
+
+
+class ShuffledQueue(Iterator[Batch]):
+    """Endless batches, reshuffled each epoch. A batch depends on the seed and its index alone."""
+
+    def __init__(
+        self, split: Split, batch_size: int, seed: list[int], collate: Callable[[Split], Batch]
+    ) -> None:
+        self._split, self._batch_size, self._seed, self._collate = split, batch_size, seed, collate
+        self._size = size_of(split)
+        self._position = 0
+        self._epoch, self._order = -1, np.empty(0, int)
+
+    def seek(self, batches: int) -> None:
+        self._position = batches * self._batch_size
+
+    def __next__(self) -> Batch:
+        parts, end = [], self._position + self._batch_size
+        while self._position < end:
+            epoch, offset = divmod(self._position, self._size)
+            if epoch != self._epoch:
+                # Unlike NumPy's Generator, RandomState gives the same stream in every release.
+                self._order = np.random.RandomState([*self._seed, epoch]).permutation(self._size)
+                self._epoch = epoch
+            parts.append(self._order[offset : offset + end - self._position])
+            self._position += len(parts[-1])
+        return self._collate(take(self._split, np.concatenate(parts)))
+
+
+def in_order(split: Split, batch_size: int) -> Iterator[Split]:
+    """One pass. The last batch is filled up with repeats of weight zero."""
+    size = size_of(split)
+    for start in range(0, size, batch_size):
+        index = np.arange(start, start + batch_size)
+        batch = take(split, index % size)
+        weights = batch.get("weights", np.ones(batch_size, np.float32))
+        real = (index < size).reshape(-1, *[1] * (weights.ndim - 1))
+        yield {**batch, "weights": weights * real}

@@ -1,0 +1,117 @@
+"""Finds a data file in the user's folder, or downloads it into a cache, and verifies it."""
+
+import dataclasses
+import gzip
+import hashlib
+import os
+import tempfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import rich.progress
+from rich.console import Console
+
+from ..errors import ShimError
+
+CACHE_VARIABLE = "ALGOPERF_SHIM_CACHE"
+
+
+def unpacked(data: bytes) -> bytes:
+    """A browser may have unpacked the file already, and two gzips of one content can differ."""
+    return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+
+
+def plain_text(data: bytes) -> bytes:
+    """Undoes what an editor or a Windows checkout does to a text file."""
+    return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+
+
+@dataclasses.dataclass(frozen=True)
+class DataFile:
+    """`sha256` is that of the content: what `content` makes of the file's bytes."""
+
+    folder: str
+    name: str
+    url: str
+    sha256: str
+    content: Callable[[bytes], bytes] = unpacked
+
+    def read(self, data_dir: str | None) -> bytes:
+        """With a `data_dir`, nothing is downloaded."""
+        if not data_dir:
+            return self._cached()
+        root = Path(data_dir).expanduser()
+        names = dict.fromkeys((self.name, self.name.removesuffix(".gz")))
+        candidates = (folder / name for folder in (root / self.folder, root) for name in names)
+        path = next((path for path in candidates if path.is_file()), None)
+        if path is None:
+            raise ShimError(
+                f"{root / self.folder / self.name} is missing. Save {self.url} there, or leave "
+                "out --data_dir to have it downloaded."
+            )
+        if (content := self._verified(path)) is None:
+            raise ShimError(f"{path} is damaged, or is another file. Replace it with {self.url}.")
+        return content
+
+    def _verified(self, path: Path) -> bytes | None:
+        try:
+            content = self.content(path.read_bytes())
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            return None
+        return content if hashlib.sha256(content).hexdigest() == self.sha256 else None
+
+    def _cached(self) -> bytes:
+        path = cache_dir() / self.folder / self.name
+        if path.is_file() and (content := self._verified(path)) is not None:
+            return content
+        advice = (
+            f"Try again, or save the file as DIR/{self.folder}/{self.name} and pass --data_dir=DIR."
+        )
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                partial = Path(scratch, self.name)
+                _download(self.url, partial)
+                if (content := self._verified(partial)) is None:
+                    raise ShimError(f"{self.url} arrived with the wrong checksum. {advice}")
+                partial.replace(path)
+        except OSError as error:  # The errors of `requests` are among these.
+            reason = error.strerror or type(error).__name__
+            raise ShimError(
+                f"{self.url} can't be saved to {path.parent} ({reason}). {advice}"
+            ) from None
+        return content
+
+
+def cache_dir() -> Path:
+    import pooch
+
+    return Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("algoperf-shim")).expanduser()
+
+
+class _Bar:
+    """A rich progress bar with the interface that pooch drives."""
+
+    def __init__(self, progress: rich.progress.Progress, name: str) -> None:
+        self._progress, self._task = progress, progress.add_task(name, total=None)
+        self.total = 0
+
+    def update(self, size: int) -> None:
+        self._progress.update(self._task, advance=size, total=self.total or None)
+
+    def reset(self) -> None:
+        self._progress.reset(self._task)
+
+    def close(self) -> None:
+        self._progress.refresh()
+
+
+def _download(url: str, path: Path) -> None:
+    import pooch
+
+    columns = (*rich.progress.Progress.get_default_columns(), rich.progress.DownloadColumn())
+    with rich.progress.Progress(*columns, console=Console(stderr=True)) as progress:
+        bar: Any = _Bar(progress, path.name)
+        pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16, timeout=30)(url, str(path), None)

@@ -1,0 +1,44 @@
+"""Layers that the small models share."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+class Dropout(nn.Module):
+    """Unlike flax's, it takes a traced rate, as the official models' does."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool, rate: Any) -> jax.Array:
+        if not train or (isinstance(rate, (int, float)) and rate == 0):
+            return x
+        keep = jax.random.bernoulli(self.make_rng("dropout"), 1 - rate, x.shape)
+        return jnp.where(keep, x / (1 - rate), 0)
+
+
+class TransformerBlock(nn.Module):
+    """Pre-norm self-attention, cross-attention if there is a memory, and an MLP."""
+
+    heads: int
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        mask: jax.Array,
+        train: bool,
+        dropout_rate: Any,
+        memory: jax.Array | None = None,
+        memory_mask: jax.Array | None = None,
+    ) -> jax.Array:
+        def attend(keys: jax.Array | None, mask: jax.Array | None) -> jax.Array:
+            attention = nn.MultiHeadDotProductAttention(self.heads, use_bias=False)
+            return Dropout()(attention(nn.LayerNorm()(x), keys, mask=mask), train, dropout_rate)
+
+        x += attend(None, mask)
+        if memory is not None:
+            x += attend(memory, memory_mask)
+        hidden = nn.relu(nn.Dense(4 * x.shape[-1])(nn.LayerNorm()(x)))
+        return x + Dropout()(nn.Dense(x.shape[-1])(hidden), train, dropout_rate)

@@ -1,0 +1,78 @@
+"""A character-level decoder on Tiny Shakespeare (compiled by Andrej Karpathy)."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .base import SmallWorkload
+from .batches import Batch, Split, take
+from .data import DataFile, plain_text
+from .layers import TransformerBlock
+
+VOCABULARY = 65
+CONTEXT = 32
+
+
+class Decoder(nn.Module):
+    width: int = 64
+    depth: int = 2
+    heads: int = 2
+
+    @nn.compact
+    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: Any) -> jax.Array:
+        tokens = batch["inputs"]
+        length = tokens.shape[1]
+        x = nn.Embed(VOCABULARY, self.width, name="embed")(tokens)
+        x += nn.Embed(length, self.width, name="position")(jnp.arange(length))[None]
+        mask = jnp.tri(length, dtype=bool)[None, None]
+        for _layer in range(self.depth):
+            x = TransformerBlock(self.heads)(x, mask, train, dropout_rate)
+        return nn.Dense(VOCABULARY, name="head")(nn.LayerNorm()(x))
+
+
+class Workload(SmallWorkload):
+    """Two-layer character decoder on Tiny Shakespeare."""
+
+    files = (
+        DataFile(
+            "tinyshakespeare",
+            "input.txt",
+            "https://raw.githubusercontent.com/karpathy/char-rnn/"
+            "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt",
+            "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
+            plain_text,
+        ),
+    )
+    model = Decoder()
+    output_layer = "head"
+    target_metric_name, higher_is_better = "loss", False
+    validation_target_value = test_target_value = 2.0
+    num_train_examples = 33_576
+    num_validation_examples = 1024
+    num_eval_train_examples = num_test_examples = 256
+    default_batch_size, eval_batch_size = 32, 256
+    step_hint, eval_period_steps = 1200, 15
+    max_allowed_runtime_sec = 45
+
+    def _load(self, *contents: bytes) -> dict[str, Split]:
+        tokens = np.unique(np.frombuffer(contents[0], np.uint8), return_inverse=True)[1]
+        count = (len(tokens) - 1) // CONTEXT
+        examples = {
+            name: tokens[shift : shift + count * CONTEXT].reshape(count, CONTEXT).astype(np.int32)
+            for shift, name in enumerate(("inputs", "targets"))
+        }
+        examples["weights"] = np.ones((count, CONTEXT), np.float32)
+        # The held-out text is the end of the file, in one piece.
+        train, test = (
+            self.num_train_examples,
+            self.num_train_examples + self.num_validation_examples,
+        )
+        cuts = {"train": slice(train), "validation": slice(train, test), "test": slice(test, None)}
+        return {name: take(examples, cut) for name, cut in cuts.items()}
+
+    def example_batch(self, batch_size: int) -> Batch:
+        tokens = np.zeros((batch_size, CONTEXT), np.int32)
+        return {"inputs": tokens, "targets": tokens, "weights": np.ones(tokens.shape, np.float32)}
