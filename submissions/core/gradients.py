@@ -34,7 +34,7 @@ def mean_gradient(
 ) -> Gradient:
     """The mean over the valid examples, or zero where there are none."""
 
-    def summed_loss(params: Tree) -> tuple[jax.Array, tuple[jax.Array, Tree]]:
+    def mean_loss(params: Tree) -> tuple[jax.Array, tuple[jax.Array, Tree]]:
         logits, new_state = forward(workload, settings, params, batch, model_state, rng)
         loss = workload.loss_fn(
             label_batch=batch["targets"],
@@ -42,12 +42,12 @@ def mean_gradient(
             mask_batch=batch.get("weights"),
             label_smoothing=settings.label_smoothing,
         )
-        return loss["summed"], (jnp.asarray(loss["n_valid_examples"], jnp.float32), new_state)
+        n_valid = jnp.asarray(loss["n_valid_examples"], jnp.float32)
+        # Dividing here, and not each gradient afterwards, saves a pass over the parameters.
+        return loss["summed"] / jnp.where(n_valid > 0, n_valid, 1), (n_valid, new_state)
 
-    (summed, (n_valid, new_state)), grads = jax.value_and_grad(summed_loss, has_aux=True)(params)
-    divisor = jnp.where(n_valid > 0, n_valid, 1)
-    grads = jax.tree.map(lambda g: g / divisor, grads)
-    return Gradient(summed / divisor, grads, n_valid, new_state)
+    (loss, (n_valid, new_state)), grads = jax.value_and_grad(mean_loss, has_aux=True)(params)
+    return Gradient(loss, grads, n_valid, new_state)
 
 
 def global_norm(tree: Tree) -> jax.Array:

@@ -10,6 +10,7 @@ import optax
 from .. import sharding
 from .context import Context
 from .gradients import global_norm, mean_gradient
+from .guard import apply_if
 from .harness import Tree
 from .model_state import align, stays_finite
 from .program import Program
@@ -82,10 +83,7 @@ def train_step(
         new_state = {**state, "step": state["step"] + 1, "optimizer": optimizer_state}
         return new_state, optax.apply_updates(params, updates), new_model_state
 
-    old = (state, params, model_state)
-    state, params, model_state = jax.tree.map(
-        lambda new, kept: jnp.where(good, new, kept).astype(kept.dtype), apply(*old), old
-    )
+    state, params, model_state = apply_if(good, apply, state, params, model_state)
     state["skipped"] += jnp.where(good, 0, 1)
     state["consecutive_skips"] = jnp.where(good, 0, state["consecutive_skips"] + 1)
 

@@ -37,8 +37,11 @@ class Submission(Algorithm[S]):
         rng: Any,
     ) -> OptimizerState:
         """Checks the hyperparameters. The runner saves the first item of the result."""
-        trial = Trial(self, workload, read_settings(self.settings, hyperparameters))
-        return trial.init(model_params), trial
+        trial = self._trial(workload, hyperparameters)
+        return trial.init(model_params, model_state), trial
+
+    def _trial(self, workload: Workload, hyperparameters: Any) -> Trial:
+        return Trial(self, workload, read_settings(self.settings, hyperparameters))
 
     def data_selection(
         self,

@@ -1,6 +1,7 @@
 """The host's side of one trial. It is the second item of the optimizer state, never saved."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,28 +34,32 @@ class Trial:
         self.numbers = jax.device_put(numbers, sharding.replicated())
         self.compiled = compile_program(self.program)
 
-    def init(self, params: Tree) -> State:
+    def init(self, params: Tree, model_state: Tree) -> State:
         return self.compiled.init_state(self.numbers, jax.device_put(params, sharding.replicated()))
 
     def step(self, carry: Carry, batch: Tree, rng: jax.Array, global_step: int) -> Carry:
         self._monitor.stop_if_stuck(global_step)
         carry = self._adopt(carry)
-        try:
-            result = self.compiled.train_step(self.numbers, *carry, batch, rng)
-        except jax.errors.ConcretizationTypeError:
-            if "label_smoothing" not in self.program.traced:
-                raise
-            # Tracing failed, so nothing has been donated yet.
-            self._select_program(static=_PASSED_TO_WORKLOAD)
-            result = self.compiled.train_step(self.numbers, *carry, batch, rng)
-            _LOG.info("The workload branches on dropout or smoothing; each value compiles anew.")
+        result = self._call(lambda step: step(self.numbers, *carry, batch, rng))
         self._monitor.record(global_step, result[3])
         self._returned = carry = result[:3]
         return carry
 
     def trace(self, carry: Tree, batch: Tree, rng: jax.Array) -> Any:
         """Traces the step without running it, for inspection. Shapes can stand in for arrays."""
-        return self.compiled.train_step.trace(self.numbers, *carry, batch, rng)
+        return self._call(lambda step: step.trace(self.numbers, *carry, batch, rng))
+
+    def _call(self, use: Callable[[Any], Any]) -> Any:
+        try:
+            return use(self.compiled.train_step)
+        except jax.errors.ConcretizationTypeError:
+            if "label_smoothing" not in self.program.traced:
+                raise
+        # Tracing failed, so nothing has been donated yet.
+        self._select_program(static=_PASSED_TO_WORKLOAD)
+        result = use(self.compiled.train_step)
+        _LOG.info("The workload branches on dropout or smoothing; each value compiles anew.")
+        return result
 
     def for_evaluation(self, carry: Carry) -> Carry:
         self._monitor.flush()

@@ -35,5 +35,5 @@ def adam_direction(
     mu: Tree, nu: Tree, b1: Scalar, b2: Scalar, eps: Scalar, count: jax.Array
 ) -> Tree:
     """The ratio of the two moments after `count` updates, each with its bias removed."""
-    first, second = ema_weight(b1, count), ema_weight(b2, count)
-    return jax.tree.map(lambda m, v: (m / first) / (jnp.sqrt(v / second) + eps), mu, nu)
+    first, second = 1 / ema_weight(b1, count), 1 / ema_weight(b2, count)
+    return jax.tree.map(lambda m, v: (m * first) / (jnp.sqrt(v * second) + eps), mu, nu)

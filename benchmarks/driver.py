@@ -1,0 +1,79 @@
+"""Steps a submission on one fixed batch, so that no input pipeline is measured."""
+
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from algoperf_shim import jax_sharding_utils
+from algoperf_shim.runner.search_space import as_namedtuple
+from algoperf_shim.workloads import shakespeare
+from algoperf_shim.workloads.base import SmallWorkload
+
+
+def transformer(width: int, depth: int, context: int) -> SmallWorkload:
+    """The `shakespeare` model at another size, with heads of width 64."""
+
+    class Transformer(shakespeare.Workload):
+        model = shakespeare.Decoder(width, depth, max(width // 64, 1))
+
+        def example_batch(self, batch_size: int) -> dict[str, Any]:
+            tokens = np.zeros((batch_size, context), np.int32)
+            return {"inputs": tokens, "targets": tokens, "weights": np.ones(tokens.shape, "f")}
+
+    return Transformer()
+
+
+def random_batch(workload: SmallWorkload, batch_size: int) -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+    batch = workload.example_batch(batch_size)
+    for name in ("inputs", "targets"):
+        like = batch[name]
+        draw = (
+            rng.integers(10, size=like.shape)
+            if like.dtype.kind == "i"
+            else rng.normal(size=like.shape)
+        )
+        batch[name] = draw.astype(like.dtype)
+    return jax_sharding_utils.shard_along_batch_dim(batch)
+
+
+class Driver:
+    """One trial. Building it is the part that the runner does not time."""
+
+    def __init__(
+        self, module: ModuleType, workload: SmallWorkload, batch_size: int, point: dict[str, Any]
+    ) -> None:
+        self.module, self.workload, self.hyperparameters = module, workload, as_namedtuple(point)
+        self.rng = jax.random.PRNGKey(0)
+        self.batch = random_batch(workload, batch_size)
+        self.params, self.model_state = workload.init_model_fn(self.rng)
+        self.state = module.init_optimizer_state(
+            workload, self.params, self.model_state, self.hyperparameters, self.rng
+        )
+        self.global_step = 0
+        jax.block_until_ready((self.params, self.state[0]))
+
+    def run(self, steps: int) -> Any:
+        for _ in range(steps):
+            self.state, self.params, self.model_state = self.module.update_params(
+                workload=self.workload,
+                current_param_container=self.params,
+                current_params_types=None,
+                model_state=self.model_state,
+                hyperparameters=self.hyperparameters,
+                batch=self.batch,
+                loss_type=None,
+                optimizer_state=self.state,
+                eval_results=[],
+                global_step=self.global_step,
+                rng=self.rng,
+            )
+            self.global_step += 1
+        return self.params
+
+    def traced(self) -> Any:
+        """The shared step, traced but not yet lowered. For our own submissions only."""
+        state, trial = self.state
+        return trial.trace((state, self.params, self.model_state), self.batch, self.rng)

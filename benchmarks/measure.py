@@ -1,0 +1,70 @@
+"""Timing and memory helpers."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+_compiles: list[str] = []
+
+
+def _listen(event: str, duration: float, **details: Any) -> None:
+    if event == _COMPILE_EVENT:
+        _compiles.append(str(details.get("fun_name")))
+
+
+jax.monitoring.register_event_duration_secs_listener(_listen)
+
+
+@contextmanager
+def compiles() -> Iterator[list[str]]:
+    """Gives a list that, after the block, names each function that XLA compiled in it."""
+    start = len(_compiles)
+    names: list[str] = []
+    yield names
+    names += _compiles[start:]
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    jax.block_until_ready(work())
+    return time.perf_counter() - started
+
+
+def interleaved(work: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+    """Times each entry once a round, after a warm-up, in an order that rotates."""
+    names = list(work)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for name in names:
+        seconds(work[name])
+    for number in range(rounds):
+        shift = number % len(names)
+        for name in names[shift:] + names[:shift]:
+            times[name].append(seconds(work[name]))
+    return times
+
+
+def ratio(times: Mapping[str, list[float]], name: str, baseline: str) -> str:
+    """The median of the rounds' ratios, with their quartiles."""
+    ratios = [a / b for a, b in zip(times[name], times[baseline], strict=True)]
+    low, median, high = statistics.quantiles(ratios, method="inclusive")
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def peak_bytes(compiled: Any) -> int:
+    """What XLA allocates on one device for one call."""
+    m = compiled.memory_analysis()
+    return (
+        m.argument_size_in_bytes
+        + m.output_size_in_bytes
+        + m.temp_size_in_bytes
+        - m.alias_size_in_bytes
+    )
+
+
+def describe_machine() -> None:
+    print(f"jax {jax.__version__} on {jax.device_count()} × {jax.devices()[0].device_kind}")

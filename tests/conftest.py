@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from algoperf_shim.cli.main import run_command
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def test_files():
+    if not os.environ.get("ALGOPERF_TEST_FILES"):
+        pytest.skip("ALGOPERF_TEST_FILES is not set; see docs/development.md")
+    return Path(os.environ["ALGOPERF_TEST_FILES"])
+
+
+@pytest.fixture(scope="session")
+def data_dir(test_files):
+    return str(test_files / "data")
+
+
+@pytest.fixture
+def shim(tmp_path, monkeypatch, capsys):
+    """Runs the command line in an empty folder. Returns all that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*argv, status=0):
+        capsys.readouterr()
+        result = run_command([str(argument) for argument in argv])
+        printed = "".join(capsys.readouterr())
+        assert result == status, printed
+        return printed
+
+    return call

@@ -1,0 +1,98 @@
+"""What every submission promises."""
+
+import inspect
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from algoperf_shim import workloads
+from algoperf_shim.runner.submission import builtin_names, hparams_dir
+from benchmarks.measure import compiles
+
+from ..support import Run, assert_close, submission
+from ..toy import Toy, make_batch
+
+pytestmark = [pytest.mark.devices, pytest.mark.parametrize("name", builtin_names())]
+
+
+def spoiled(fault):
+    batch = make_batch(0)
+    if fault == "empty":
+        batch["weights"][:] = 0
+    else:
+        batch["inputs"][5, 2] = fault
+    return batch
+
+
+def test_has_the_five_functions(name):
+    module = submission(name)
+    first = [
+        "workload",
+        "current_param_container",
+        "current_params_types",
+        "model_state",
+        "hyperparameters",
+    ]
+    last = ["loss_type", "optimizer_state", "eval_results", "global_step", "rng"]
+    assert list(inspect.signature(module.prepare_for_eval).parameters) == first + last
+    assert list(inspect.signature(module.update_params).parameters) == [
+        *first,
+        "batch",
+        *last,
+        "train_state",
+    ]
+    assert module.data_selection(None, iter("ab"), None, None, None, None, 0, None) == "a"
+    for workload in workloads.NAMES:
+        assert (
+            module.get_batch_size(workload) == workloads.builtin_class(workload).default_batch_size
+        )
+
+
+def test_learns_with_no_hyperparameters(name):
+    class Longer(Toy):
+        step_hint = 1000
+
+    run = Run(name, workload=Longer())
+    before = run.loss()
+    assert run.train(600).prepare_for_eval().loss() < 0.7 * before
+
+
+def test_state_keeps_its_structure_and_dtypes(name):
+    def layout(run):
+        return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), (run.state, run.params))
+
+    run = Run(name)
+    before = layout(run)
+    assert layout(run.train(3)) == before
+    assert layout(run.prepare_for_eval()) == before
+    assert all(leaf.size for leaf in jax.tree.leaves(run.state))
+
+
+def test_bad_steps_change_nothing_but_the_count(name):
+    run = Run(name).train(5)
+    before = run.snapshot()
+    for fault in (np.nan, np.inf, "empty"):
+        run.step(spoiled(fault))
+    before[0].update(skipped=np.int32(3), consecutive_skips=np.int32(3))
+    assert_close(run.snapshot(), before)
+    assert run.prepare_for_eval().log.rows[7]["skipped_steps"] == 3
+
+
+def test_evaluation_and_resume_change_nothing(name):
+    expected = Run(name).train(12).prepare_for_eval().snapshot()
+    run = Run(name).train(1).prepare_for_eval().train(3).prepare_for_eval().prepare_for_eval()
+    run = run.resumed().train(3).prepare_for_eval().resumed(extra_axes=2).train(5)
+    assert_close(run.prepare_for_eval().snapshot(), expected)
+
+
+def test_one_compile_serves_five_trials(name):
+    points, workload = json.loads((hparams_dir() / f"{name}.json").read_text()), Toy()
+    points[1]["grad_clip"] = 0.5
+    with compiles() as names:
+        losses = {
+            Run(name, p, workload).train(2).prepare_for_eval().train(9).loss() for p in points
+        }
+    assert sum("train_step" in name for name in names) == 1
+    assert len(losses) == 5

@@ -1,0 +1,58 @@
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from submissions import optim
+
+from ..support import Run
+
+STEPS = np.arange(400)
+peaks, counts = st.floats(1e-5, 5), st.integers(1, 150)
+
+
+@given(peaks, st.integers(0, 100), counts, st.floats(0, 1))
+def test_cosines_match_optax(peak, warmup, decay, end):
+    expected = optax.warmup_cosine_decay_schedule(0, peak, warmup, warmup + decay, end * peak)(
+        STEPS
+    )
+    for schedule in (
+        optim.warmup_cosine(peak, warmup, decay, end),
+        optim.gpt3_schedule(warmup, decay, peak, end * peak),
+    ):
+        np.testing.assert_allclose(schedule(STEPS), expected, atol=1e-6 * peak)
+
+
+@given(peaks, counts, counts, counts, st.floats(0, 1))
+def test_straight_schedules_join_their_corners(peak, warmup, stable, decay, end):
+    def check(schedule, corners, rates):
+        expected = np.interp(STEPS, np.cumsum(corners), rates)
+        np.testing.assert_allclose(schedule(STEPS), expected, atol=1e-6 * peak)
+
+    check(optim.warmup_constant(peak, warmup), [0, warmup], [0, peak])
+    check(optim.warmup_linear(peak, warmup, decay, end), [0, warmup, decay], [0, peak, end * peak])
+    wsd = optim.warmup_stable_decay(peak, warmup, stable, decay, end)
+    check(wsd, [0, warmup, stable, decay], [0, peak, peak, end * peak])
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"warmup_factor": 0.1}, {0: 0, 5: 0.5, 10: 1, 55: 0.5, 100: 0}),
+        ({"warmup_steps": 0, "end_factor": 0.2}, {0: 1, 50: 0.6, 100: 0.2}),
+        ({"warmup_factor": 0.2, "step_hint_factor": 0.5}, {10: 1, 30: 0.5, 50: 0, 90: 0}),
+        ({"warmup_steps": 400}, {100: 0.25}),
+        ({"warmup_steps": 4, "schedule": "constant"}, {2: 0.5, 100: 1}),
+        ({"warmup_steps": 20, "schedule": "linear", "decay_steps_factor": 0.5}, {40: 0.5, 60: 0}),
+        (
+            {"warmup_steps": 20, "schedule": "wsd", "cooldown_factor": 0.25},
+            {80: 1, 90: 0.5, 100: 0},
+        ),
+    ],
+)
+def test_the_logged_rate_follows_the_keys(keys, expected):
+    rows = Run("adamw", {"learning_rate": 0.01, **keys}).train(101).prepare_for_eval().log.rows
+    assert {s: 100 * rows[s]["learning_rate"] for s in expected} == pytest.approx(
+        expected, abs=1e-5
+    )

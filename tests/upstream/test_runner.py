@@ -1,0 +1,117 @@
+"""Our submissions under the official runner, on MNIST."""
+
+import copy
+import json
+from importlib import import_module
+
+import jax
+import numpy as np
+import pytest
+from absl.testing import flagsaver
+from flax import serialization
+
+from algoperf_shim.runner.submission import builtin_names, hparams_dir
+from algoperf_shim.workloads import mnist
+
+from ..support import assert_close, distance, read_csv, submission
+from . import official
+
+pytestmark = pytest.mark.slow
+
+COUNTERPARTS = {
+    "nadamw": "algorithms/baselines/external_tuning/jax_nadamw_full_budget.py",
+    "adamw": "algorithms/archived_paper_baselines/adamw/jax/submission.py",
+    "momentum": "algorithms/archived_paper_baselines/momentum/jax/submission.py",
+    "nesterov": "algorithms/archived_paper_baselines/nesterov/jax/submission.py",
+}
+
+
+@pytest.fixture(scope="module")
+def splits(data_dir):
+    return mnist.Workload().splits(data_dir)
+
+
+@pytest.fixture
+def run(splits, tmp_path, monkeypatch):
+    """Calls the runner's `main`. Local arrays stand in for the data library's download."""
+    cls = official.workload_class("mnist")
+
+    def load(name, split, **_):
+        part = splits[{"train[:50000]": "train", "train[50000:]": "validation"}.get(split, split)]
+        # The runner normalises with a mean and deviation meant for pixels from 0 to 1.
+        pixels = part["inputs"] * cls().train_stddev + cls().train_mean
+        return official.runner.tf.data.Dataset.from_tensor_slices(
+            {"image": pixels, "label": part["targets"]}
+        )
+
+    monkeypatch.setattr(import_module("tensorflow_datasets"), "load", load)
+    monkeypatch.setattr(cls, "eval_period_time_sec", 1e6)
+
+    def call(path, name, steps, **flags):
+        monkeypatch.setattr(official.runner, "WORKLOADS", copy.deepcopy(official.REGISTRY))
+        flags = {key: str(v) if key == "tuning_search_space" else v for key, v in flags.items()}
+        with flagsaver.flagsaver(
+            workload="mnist",
+            submission_path=path,
+            experiment_dir=str(tmp_path),
+            experiment_name=name,
+            max_global_steps=steps,
+            rng_seed=1,
+            **flags,
+        ):
+            official.runner.main(None)
+        folder = tmp_path / name / "mnist_jax" / "trial_1"
+        return folder, serialization.msgpack_restore((folder / f"checkpoint_{steps}").read_bytes())
+
+    return call
+
+
+@pytest.mark.parametrize("name", COUNTERPARTS)
+def test_follows_its_counterpart_for_100_steps(run, tmp_path, name):
+    point = json.loads((hparams_dir() / f"{name}.json").read_text())[0]
+    space = tmp_path / "space.json"
+    space.write_text(
+        json.dumps([{**point, "warmup_factor": 0.002, "label_smoothing": 0.1, "grad_clip": 1.0}])
+    )
+    _, ours = run(f"submissions/{name}.py", "ours", 100, tuning_search_space=space)
+    _, theirs = run(COUNTERPARTS[name], "theirs", 100, tuning_search_space=space)
+    print(
+        f"{name}: largest difference {distance(ours['model_params'], theirs['model_params']):.1e}"
+    )
+    assert_close(ours["model_params"], theirs["model_params"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", builtin_names())
+def test_trains_and_logs_when_self_tuning(run, monkeypatch, name):
+    monkeypatch.setattr(official.workload_class("mnist"), "step_hint", 2000)
+    folder, _ = run(f"submissions/{name}.py", "self", 1500, tuning_ruleset="self")
+    assert float(read_csv(folder / "eval_measurements.csv")[-1]["validation/accuracy"]) > 0.85
+    logged = [
+        int(row["global_step"]) for row in read_csv(folder / "measurements.csv") if row["grad_norm"]
+    ]
+    assert logged == [*range(101), 500, 1000]
+
+
+def check_resume(run, monkeypatch, splits, name, space):
+    # The runner restarts the data on a resume; batches by step number make two runs comparable.
+    def by_step(workload, queue, state, params, model_state, hyperparameters, step, rng):
+        monkeypatch.setattr(type(workload), "eval_period_time_sec", 0 if step == 9 else 1e6)
+        return jax.tree.map(lambda x: x[16 * step : 16 * step + 16], splits["train"])
+
+    monkeypatch.setattr(submission(name), "data_selection", by_step)
+    folder, whole = run(f"submissions/{name}.py", "run", 20, tuning_search_space=space)
+    (folder / "checkpoint_20").unlink()
+    assert (folder / "checkpoint_10").exists()
+    _, resumed = run(
+        f"submissions/{name}.py", "run", 20, tuning_search_space=space, resume_last_run=True
+    )
+    assert np.asarray(resumed["preemption_count"]) == 1
+    for part in ("model_params", "optimizer_state"):
+        assert_close(resumed[part], whole[part])
+    return resumed
+
+
+@pytest.mark.parametrize("name", builtin_names())
+def test_survives_a_resume(run, monkeypatch, splits, name):
+    resumed = check_resume(run, monkeypatch, splits, name, hparams_dir() / f"{name}.json")
+    assert resumed["optimizer_state"]["step"] == 20
