@@ -14,6 +14,7 @@ from .console import errors, show_warnings
 # Each module has `define_flags(values)` and `main(values, arguments)`, and is imported on use.
 _COMMANDS = {
     "run": ("run", "Train a submission on a workload."),
+    "explain": ("explain", "Show what a submission would do on a workload."),
     "list": ("listing", "Show the submissions, their hyperparameters, and the workloads."),
 }
 

@@ -16,7 +16,7 @@ from . import checkpoint
 from .job import Job
 from .logger import MetricsLogger, Row
 from .progress import CountedQueue, Outcome, Progress, outcome_of
-from .restore import restore
+from .restore import restore, with_scalers_for
 from .search_space import Point, as_namedtuple
 
 # Called between steps, off the clock, with the step count and the evaluation just made, if any.
@@ -71,6 +71,8 @@ class TrialLoop:
         saved = checkpoint.load_latest(self._folder)
         if saved is None:
             return Progress(), []
+        if self._job.submission.definition is not None:
+            saved = with_scalers_for(self._point, saved, self._optimizer_state[0])
         trees = restore(saved, self._trees())
         self.params, self.model_state = trees["params"], trees["model_state"]
         self._optimizer_state = (trees["optimizer_state"], self._optimizer_state[1])

@@ -11,6 +11,7 @@ import jax
 from ml_collections import ConfigDict
 
 from submissions.core.fields import plain
+from submissions.core.mixed import PRECISION_KEYS
 
 from ..errors import ShimError
 from ..files import read_json, write_json
@@ -40,12 +41,13 @@ _WORKLOAD_FACTS = (
 
 
 def inherit_flags(config: ConfigDict, folder: Path, submission_name: str) -> None:
-    """Fills in what the first run used, and refuses flags that contradict it."""
-    first = min(folder.glob("trial_*/flags_0.json"), default=None)
-    if first is None:
+    """Fills in what the last run used, and refuses flags that contradict it."""
+    starts = folder.glob("trial_*/flags_*.json")
+    latest = max(starts, key=lambda path: (path.stat().st_mtime_ns, path.name), default=None)
+    if latest is None:
         _LOG.warning("There is nothing to resume in %s; starting from the beginning.", folder)
         return
-    saved = read_json(first)
+    saved = read_json(latest)
     if "submission_name" not in saved:
         raise ShimError(f"{folder} was written by the official runner. Resume it with that one.")
     given = {"submission_name": submission_name, **{name: config[name] for name in _INHERITED}}
@@ -63,11 +65,13 @@ def inherit_flags(config: ConfigDict, folder: Path, submission_name: str) -> Non
 
 
 def resumed_point(folder: Path, asked: Point | None, overrides: Point) -> Point | None:
-    """A trial that has begun keeps the hyperparameters that it began with."""
+    """A trial that has begun keeps the hyperparameters that it began with, but for precision."""
     if not (folder / "flags_0.json").exists():
         return asked
     path = folder / "hparams.json"
     saved = read_json(path) if path.exists() else None
+    if precision := {k: v for k, v in (asked or {}).items() if k in PRECISION_KEYS}:
+        saved = {**(saved or {}), **precision}
     changed = [k for k, v in (asked or {}).items() if (k, v) not in (saved or {}).items()]
     if refused := [key for key in changed if key in overrides]:
         raise ShimError(

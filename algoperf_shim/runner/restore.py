@@ -1,11 +1,13 @@
 """Pours a checkpoint's leaves into the containers of a freshly initialised trial."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
 from submissions import sharding
+from submissions.core.mixed import PRECISION_KEYS, SCALER_STATE
 
 from ..errors import ShimError
 from .checkpoint import Checkpoint, LeafPath, leaves_by_path
@@ -29,6 +31,20 @@ def restore(checkpoint: Checkpoint, fresh: dict[str, Any]) -> dict[str, Any]:
         leaves = [_like(saved[path], leaf) for path, leaf in wanted.items()]
         restored[name] = jax.tree.unflatten(jax.tree.structure(tree), leaves)
     return restored
+
+
+def with_scalers_for(
+    point: dict[str, Any] | None, saved: Checkpoint, fresh: dict[str, Any]
+) -> Checkpoint:
+    """If the precision has changed since the checkpoint, its scalers start afresh."""
+    before, now = saved.progress["hparams"] or {}, point or {}
+    if all(before.get(key) == now.get(key) for key in PRECISION_KEYS):
+        return saved
+    scalers = [("optimizer_state", name) for name in SCALER_STATE]
+    new = leaves_by_path({"optimizer_state": fresh})
+    leaves = {path: leaf for path, leaf in saved.leaves.items() if path[:2] not in scalers}
+    leaves.update({path: leaf for path, leaf in new.items() if path[:2] in scalers})
+    return dataclasses.replace(saved, leaves=leaves)
 
 
 def _reshaped(saved: dict[LeafPath, Any], wanted: dict[LeafPath, Any]) -> list[LeafPath]:

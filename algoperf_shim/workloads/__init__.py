@@ -3,6 +3,9 @@
 import importlib
 import inspect
 from pathlib import Path
+from typing import Any
+
+import jax
 
 from .. import spec
 from ..errors import ShimError, did_you_mean
@@ -32,14 +35,18 @@ def workload_name(reference: str) -> str:
     )
 
 
-def load_workload(reference: str, data_dir: str | None) -> tuple[str, spec.Workload]:
-    """Returns the name and the workload. One of ours comes with its data read and verified."""
+def load_workload(reference: str) -> tuple[str, spec.Workload]:
     name = workload_name(reference)
-    if reference not in NAMES:
-        return name, _users_class(*_split(reference))()
-    workload = builtin_class(name)()
-    workload.splits(data_dir)
-    return name, workload
+    cls = builtin_class(name) if reference in NAMES else _users_class(*_split(reference))
+    return name, cls()
+
+
+def example_batch(workload: Any, batch_size: int, data_dir: str) -> Any:
+    """A batch to trace with. Ours need no data for that."""
+    if hasattr(workload, "example_batch"):
+        return workload.example_batch(batch_size)
+    rng = jax.random.PRNGKey(0)
+    return next(workload._build_input_queue(rng, "train", data_dir, batch_size))
 
 
 def _users_class(path: Path, class_name: str) -> type:

@@ -71,6 +71,8 @@ class Field:
     @property
     def allowed(self) -> str:
         """The valid values, in words."""
+        if self.parse is not None:
+            return "see meaning"
         if self.choices:
             text = "one of " + ", ".join(self.choices)
         else:
@@ -115,7 +117,8 @@ class Field:
 
 def plain(value: Any) -> Any:
     """Turns a NumPy or JAX scalar into a Python one."""
-    return value.item() if getattr(value, "shape", None) == () else value
+    is_scalar = not isinstance(value, (type, np.dtype)) and getattr(value, "shape", None) == ()
+    return value.item() if is_scalar else value
 
 
 def is_number(value: Any) -> bool:

@@ -14,24 +14,19 @@ def _by_path(tree: Tree) -> dict[str, jax.Array]:
 def align(old: Tree, new: Tree) -> tuple[Tree, Tree]:
     """Gives both states one structure, so that a step can choose between them.
 
-    Some models turn `{}` into `None`, or a FrozenDict into a dict, on their first call. Keeping
-    the old containers spares a second compile. If the leaves themselves changed, the new
-    structure wins, and a leaf without an old value counts as zero.
+    On their first call some models turn `{}` into `None`, a FrozenDict into a dict, or statistics
+    of shape (n,) into (1, 1, n). Keeping the old form spares a second compile. If the leaves
+    themselves changed, the new structure wins, and a leaf without an old value counts as zero.
     """
     before, after = _by_path(old), _by_path(new)
-    if before.keys() == after.keys():
-        structure, paths = jax.tree.structure(old), before
-    else:
-        structure, paths = jax.tree.structure(new), after
-
-    def old_value(path: str) -> jax.Array:
-        fits = path in before and jnp.shape(before[path]) == jnp.shape(after[path])
-        return before[path] if fits else jnp.zeros_like(after[path])
-
-    return (
-        jax.tree.unflatten(structure, [old_value(path) for path in paths]),
-        jax.tree.unflatten(structure, [after[path] for path in paths]),
-    )
+    form, paths = (old, before) if before.keys() == after.keys() else (new, after)
+    kept, updated = [], []
+    for path in paths:
+        fits = path in before and jnp.size(before[path]) == jnp.size(after[path])
+        kept.append(before[path] if fits else jnp.zeros_like(after[path]))
+        updated.append(jnp.reshape(after[path], jnp.shape(kept[-1])))
+    structure = jax.tree.structure(form)
+    return jax.tree.unflatten(structure, kept), jax.tree.unflatten(structure, updated)
 
 
 def stays_finite(old: Tree, new: Tree) -> jax.Array:

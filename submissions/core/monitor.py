@@ -27,7 +27,7 @@ def _stuck(skips: float) -> str:
     return (
         f"The last {skips:.0f} steps were all skipped: each had a non-finite gradient, an "
         "overflowing gradient norm or no valid example. Lower learning_rate, and check the data "
-        "for NaN, inf and all-zero weights."
+        "for NaN, inf and all-zero weights. In float16, try bfloat16 or a lower loss_scale."
     )
 
 
@@ -79,5 +79,7 @@ class Monitor:
             global_step, vector = self._pending.popleft()
             row = _fetch(vector)._asdict()
             del row["consecutive_skips"]
+            if not row["loss_scale"]:
+                del row["loss_scale"]
             row["skipped_steps"] = int(row["skipped_steps"])
             self._workload.metrics_logger.append_scalar_metrics(row, global_step)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from ..precision import MODES, LossScale
+from ..precision.loss_scale import parse_loss_scale
+from ..precision.policy import mode_name
 from .fields import setting
 
 ScheduleName = Literal["cosine", "linear", "constant", "wsd"]
@@ -49,6 +52,25 @@ class Settings:
     )
     max_consecutive_skips: int = setting(
         100, "The trial ends after this many bad steps in a row.", at_least=1, traced=True
+    )
+
+    precision: str = setting(
+        "float32", f"For matmuls and convolutions: {', '.join(MODES)}.", parse=mode_name
+    )
+    loss_scale: LossScale | None = setting(
+        None,
+        '"dynamic", a number or a mapping; null is dynamic for float16, else none.',
+        parse=lambda value: None if value is None else parse_loss_scale(value),
+    )
+    fp8_scaling: Literal["current", "delayed"] = setting(
+        "current", "Scale each fp8 tensor by its own amax, or by that of earlier steps."
+    )
+    fp8_amax_history: int = setting(
+        16, "Steps that delayed scaling looks back.", at_least=1, at_most=4096
+    )
+    fp8_margin: int = setting(0, "Its headroom, in powers of two.", at_least=0, at_most=16)
+    fp8_update_interval: int = setting(
+        1, "Steps between its changes of scale.", at_least=1, at_most=1_000_000
     )
 
     def check(self) -> None:

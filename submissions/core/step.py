@@ -9,9 +9,10 @@ import optax
 
 from .. import sharding
 from .context import Context
-from .gradients import global_norm, mean_gradient
+from .gradients import Objective, global_norm
 from .guard import apply_if
 from .harness import Tree
+from .mixed import scalers_of
 from .model_state import align, stays_finite
 from .program import Program
 from .settings import Settings
@@ -32,6 +33,7 @@ class Metrics(NamedTuple):
     learning_rate: Any
     skipped_steps: Any
     consecutive_skips: Any
+    loss_scale: Any  # Zero if the loss is not scaled.
 
 
 def _context(settings: Settings, timeline: Timeline, params: Tree, step: jax.Array) -> Context:
@@ -49,6 +51,7 @@ def init_state(program: Program, numbers: jax.Array, params: Tree) -> State:
         "skipped": zero,
         "consecutive_skips": zero,
         "optimizer": optimizer.init(params),
+        **scalers_of(settings).init(),
     }
     # Copies, so that no leaf shares a buffer with the parameters: both get donated. The explicit
     # dtype drops weak types, which would change after one step and cost a second compile.
@@ -68,7 +71,10 @@ def train_step(
     settings, timeline = program.bind(numbers)
     context = _context(settings, timeline, params, state["step"])
 
-    gradient = mean_gradient(program.workload, settings, params, batch, model_state, rng)
+    scalers = scalers_of(settings)
+    scale = scalers.scale(state)
+    objective = Objective(program.workload, settings, scale, scalers.fp8_ranges(state))
+    gradient = objective.gradient(params, batch, model_state, rng)
     model_state, new_model_state = align(model_state, gradient.model_state)
     # One non-finite entry makes the norm non-finite too, so this is the only pass needed.
     norm = global_norm(gradient.grads)
@@ -81,14 +87,21 @@ def train_step(
         optimizer = program.algorithm.build(settings, context)
         updates, optimizer_state = optimizer.update(grads, state["optimizer"], params)
         new_state = {**state, "step": state["step"] + 1, "optimizer": optimizer_state}
+        new_state |= scalers.after_good_step(state, gradient.fp8_amax)
         return new_state, optax.apply_updates(params, updates), new_model_state
 
     state, params, model_state = apply_if(good, apply, state, params, model_state)
+    state |= scalers.after_any_step(state, jnp.isfinite(norm), gradient.n_valid)
     state["skipped"] += jnp.where(good, 0, 1)
     state["consecutive_skips"] = jnp.where(good, 0, state["consecutive_skips"] + 1)
 
     metrics = Metrics(
-        gradient.loss, norm, context.learning_rate, state["skipped"], state["consecutive_skips"]
+        gradient.loss,
+        norm,
+        context.learning_rate,
+        state["skipped"],
+        state["consecutive_skips"],
+        0 if scale is None else scale,
     )
     return state, params, model_state, jnp.array(metrics, jnp.float32)
 

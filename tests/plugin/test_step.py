@@ -98,6 +98,7 @@ def test_a_change_of_state_container_costs_no_second_compile(batch_norm):
     class Fickle(Toy):
         def model_fn(self, *args, **kwargs):
             logits, state = super().model_fn(*args, **kwargs)
+            state = jax.tree.map(lambda x: x.reshape(1, 1, -1), state)
             return logits, flax.core.freeze(state) if state else None
 
     run = Run("nadamw", workload=Fickle(batch_norm))

@@ -2,14 +2,12 @@
 
 import copy
 import functools
-import os
 from importlib import import_module
 
 import jax
 import numpy as np
 import pytest
 
-os.environ["FLAX_USE_ORBAX_CHECKPOINTING"] = "0"  # Its resume works no other way.
 workloads = pytest.importorskip(
     "algoperf.workloads.workloads", reason="the official runner is not installed"
 )

@@ -4,11 +4,12 @@ import copy
 import json
 from importlib import import_module
 
+import flax
 import jax
 import numpy as np
 import pytest
 from absl.testing import flagsaver
-from flax import serialization
+from flax.training import checkpoints
 
 from algoperf_shim.runner.submission import builtin_names, hparams_dir
 from algoperf_shim.workloads import mnist
@@ -21,7 +22,8 @@ pytestmark = pytest.mark.slow
 COUNTERPARTS = {
     "nadamw": "algorithms/baselines/external_tuning/jax_nadamw_full_budget.py",
     "adamw": "algorithms/archived_paper_baselines/adamw/jax/submission.py",
-    "momentum": "algorithms/archived_paper_baselines/momentum/jax/submission.py",
+    # The archived momentum baseline fails at its first step. This one has a shorter horizon.
+    "momentum": "algorithms/target_setting_algorithms/jax_momentum.py",
     "nesterov": "algorithms/archived_paper_baselines/nesterov/jax/submission.py",
 }
 
@@ -47,7 +49,9 @@ def run(splits, tmp_path, monkeypatch):
     monkeypatch.setattr(import_module("tensorflow_datasets"), "load", load)
     monkeypatch.setattr(cls, "eval_period_time_sec", 1e6)
 
-    def call(path, name, steps, **flags):
+    def call(path, name, steps, orbax=False, **flags):
+        # What FLAX_USE_ORBAX_CHECKPOINTING sets. The runner resumes only with it off.
+        flax.config.update("flax_use_orbax_checkpointing", orbax)
         monkeypatch.setattr(official.runner, "WORKLOADS", copy.deepcopy(official.REGISTRY))
         flags = {key: str(v) if key == "tuning_search_space" else v for key, v in flags.items()}
         with flagsaver.flagsaver(
@@ -61,18 +65,22 @@ def run(splits, tmp_path, monkeypatch):
         ):
             official.runner.main(None)
         folder = tmp_path / name / "mnist_jax" / "trial_1"
-        return folder, serialization.msgpack_restore((folder / f"checkpoint_{steps}").read_bytes())
+        return folder, checkpoints.restore_checkpoint(folder, None, steps)
 
     return call
 
 
 @pytest.mark.parametrize("name", COUNTERPARTS)
-def test_follows_its_counterpart_for_100_steps(run, tmp_path, name):
+def test_follows_its_counterpart_for_100_steps(run, tmp_path, monkeypatch, name):
+    counterpart = import_module(COUNTERPARTS[name].removesuffix(".py").replace("/", "."))
+    monkeypatch.setattr(counterpart, "get_batch_size", lambda _: 16)  # Not all know MNIST.
     point = json.loads((hparams_dir() / f"{name}.json").read_text())[0]
+    point.update(warmup_factor=0.002, label_smoothing=0.1, grad_clip=1.0)
+    if name == "momentum":
+        del point["warmup_factor"]
+        point.update(warmup_steps=15, step_hint_factor=0.75, beta1=1 - point["one_minus_beta1"])
     space = tmp_path / "space.json"
-    space.write_text(
-        json.dumps([{**point, "warmup_factor": 0.002, "label_smoothing": 0.1, "grad_clip": 1.0}])
-    )
+    space.write_text(json.dumps([point]))
     _, ours = run(f"submissions/{name}.py", "ours", 100, tuning_search_space=space)
     _, theirs = run(COUNTERPARTS[name], "theirs", 100, tuning_search_space=space)
     print(
@@ -84,7 +92,7 @@ def test_follows_its_counterpart_for_100_steps(run, tmp_path, name):
 @pytest.mark.parametrize("name", builtin_names())
 def test_trains_and_logs_when_self_tuning(run, monkeypatch, name):
     monkeypatch.setattr(official.workload_class("mnist"), "step_hint", 2000)
-    folder, _ = run(f"submissions/{name}.py", "self", 1500, tuning_ruleset="self")
+    folder, _ = run(f"submissions/{name}.py", "self", 1500, orbax=True, tuning_ruleset="self")
     assert float(read_csv(folder / "eval_measurements.csv")[-1]["validation/accuracy"]) > 0.85
     logged = [
         int(row["global_step"]) for row in read_csv(folder / "measurements.csv") if row["grad_norm"]
@@ -115,3 +123,18 @@ def check_resume(run, monkeypatch, splits, name, space):
 def test_survives_a_resume(run, monkeypatch, splits, name):
     resumed = check_resume(run, monkeypatch, splits, name, hparams_dir() / f"{name}.json")
     assert resumed["optimizer_state"]["step"] == 20
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"precision": "bfloat16"},
+        {"precision": "float16", "loss_scale": {"initial_scale": 8, "growth_interval": 3}},
+        {"precision": "fp8_hybrid", "fp8_scaling": "delayed"},
+    ],
+    ids=lambda keys: keys["precision"],
+)
+def test_low_precision_survives_a_resume(run, monkeypatch, splits, tmp_path, keys):
+    space = tmp_path / "space.json"
+    space.write_text(json.dumps([keys]))
+    assert check_resume(run, monkeypatch, splits, "nadamw", space)["optimizer_state"]["step"] == 20

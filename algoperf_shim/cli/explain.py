@@ -1,0 +1,72 @@
+"""Usage: algoperf-shim explain [flags]
+
+Shows what a submission would do on a workload in its first trial, without training it.
+"""
+
+import collections
+from collections.abc import Sequence
+
+import jax
+from absl import flags
+
+from submissions import precision
+
+from ..authoring.explain import Explanation, explain
+from ..runner.config import run_config
+from . import options
+from .console import output, print_table
+
+_NAMES_SHOWN = 3
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_subject(values)
+    options.define_count(values, "batch_size", "Instead of the submission's.")
+
+
+def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    options.refuse_arguments(arguments)
+    explanation = explain(run_config(**options.options_of(values)))
+    output.print(explanation.title, style="bold", soft_wrap=True)
+    _print_precision(explanation)
+
+
+def _print_precision(explanation: Explanation) -> None:
+    policy = precision.Policy(explanation.settings.precision)
+    if policy.is_fp8:
+        how = "native" if precision.fp8_is_native() else "emulated: it rounds as fp8 does, slowly"
+        output.print(
+            f"On this device ({jax.devices()[0].device_kind}) fp8 is {how}.", soft_wrap=True
+        )
+    total = max(_flops(explanation.operations), 1)
+    by_mode, by_reason = collections.defaultdict(list), collections.defaultdict(list)
+    for operation in explanation.operations:
+        by_mode[operation.mode].append(operation)
+        if operation.mode != policy.mode:
+            by_reason[operation.mode, operation.reason].append(operation)
+    print_table(
+        f"Matmul and convolution FLOPs in {policy.mode}, forward and backward: {total:.3g} a step",
+        ("runs in", "share", "operations"),
+        ((mode, f"{_flops(ops) / total:.2%}", len(ops)) for mode, ops in by_mode.items()),
+    )
+    if by_reason:
+        print_table(
+            f"Not in {policy.mode}",
+            ("runs in", "share", "why", "where"),
+            (
+                (mode, f"{_flops(ops) / total:.2%}", why, _names(ops))
+                for (mode, why), ops in by_reason.items()
+            ),
+        )
+    output.print("\nWeights, gradients, optimizer state, normalisation and the loss are float32.")
+
+
+def _flops(operations: Sequence[precision.Operation]) -> int:
+    return sum(operation.flops + operation.backward_flops for operation in operations)
+
+
+def _names(operations: Sequence[precision.Operation]) -> str:
+    largest = sorted(operations, key=lambda operation: -operation.flops)
+    names = [operation.name or operation.kind for operation in largest[:_NAMES_SHOWN]]
+    more = len(operations) - len(names)
+    return "\n".join(names + [f"and {more} more"] * bool(more))

@@ -1,0 +1,80 @@
+"""Where training ends up in each precision, beside float32."""
+
+import argparse
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from algoperf_shim.workloads import mnist, shakespeare
+from algoperf_shim.workloads.base import SmallWorkload
+from submissions import momentum, nadamw
+
+from .driver import Driver
+from .measure import describe_machine
+from .precision import SETTINGS
+
+_EPOCHS, _MLP_BATCH = 5, 512
+
+
+class ReluMlp(nn.Module):
+    @nn.compact
+    def __call__(self, batch: dict[str, Any], *_: Any) -> jax.Array:
+        x = batch["inputs"].reshape(-1, 784)
+        for width in (512, 256, 256, 128):
+            x = nn.relu(nn.Dense(width)(x))
+        return nn.Dense(10)(x)
+
+
+class FullMnist(mnist.Workload):
+    model = ReluMlp()
+    num_train_examples = 60_000
+
+
+def _results(driver: Driver, data_dir: str, split: str, periods: int, steps: int) -> list[Any]:
+    workload: SmallWorkload = driver.workload
+    queue = workload._build_input_queue(driver.rng, "train", data_dir, len(driver.batch["targets"]))
+    results = []
+    for _period in range(periods):
+        for _ in range(steps):
+            driver.batch, driver.rng = next(queue), jax.random.PRNGKey(driver.global_step)
+            jax.block_until_ready(driver.run(1))
+        arguments = (workload.eval_batch_size, driver.params, None, driver.rng, data_dir)
+        results.append(workload._eval_model_on_split(split, 0, *arguments))
+    return results
+
+
+def mnist_accuracy(keys: dict[str, Any], data_dir: str) -> float:
+    """The best test accuracy over the epochs, with SGD at a constant 0.1 and momentum 0.9."""
+    sgd = {"learning_rate": 0.1, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0}
+    driver = Driver(momentum, FullMnist(), _MLP_BATCH, {**sgd, "beta1": 0.9, **keys})
+    results = _results(driver, data_dir, "test", _EPOCHS, 60_000 // _MLP_BATCH)
+    return max(result["accuracy"] for result in results)
+
+
+def shakespeare_loss(keys: dict[str, Any], data_dir: str) -> float:
+    """The validation loss at the step hint, with NAdamW's defaults."""
+    workload = shakespeare.Workload()
+    driver = Driver(nadamw, workload, workload.default_batch_size, keys)
+    return _results(driver, data_dir, "validation", 1, workload.step_hint)[0]["loss"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data_dir")
+    data_dir = parser.parse_args().data_dir
+    describe_machine()
+    print(
+        "| Mode | MNIST accuracy | Over float32's | Shakespeare loss | Over float32's |\n"
+        + "|---" * 5
+        + "|"
+    )
+    results = {}
+    for name, keys in SETTINGS.items():
+        results[name] = (mnist_accuracy(keys, data_dir), shakespeare_loss(keys, data_dir))
+        pairs = zip(results[name], results["float32"], strict=True)
+        print(f"| {name} |", *(f"{a:.4f} | {a / b:.4f} |" for a, b in pairs), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Runs a function's matmuls and convolutions in low precision, without editing the function."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from .casts import cast_floats, to_f32
+from .interpreter import Interpreter
+from .plan import Operation, make_plan
+from .policy import Policy
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def autocast(
+    fn: Callable[P, R],
+    policy: Any,
+    *,
+    params_argnums: int | Sequence[int] = 0,
+    fp8_ranges: jax.Array | None = None,
+) -> Callable[P, R]:
+    """Returns `fn` with the operands of each matmul and convolution cast, forward and backward.
+
+    Its arguments, its results and all other operations keep their dtypes. It is traced at each
+    call, so jit it. It supports reverse-mode differentiation only.
+
+    Args:
+        fn: Any function that JAX can trace.
+        policy: A `Policy`, or anything that names a mode.
+        params_argnums: The positional arguments that hold parameters. An operation that depends
+            on none of them is preprocessing, and is left alone.
+        fp8_ranges: For delayed scaling; see `DelayedScaling`. Without it, scaling is current.
+    """
+    policy = _as_policy(policy)
+    if policy.mode == "float32":
+        return fn
+    if policy.cast == "tree":
+        return _with_cast_trees(fn, policy)
+
+    @functools.wraps(fn)
+    def converted(*args: P.args, **kwargs: P.kwargs) -> R:
+        jaxpr, shapes, params = _trace(fn, params_argnums, args, kwargs)
+        plan = make_plan(jaxpr, policy)
+        scaled = [op for op in plan.operations() if op.converted and Policy(op.mode).is_fp8]
+        rows = {
+            op: row for row, op in enumerate(scaled[: 0 if fp8_ranges is None else len(fp8_ranges)])
+        }
+        outputs = Interpreter(rows, fp8_ranges).run(plan, *params)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return converted
+
+
+def explain(
+    fn: Callable[P, Any], policy: Any, *, params_argnums: int | Sequence[int] = 0
+) -> Callable[P, list[Operation]]:
+    """Returns a function that traces `fn` and lists what `autocast` does to each operation."""
+    policy = _as_policy(policy)
+    if policy.cast == "tree":
+        fn, policy = _with_cast_trees(fn, policy), Policy()
+
+    def operations(*args: P.args, **kwargs: P.kwargs) -> list[Operation]:
+        return list(make_plan(_trace(fn, params_argnums, args, kwargs)[0], policy).operations())
+
+    return operations
+
+
+def _as_policy(policy: Any) -> Policy:
+    return policy if isinstance(policy, Policy) else Policy(policy)
+
+
+def _with_cast_trees(fn: Callable[P, R], policy: Policy) -> Callable[P, R]:
+    @functools.wraps(fn)
+    def converted(*args: P.args, **kwargs: P.kwargs) -> R:
+        low_args, low_kwargs = cast_floats((args, kwargs), policy.forward_dtype)
+        return to_f32(fn(*low_args, **low_kwargs))
+
+    return converted
+
+
+def _trace(
+    fn: Callable[..., Any], argnums: int | Sequence[int], args: Sequence[Any], kwargs: Any
+) -> tuple[Any, Any, list[Any]]:
+    """Only the parameters' arrays become inputs, so other arguments may be of any type."""
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= position < len(args) for position in positions):
+        raise TypeError(
+            f"params_argnums is {argnums}, but the call has {len(args)} positional arguments. "
+            "Pass the parameters by position."
+        )
+    leaves, structure = jax.tree.flatten([args[position] for position in positions])
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, (jax.Array, np.ndarray))}
+
+    def flat(*tracers: Any) -> Any:
+        traced = dict(zip(arrays, tracers, strict=True))
+        trees = jax.tree.unflatten(structure, [traced.get(i, x) for i, x in enumerate(leaves)])
+        full = list(args)
+        for position, tree in zip(positions, trees, strict=True):
+            full[position] = tree
+        return fn(*full, **kwargs)
+
+    jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*arrays.values())
+    return jaxpr, shapes, list(arrays.values())

@@ -1,0 +1,95 @@
+"""Matmuls and convolutions with low-precision operands, in both passes."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from . import fp8
+from .policy import Policy
+
+_Operand = tuple[jax.Array, Any]  # The rounded values, and for fp8 what one unit of them is worth.
+
+
+def _free_axes(rank: int, *taken: tuple[int, ...]) -> list[int]:
+    return [axis for axis in range(rank) if not any(axis in axes for axes in taken)]
+
+
+def matmul_sizes(equation: core.JaxprEqn) -> tuple[int, int, int, int]:
+    """A dot_general as `batch` products of an (m, k) and a (k, n) matrix."""
+    lhs, rhs = (getattr(v.aval, "shape", ()) for v in equation.invars)
+    (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = equation.params["dimension_numbers"]
+    return (
+        math.prod(lhs[axis] for axis in lhs_batch),
+        math.prod(lhs[axis] for axis in _free_axes(len(lhs), lhs_sum, lhs_batch)),
+        math.prod(lhs[axis] for axis in lhs_sum),
+        math.prod(rhs[axis] for axis in _free_axes(len(rhs), rhs_sum, rhs_batch)),
+    )
+
+
+def _round(x: jax.Array, dtype: Any, ranges: jax.Array | None, slot: int) -> _Operand:
+    if jnp.finfo(dtype).bits == 16:
+        return x.astype(dtype), None
+    return fp8.quantize(x, dtype, fp8.amax(x) if ranges is None else ranges[slot])
+
+
+def _multiply(a: _Operand, b: _Operand, sum_axes: tuple[int, int]) -> jax.Array:
+    """Contracts one of each operand's last two axes, accumulating in float32."""
+    batch = tuple(range(a[0].ndim - 2))
+    lhs_sum, rhs_sum = ((len(batch) + axis,) for axis in sum_axes)
+    dimensions = ((lhs_sum, rhs_sum), (batch, batch))
+    product = lax.dot_general(a[0], b[0], dimensions, preferred_element_type=jnp.float32)
+    return product if a[1] is None else product * a[1] * b[1]
+
+
+# Plain autodiff would run the backward matmuls in the result's dtype, which is float32.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matmul(policy: Policy, a: jax.Array, b: jax.Array, ranges: jax.Array | None) -> jax.Array:
+    return _matmul_forward(policy, a, b, ranges)[0]
+
+
+def _matmul_forward(policy: Policy, a: jax.Array, b: jax.Array, ranges: Any) -> tuple[Any, Any]:
+    low_a = _round(a, policy.forward_dtype, ranges, 0)
+    low_b = _round(b, policy.forward_dtype, ranges, 1)
+    seen = None if ranges is None else (fp8.amax(a), fp8.amax(b))
+    return _multiply(low_a, low_b, (1, 0)), (low_a, low_b, ranges, seen)
+
+
+def _matmul_backward(policy: Policy, kept: Any, gradient: jax.Array) -> tuple[Any, Any, Any]:
+    low_a, low_b, ranges, seen = kept
+    low_g = _round(gradient, policy.gradient_dtype, ranges, 2)
+    observed = None if ranges is None else jnp.stack([*seen, fp8.amax(gradient)])
+    return _multiply(low_g, low_b, (1, 1)), _multiply(low_a, low_g, (0, 0)), observed
+
+
+_matmul.defvjp(_matmul_forward, _matmul_backward)
+
+
+# The jit is for its cache: layers of one shape are traced and differentiated once.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def low_dot(
+    policy: Policy, dimensions: Any, sizes: Any, lhs: jax.Array, rhs: jax.Array, ranges: Any
+) -> jax.Array:
+    """A dot_general, reshaped to the plain matmul for which fast low-precision kernels exist."""
+    (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dimensions
+    lhs_free = _free_axes(lhs.ndim, lhs_sum, lhs_batch)
+    rhs_free = _free_axes(rhs.ndim, rhs_sum, rhs_batch)
+    batch, m, k, n = sizes
+    lead = () if batch == 1 else (batch,)
+    a = lhs.astype(jnp.float32).transpose(*lhs_batch, *lhs_free, *lhs_sum).reshape(*lead, m, k)
+    b = rhs.astype(jnp.float32).transpose(*rhs_batch, *rhs_sum, *rhs_free).reshape(*lead, k, n)
+    shape = [lhs.shape[i] for i in (*lhs_batch, *lhs_free)] + [rhs.shape[i] for i in rhs_free]
+    return _matmul(policy, a, b, ranges).reshape(shape)
+
+
+def low_convolution(policy: Policy, equation: core.JaxprEqn, lhs: Any, rhs: Any) -> jax.Array:
+    """Its result is low-precision too: cuDNN has no 16-bit convolution with a float32 result.
+
+    Plain autodiff then keeps the backward convolutions in low precision.
+    """
+    operands = (jnp.asarray(x).astype(policy.forward_dtype) for x in (lhs, rhs))
+    return equation.primitive.bind(*operands, **{**equation.params, "preferred_element_type": None})
