@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra arguments for pip, such as `-c constraints/upstream.txt`.
 PIP_ARGS ?=
+EXTRAS ?= dev
 PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
@@ -26,5 +27,5 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name it: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet $(PIP_ARGS) -e '.[dev]'
+	$(BIN)/python -m pip install --quiet $(PIP_ARGS) -e '.[$(EXTRAS)]'
 	@touch $@

@@ -105,6 +105,11 @@ def assert_close(actual, expected, atol=0.0, rtol=0.0):
         np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, err_msg=where, equal_nan=False)
 
 
+def training_part(snapshot):
+    """All but the stale weights that lie in the state between evaluations."""
+    return {key: value for key, value in snapshot[0].items() if key != "swap"}, *snapshot[1:]
+
+
 def distance(first, second):
     gaps = jax.tree.map(lambda a, b: np.abs(np.asarray(a) - np.asarray(b)).max(), first, second)
     return max(jax.tree.leaves(gaps))

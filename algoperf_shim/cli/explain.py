@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import jax
 from absl import flags
+from rich.filesize import decimal
 
 from submissions import precision
 
@@ -28,7 +29,29 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     options.refuse_arguments(arguments)
     explanation = explain(run_config(**options.options_of(values)))
     output.print(explanation.title, style="bold", soft_wrap=True)
+    _print_parameters(explanation)
     _print_precision(explanation)
+
+
+def _print_parameters(explanation: Explanation) -> None:
+    rows = (
+        (
+            p.path,
+            _dimensions(p.shape),
+            p.role.kind,
+            p.role.fold and _dimensions(p.role.fold),
+            p.optimizer,
+            decimal(p.state_bytes),
+        )
+        for p in explanation.parameters
+    )
+    print_table("Parameters", ("path", "shape", "role", "in × out", "optimizer", "state"), rows)
+    sizes = decimal(explanation.weight_bytes), decimal(explanation.state_bytes)
+    output.print("\nWeights: {}. All state, with averages and scalers: {}.".format(*sizes))
+
+
+def _dimensions(shape: Sequence[int]) -> str:
+    return " × ".join(map(str, shape)) or "scalar"
 
 
 def _print_precision(explanation: Explanation) -> None:

@@ -50,7 +50,9 @@ def _describe(submission: LoadedSubmission) -> None:
             f"{submission.name} is not built on `Submission`, so its hyperparameters are not "
             "declared. Read its source or its search space."
         )
-    _print_fields(f"{submission.name} ({submission.search_space})", submission.definition.settings)
+    settings = submission.definition.settings
+    _print_fields(f"{submission.name} ({submission.search_space})", settings)
+    output.print(f"\nSelf-tuning also sets {json.dumps(settings.SELF_TUNING)}.", soft_wrap=True)
 
 
 def _default(value: Any) -> str:

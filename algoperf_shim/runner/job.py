@@ -4,12 +4,12 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
+from submissions.core.timeline import SELF_TUNING_BUDGET
+
 from .. import spec
 from ..workloads import load_workload
 from ..workloads.base import SmallWorkload
 from .submission import LoadedSubmission, check_divisible
-
-_SELF_TUNING_BUDGET = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Job:
 
     @property
     def budget(self) -> float:
-        factor = _SELF_TUNING_BUDGET if self.tuning_ruleset == "self" else 1
+        factor = SELF_TUNING_BUDGET if self.tuning_ruleset == "self" else 1
         return factor * self.workload.max_allowed_runtime_sec
 
 

@@ -2,14 +2,19 @@
 
 from .context import Context
 from .fields import HyperparameterError, setting
-from .settings import AdamSettings, MomentumSettings, Settings
+from .gradients import Gradient
+from .roles import Role
+from .settings import AdamSettings, MomentumSettings, ScheduleName, Settings
 from .submission import Submission
 
 __all__ = [
     "AdamSettings",
     "Context",
+    "Gradient",
     "HyperparameterError",
     "MomentumSettings",
+    "Role",
+    "ScheduleName",
     "Settings",
     "Submission",
     "setting",

@@ -1,5 +1,7 @@
 """The global batch size for each workload: the one place where the rules allow its name."""
 
+from collections.abc import Mapping
+
 _BASE = {
     # The official workloads, at the sizes that their step hints assume.
     "criteo1tb": 262_144,
@@ -22,13 +24,11 @@ _BASE = {
 _VARIANTS = {"imagenet_resnet_gelu": 512, "imagenet_resnet_silu": 512}
 
 
-def batch_size(workload_name: str) -> int:
+def batch_size(workload_name: str, overrides: Mapping[str, int]) -> int:
     """A variant, named `BASE_something`, gets its base's size unless it has its own."""
-    if workload_name in _VARIANTS:
-        return _VARIANTS[workload_name]
-    for base, size in _BASE.items():
-        if workload_name == base or workload_name.startswith(f"{base}_"):
-            return size
+    sizes = {**_BASE, **_VARIANTS, **overrides}
+    if matches := [name for name in sizes if f"{workload_name}_".startswith(f"{name}_")]:
+        return sizes[max(matches, key=len)]
     raise ValueError(
         f"No batch size for workload {workload_name!r}. Known workloads: {', '.join(_BASE)}."
     )

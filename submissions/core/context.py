@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import optax
 
+from .. import optim
 from .harness import Tree
 from .settings import Settings
 
@@ -17,13 +18,14 @@ class Context:
         learning_rate: This step's rate, with the schedule applied.
         step: The number of updates applied so far. Skipped steps do not count.
         horizon: The number of steps that the schedule spans.
+        roles: A tree like the parameters, with each one's `Role`.
     """
 
     learning_rate: jax.Array
     step: jax.Array
     horizon: float
+    roles: Tree
     _settings: Settings
-    _params: Tree
 
     def add_weight_decay(self) -> optax.GradientTransformation:
         """Adds `weight_decay * p` to the leaves that `weight_decay_mask` selects."""
@@ -35,3 +37,9 @@ class Context:
     def descend(self, *direction: optax.GradientTransformation) -> optax.GradientTransformation:
         """The usual chain: a direction, then decoupled weight decay, then minus the rate."""
         return optax.chain(*direction, self.add_weight_decay(), optax.scale(-self.learning_rate))
+
+    def by_role(
+        self, hidden: optax.GradientTransformation, rest: optax.GradientTransformation
+    ) -> optax.GradientTransformation:
+        """`hidden` gets the hidden matrices, folded to (fan-in, fan-out); `rest` gets all else."""
+        return optim.on_matrices(hidden, rest, jax.tree.map(lambda role: role.fold, self.roles))

@@ -38,7 +38,7 @@ def setting(
     """Declares a field of a `Settings` class.
 
     Args:
-        default: The value when the key is missing, and under the self-tuning ruleset.
+        default: The value when the key is missing.
         doc: One line for `algoperf-shim list`.
         above: With `at_least`, `below` and `at_most`, the allowed range.
         traced: Whether the builder gets a traced float32 scalar, so that a new value needs no new

@@ -20,6 +20,10 @@ class Gradient(NamedTuple):
     model_state: Tree
     fp8_amax: jax.Array | None
 
+    def norm(self) -> jax.Array:
+        """The global norm."""
+        return jnp.sqrt(sum(jnp.sum(jnp.square(leaf)) for leaf in jax.tree.leaves(self.grads)))
+
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
@@ -65,7 +69,3 @@ class Objective:
         if scale is not None:
             grads = jax.tree.map(lambda g: g * (1 / scale), grads)
         return Gradient(loss, grads, n_valid, new_state, amax)
-
-
-def global_norm(tree: Tree) -> jax.Array:
-    return jnp.sqrt(sum(jnp.sum(jnp.square(leaf)) for leaf in jax.tree.leaves(tree)))

@@ -37,7 +37,8 @@ def read_settings(cls: type[S], hyperparameters: Any) -> S:
     fields = fields_of(cls)
     values: dict[str, Any] = {}
     spelled: dict[str, str] = {}
-    for key, raw in _as_dict(hyperparameters).items():
+    given = cls.SELF_TUNING if hyperparameters is None else _as_dict(hyperparameters)
+    for key, raw in given.items():
         name = field_name(str(key))
         if name in cls.IGNORED:
             _LOG.warning("Hyperparameter %r has no effect: %s.", key, cls.IGNORED[name])
@@ -62,8 +63,6 @@ def read_settings(cls: type[S], hyperparameters: Any) -> S:
 
 
 def _as_dict(source: Any) -> dict[Any, Any]:
-    if source is None:
-        return {}
     if hasattr(source, "_asdict"):
         return source._asdict()
     if hasattr(source, "items"):

@@ -11,7 +11,8 @@ import optax
 
 from .context import Context
 from .fields import fields_of
-from .harness import Workload
+from .gradients import Gradient
+from .harness import Tree, Workload
 from .settings import Settings
 from .timeline import Timeline, timeline_of
 
@@ -24,6 +25,13 @@ class Algorithm(Generic[S]):
 
     settings: type[S]
     build: Callable[[S, Context], optax.GradientTransformation]
+    _: dataclasses.KW_ONLY
+    gradient: Callable[[S, Callable[[Tree], Gradient], Tree], Gradient] | None = None
+    eval_params: Callable[[S, Tree, Tree], Tree] | None = None
+
+    def result(self, settings: S, optimizer_state: Tree, params: Tree) -> Tree:
+        """The weights that the algorithm offers for evaluation."""
+        return self.eval_params(settings, optimizer_state, params) if self.eval_params else params
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """The hyperparameters that every submission has, and those that families of them share."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ..precision import MODES, LossScale
 from ..precision.loss_scale import parse_loss_scale
 from ..precision.policy import mode_name
-from .fields import setting
+from .fields import HyperparameterError, setting
 
 ScheduleName = Literal["cosine", "linear", "constant", "wsd"]
 
@@ -19,6 +19,9 @@ class Settings:
     IGNORED: ClassVar[dict[str, str]] = {
         "aux_dropout_rate": "the benchmark retired it; dropout_rate sets every dropout layer",
     }
+
+    # What the self-tuning ruleset runs with, where that is not the default of a missing key.
+    SELF_TUNING: ClassVar[dict[str, Any]] = {"finish_by_clock": True}
 
     learning_rate: float = setting(1e-3, "Peak rate.", at_least=0)
     schedule: ScheduleName = setting(
@@ -39,6 +42,10 @@ class Settings:
     )
     end_factor: float = setting(0.0, "Final rate as a share of the peak.", at_least=0, at_most=1)
 
+    finish_by_clock: bool = setting(
+        False, "Hurry the schedule if the time budget would end before the horizon."
+    )
+
     weight_decay: float = setting(0.0, "Weight decay; the rate multiplies it.", at_least=0)
     weight_decay_mask: Literal["all", "matrices"] = setting(
         "all", "Decay every leaf, or only leaves of rank above 1."
@@ -52,6 +59,23 @@ class Settings:
     )
     max_consecutive_skips: int = setting(
         100, "The trial ends after this many bad steps in a row.", at_least=1, traced=True
+    )
+
+    grad_accumulation_steps: int = setting(
+        1, "Take each batch in this many parts, to save memory.", at_least=1
+    )
+
+    weight_average: Literal["none", "ema", "window"] = setting(
+        "none", "Evaluate an average of recent weights."
+    )
+    average_span_factor: float = setting(
+        0.01, "How far back it reaches, as a share of the horizon.", above=0
+    )
+    average_decay: float | None = setting(
+        None, "The EMA's decay, instead of average_span_factor.", at_least=0, below=1
+    )
+    average_snapshots: int = setting(
+        4, "Copies of the weights in a window.", at_least=1, at_most=100
     )
 
     precision: str = setting(
@@ -75,11 +99,17 @@ class Settings:
 
     def check(self) -> None:
         """Raises `HyperparameterError` if fields contradict each other. Subclasses extend it."""
+        if self.average_decay is not None and self.weight_average != "ema":
+            raise HyperparameterError(
+                'average_decay needs "weight_average": "ema". Add that, or remove it.'
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdamSettings(Settings):
     """Two moments. The defaults are those of the benchmark's self-tuning NAdamW baseline."""
+
+    SELF_TUNING: ClassVar[dict[str, Any]] = {**Settings.SELF_TUNING, "dropout_rate": 0.1}
 
     learning_rate: float = 1.7486387539278373e-3
     weight_decay: float = 0.08121616522670176

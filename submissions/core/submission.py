@@ -22,11 +22,20 @@ class Submission(Algorithm[S]):
         settings: A frozen dataclass that extends `Settings`.
         build: Returns the optax transformation for one step. It is called inside a trace, where
             the float fields of its settings are traced scalars.
+        gradient: `gradient(settings, gradient_at, params)` replaces the plain gradient. Each call
+            of `gradient_at(weights)` is one more pass over the step's batch.
+        eval_params: `eval_params(settings, optimizer_state, params)` gives the weights to
+            evaluate. They get batch-norm statistics of their own.
+        batch_sizes: By workload, where they differ from the baseline's.
     """
+
+    batch_sizes: Mapping[str, int] = dataclasses.field(
+        default_factory=dict, kw_only=True, compare=False
+    )
 
     def get_batch_size(self, workload_name: str) -> int:
         """Returns the global batch size, or raises `ValueError` for an unknown workload."""
-        return batch_size(workload_name)
+        return batch_size(workload_name, self.batch_sizes)
 
     def init_optimizer_state(
         self,
@@ -41,7 +50,8 @@ class Submission(Algorithm[S]):
         return trial.init(model_params, model_state), trial
 
     def _trial(self, workload: Workload, hyperparameters: Any) -> Trial:
-        return Trial(self, workload, read_settings(self.settings, hyperparameters))
+        settings = read_settings(self.settings, hyperparameters)
+        return Trial(self, workload, settings, self_tuning=hyperparameters is None)
 
     def data_selection(
         self,
@@ -75,7 +85,8 @@ class Submission(Algorithm[S]):
         """Takes one step. The parameters and both states are donated: use the returned ones."""
         state, trial = optimizer_state
         carry = (state, current_param_container, model_state)
-        state, params, model_state = trial.step(carry, batch, rng, int(global_step))
+        seconds = float((train_state or {}).get("accumulated_submission_time", 0))
+        state, params, model_state = trial.step(carry, batch, rng, int(global_step), seconds)
         return (state, trial), params, model_state
 
     def prepare_for_eval(

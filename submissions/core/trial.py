@@ -8,11 +8,14 @@ import jax
 import numpy as np
 
 from .. import sharding
+from .compiled import compile_program
 from .harness import Tree, Workload
 from .monitor import Monitor
 from .program import Algorithm, split
 from .settings import Settings
-from .step import State, compile_program
+from .statistics import RecentBatches, has_statistics
+from .step import State, own_buffers
+from .timeline import deadline_of
 
 _LOG = logging.getLogger(__name__)
 _PASSED_TO_WORKLOAD = ("dropout_rate", "label_smoothing")
@@ -21,50 +24,90 @@ Carry = tuple[State, Tree, Tree]  # The optimizer's state, the parameters and th
 
 
 class Trial:
-    """Feeds the compiled step, and takes in what the runner hands back after a resume."""
+    """Feeds the compiled step, and takes in what the runner hands back after a resume.
 
-    def __init__(self, algorithm: Algorithm[Any], workload: Workload, settings: Settings) -> None:
+    The runner saves the weights that it evaluates, and passes them to the next step. Where those
+    are not the training weights, the latter wait in the state, under "held", and "evaluating" says
+    so. They come back untouched, so evaluating changes nothing.
+    """
+
+    def __init__(
+        self, algorithm: Algorithm[Any], workload: Workload, settings: Settings, self_tuning: bool
+    ) -> None:
+        self.settings = settings
         self._definition = (algorithm, workload, settings)
+        self._deadline = deadline_of(workload, self_tuning) if settings.finish_by_clock else None
         self._monitor = Monitor(workload, settings.max_consecutive_skips)
+        self._swaps = algorithm.eval_params is not None or settings.weight_average != "none"
+        self._batches: RecentBatches | None = None
         self._returned: Carry | None = None
+        self._evaluating = False
         self._select_program(static=())
 
     def _select_program(self, static: tuple[str, ...]) -> None:
         self.program, numbers = split(*self._definition, static)
         self.numbers = jax.device_put(numbers, sharding.replicated())
-        self.compiled = compile_program(self.program)
+        self._compiled = compile_program(self.program)
 
     def init(self, params: Tree, model_state: Tree) -> State:
-        return self.compiled.init_state(self.numbers, jax.device_put(params, sharding.replicated()))
+        weights = jax.device_put((params, model_state), sharding.replicated())
+        state = self._compiled.init_state(self.numbers, weights[0])
+        if self._swaps:
+            self._batches = RecentBatches() if has_statistics(model_state) else None
+            state["swap"] = _swap(False, *own_buffers(weights))
+        return state
 
-    def step(self, carry: Carry, batch: Tree, rng: jax.Array, global_step: int) -> Carry:
+    def step(self, carry: Carry, batch: Tree, rng: Any, global_step: int, seconds: float) -> Carry:
         self._monitor.stop_if_stuck(global_step)
-        carry = self._adopt(carry)
-        result = self._call(lambda step: step(self.numbers, *carry, batch, rng))
-        self._monitor.record(global_step, result[3])
-        self._returned = carry = result[:3]
-        return carry
+        state, *weights = self._adopt(carry)
+        state, swap = _without_swap(state)
+        if self._evaluating:
+            held = swap["held"]
+            swap, weights = _swap(False, *weights), [held["params"], held["model_state"]]
+        state, params, model_state, metrics = self._call(
+            lambda step: step(self.numbers, state, *weights, batch, rng, self._budget_used(seconds))
+        )
+        self._evaluating = False
+        self._monitor.record(global_step, metrics)
+        if self._batches is not None:
+            self._batches.offer(batch, rng, global_step)
+        self._returned = ({**state, "swap": swap} if swap else state, params, model_state)
+        return self._returned
 
-    def trace(self, carry: Tree, batch: Tree, rng: jax.Array) -> Any:
+    def for_evaluation(self, carry: Carry) -> Carry:
+        self._monitor.flush()
+        self._returned = state, *weights = self._adopt(carry)
+        if self._swaps and not self._evaluating:
+            state = _without_swap(state)[0]
+            params, model_state = self._compiled.evaluation_weights(self.numbers, state, *weights)
+            count = jax.device_put(np.int32(0), sharding.replicated())
+            for batch, rng in self._batches.take() if self._batches else ():
+                model_state, count = self._compiled.add_statistics(
+                    self.numbers, params, model_state, batch, rng, count
+                )
+            self._returned = ({**state, "swap": _swap(True, *weights)}, params, model_state)
+            self._evaluating = True
+        return self._returned
+
+    def trace(self, carry: Tree, batch: Tree, rng: Any) -> Any:
         """Traces the step without running it, for inspection. Shapes can stand in for arrays."""
-        return self._call(lambda step: step.trace(self.numbers, *carry, batch, rng))
+        arguments = (_without_swap(carry[0])[0], *carry[1:], batch, rng, self._budget_used(0))
+        return self._call(lambda step: step.trace(self.numbers, *arguments))
+
+    def _budget_used(self, seconds: float) -> np.float32 | None:
+        return None if self._deadline is None else np.float32(seconds / self._deadline)
 
     def _call(self, use: Callable[[Any], Any]) -> Any:
         try:
-            return use(self.compiled.train_step)
+            return use(self._compiled.train_step)
         except jax.errors.ConcretizationTypeError:
             if "label_smoothing" not in self.program.traced:
                 raise
         # Tracing failed, so nothing has been donated yet.
         self._select_program(static=_PASSED_TO_WORKLOAD)
-        result = use(self.compiled.train_step)
+        result = use(self._compiled.train_step)
         _LOG.info("The workload branches on dropout or smoothing; each value compiles anew.")
         return result
-
-    def for_evaluation(self, carry: Carry) -> Carry:
-        self._monitor.flush()
-        self._returned = carry = self._adopt(carry)
-        return carry
 
     def _adopt(self, carry: Carry) -> Carry:
         """Lays out arrays that did not come from our last call as the step's own outputs are.
@@ -76,4 +119,16 @@ class Trial:
         # Each official resume stacks a copy for each device onto every leaf; a scalar shows it.
         if extra_axes := np.ndim(carry[0]["step"]):
             carry = jax.tree.map(lambda leaf: leaf[(0,) * extra_axes], carry)
+        self._evaluating = self._swaps and bool(carry[0]["swap"]["evaluating"])
         return jax.device_put(carry, sharding.replicated())
+
+
+def _swap(evaluating: bool, params: Tree, model_state: Tree) -> State:
+    """Between evaluations "held" only keeps the state's shape; its values are never read."""
+    flag = jax.device_put(np.bool_(evaluating), sharding.replicated())
+    return {"evaluating": flag, "held": {"params": params, "model_state": model_state}}
+
+
+def _without_swap(state: State) -> tuple[State, Any]:
+    rest = dict(state)
+    return rest, rest.pop("swap", None)

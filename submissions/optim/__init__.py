@@ -1,6 +1,11 @@
-"""Plain optax transformations and schedules. Every numeric argument may be traced."""
+"""Plain optax transformations and schedules. Rates, decays and intervals may be traced."""
 
+from .ademamix import scale_by_ademamix
+from .cautious import cautious
+from .matrices import on_matrices
+from .muon import orthogonalize, scale_by_muon
 from .nadam import scale_by_nadam
+from .schedule_free import schedule_free_adamw, schedule_free_eval_params
 from .schedules import (
     gpt3_schedule,
     warmup_constant,
@@ -8,10 +13,22 @@ from .schedules import (
     warmup_linear,
     warmup_stable_decay,
 )
+from .shampoo import scale_by_graft, scale_by_shampoo
+from .soap import scale_by_soap
 
 __all__ = [
+    "cautious",
     "gpt3_schedule",
+    "on_matrices",
+    "orthogonalize",
+    "scale_by_ademamix",
+    "scale_by_graft",
+    "scale_by_muon",
     "scale_by_nadam",
+    "scale_by_shampoo",
+    "scale_by_soap",
+    "schedule_free_adamw",
+    "schedule_free_eval_params",
     "warmup_constant",
     "warmup_cosine",
     "warmup_linear",

@@ -1,8 +1,17 @@
 """Adam with Nesterov momentum."""
 
+from typing import NamedTuple
+
+import jax
 import optax
 
 from ._common import Scalar, Tree, adam_direction, ema, square, zero_count, zeros_like
+
+
+class ScaleByNadamState(NamedTuple):
+    steps: jax.Array
+    mu: Tree
+    nu: Tree
 
 
 def scale_by_nadam(
@@ -14,13 +23,13 @@ def scale_by_nadam(
     terms separately, so rates tuned for one do not give the same run with the other.
     """
 
-    def init(params: Tree) -> optax.ScaleByAdamState:
-        return optax.ScaleByAdamState(zero_count(), zeros_like(params), zeros_like(params))
+    def init(params: Tree) -> ScaleByNadamState:
+        return ScaleByNadamState(zero_count(), zeros_like(params), zeros_like(params))
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        count = state.count + 1
+        steps = state.steps + 1
         mu, nu = ema(state.mu, grads, b1), ema(state.nu, square(grads), b2)
-        direction = adam_direction(ema(mu, grads, b1), nu, b1, b2, eps, count)
-        return direction, optax.ScaleByAdamState(count, mu, nu)
+        direction = adam_direction(ema(mu, grads, b1), nu, b1, b2, eps, steps)
+        return direction, ScaleByNadamState(steps, mu, nu)
 
     return optax.GradientTransformation(init, update)

@@ -10,8 +10,9 @@ import pytest
 from algoperf_shim import workloads
 from algoperf_shim.runner.submission import builtin_names, hparams_dir
 from benchmarks.measure import compiles
+from submissions import precision
 
-from ..support import Run, assert_close, submission
+from ..support import TOY, Run, assert_close, distance, submission, training_part
 from ..toy import Toy, make_batch
 
 pytestmark = [pytest.mark.devices, pytest.mark.parametrize("name", builtin_names())]
@@ -50,13 +51,21 @@ def test_has_the_five_functions(name):
         )
 
 
-def test_learns_with_no_hyperparameters(name):
-    class Longer(Toy):
-        step_hint = 1000
-
-    run = Run(name, workload=Longer())
+def test_learns_with_no_hyperparameters(name, monkeypatch):
+    monkeypatch.setattr(TOY, "step_hint", 1000)  # The horizon is traced, so this costs no compile.
+    run = Run(name)
     before = run.loss()
     assert run.train(600).prepare_for_eval().loss() < 0.7 * before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", precision.MODES[1:])
+def test_runs_in_every_precision(name, mode):
+    exact, low = (
+        Run(name, keys).train(30).prepare_for_eval() for keys in ({}, {"precision": mode})
+    )
+    assert low.state["step"] >= 28 and distance(low.params, exact.params) > 0
+    assert low.loss() == pytest.approx(exact.loss(), rel=0.03)
 
 
 def test_state_keeps_its_structure_and_dtypes(name):
@@ -81,10 +90,11 @@ def test_bad_steps_change_nothing_but_the_count(name):
 
 
 def test_evaluation_and_resume_change_nothing(name):
-    expected = Run(name).train(12).prepare_for_eval().snapshot()
-    run = Run(name).train(1).prepare_for_eval().train(3).prepare_for_eval().prepare_for_eval()
+    keys = {"precondition_frequency": 3} if name in ("shampoo", "soap") else None
+    expected = Run(name, keys).train(13).snapshot()
+    run = Run(name, keys).train(1).prepare_for_eval().train(3).prepare_for_eval().prepare_for_eval()
     run = run.resumed().train(3).prepare_for_eval().resumed(extra_axes=2).train(5)
-    assert_close(run.prepare_for_eval().snapshot(), expected)
+    assert_close(training_part(run.step().snapshot()), training_part(expected))
 
 
 def test_one_compile_serves_five_trials(name):

@@ -52,8 +52,8 @@ def test_speech_losses_stay_within_two_percent(name):
     workload = official.workload_class(name)()
     key, rng = jax.random.PRNGKey(0), np.random.default_rng(0)
     params, model_state = workload.init_model_fn(key)
-    audio = (3000 * rng.normal(size=(4, 32_000))).astype("f")  # At the scale of 16-bit samples.
-    tokens = rng.integers(1, 1024, (4, 16)).astype("f")
+    audio = (3000 * rng.normal(size=(16, 16_000))).astype("f")  # At the scale of 16-bit samples.
+    tokens = rng.integers(1, 1024, (16, 8)).astype("f")
     batch = {"inputs": (audio, np.zeros_like(audio)), "targets": (tokens, np.zeros_like(tokens))}
     losses = {}
     for mode in precision.MODES:

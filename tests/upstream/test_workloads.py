@@ -1,11 +1,14 @@
 """The step on the official workloads, at their real shapes and batch sizes, traced but not run."""
 
 import jax
+import numpy as np
 import pytest
 
 from algoperf_shim import spec
+from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.runner.submission import builtin_names
 from submissions import nadamw
+from submissions.core.statistics import has_statistics
 
 from ..support import submission
 from . import official
@@ -18,7 +21,13 @@ def trace(name, workload_name, keys):
     workload, params, model_state = official.abstract_model(workload_name)
     batch = official.abstract_batch(workload_name, module.get_batch_size(workload_name))
     trial = module.SUBMISSION._trial(workload, keys)
-    carry = (jax.eval_shape(trial.init, params, model_state), params, model_state)
+    state = jax.eval_shape(trial.init, params, model_state)
+    assert size_in_bytes((state, params, model_state)) < 20e9  # Half of an A100.
+    if state.pop("swap", None) and has_statistics(model_state):
+        arguments = (params, model_state, batch, jax.random.PRNGKey(0), 0)
+        refreshed, _ = jax.eval_shape(trial._compiled.add_statistics, trial.numbers, *arguments)
+        assert jax.tree.map(np.shape, refreshed) == jax.tree.map(np.shape, model_state)
+    carry = (state, params, model_state)
     return carry, trial.trace(carry, batch, jax.random.PRNGKey(0))
 
 
@@ -30,6 +39,14 @@ def test_the_step_traces(name, workload):
         jax.tree.map(lambda x: (x.shape, x.dtype), t) for t in (carry, traced.out_info[:3])
     )
     assert after == before
+
+
+@pytest.mark.parametrize("workload", official.SCORED)
+def test_accumulation_and_averaging_trace(workload):
+    carry, traced = trace(
+        "nadamw", workload, {"grad_accumulation_steps": 4, "weight_average": "window"}
+    )
+    assert jax.tree.structure(traced.out_info[:3]) == jax.tree.structure(carry)
 
 
 def test_the_variant_that_needs_a_static_dropout_rate_traces():

@@ -1,0 +1,59 @@
+"""Averages of the weights, for evaluation only (Ajroldi et al. 2025, arXiv 2502.06761)."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from .harness import Tree
+from .settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class ExponentialAverage:
+    rate: float | jax.Array  # One minus the decay.
+
+    def init(self, params: Tree) -> Tree:
+        return params
+
+    def update(self, average: Tree, params: Tree, step: jax.Array) -> Tree:
+        """`step` counts from 1. Early on this is the plain mean, so the start leaves no bias."""
+        rate = jnp.maximum(self.rate, 1 / step)
+        return jax.tree.map(lambda a, p: a + rate * (p - a), average, params)
+
+    def value(self, average: Tree, step: jax.Array) -> Tree:
+        return average
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowAverage:
+    """The mean of the current weights and of those at the last few multiples of `interval`."""
+
+    snapshots: int
+    interval: jax.Array
+
+    def init(self, params: Tree) -> Tree:
+        return jax.tree.map(lambda p: jnp.broadcast_to(p, (self.snapshots, *p.shape)), params)
+
+    def update(self, ring: Tree, params: Tree, step: jax.Array) -> Tree:
+        slot = self._turn(step) % self.snapshots
+        return jax.tree.map(lambda r, p: r.at[slot].set(p), ring, params)
+
+    def value(self, ring: Tree, step: jax.Array) -> Tree:
+        filled = jnp.arange(self.snapshots) <= self._turn(step)
+        return jax.tree.map(lambda r: jnp.mean(r.T, axis=-1, where=filled).T, ring)
+
+    def _turn(self, step: jax.Array) -> jax.Array:
+        return jnp.maximum(step - 1, 0) // self.interval
+
+
+def average_of(settings: Settings, horizon: float) -> ExponentialAverage | WindowAverage | None:
+    span = jnp.maximum(settings.average_span_factor * horizon, 1)
+    if settings.weight_average == "ema":
+        return ExponentialAverage(
+            1 / span if settings.average_decay is None else 1 - settings.average_decay
+        )
+    if settings.weight_average == "window":
+        interval = jnp.maximum(jnp.round(span / settings.average_snapshots), 1).astype(jnp.int32)
+        return WindowAverage(settings.average_snapshots, interval)
+    return None

@@ -1,0 +1,30 @@
+"""Lion: the sign of an interpolated momentum (arXiv 2302.06675)."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import optax
+
+from .core import AdamSettings, Context, Settings, Submission, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class LionSettings(Settings):
+    SELF_TUNING: ClassVar[dict[str, Any]] = AdamSettings.SELF_TUNING
+
+    learning_rate: float = 2e-4
+    weight_decay: float = 0.5
+    beta1: float = setting(0.95, "The momentum's share in the direction.", at_least=0, below=1)
+    beta2: float = setting(0.98, "Decay of the momentum.", at_least=0, below=1)
+
+
+def build(s: LionSettings, context: Context) -> optax.GradientTransformation:
+    return context.descend(optax.scale_by_lion(s.beta1, s.beta2))
+
+
+SUBMISSION = Submission(LionSettings, build)
+get_batch_size = SUBMISSION.get_batch_size
+init_optimizer_state = SUBMISSION.init_optimizer_state
+data_selection = SUBMISSION.data_selection
+update_params = SUBMISSION.update_params
+prepare_for_eval = SUBMISSION.prepare_for_eval

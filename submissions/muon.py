@@ -1,0 +1,41 @@
+"""Muon on the hidden matrices, scaled to Adam's RMS, and NAdamW on the rest (arXiv 2502.16982)."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import optax
+
+from . import optim
+from .core import AdamSettings, Context, Submission, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuonSettings(AdamSettings):
+    """`beta1`, `beta2` and `epsilon` belong to the Adam side."""
+
+    momentum: float = setting(0.95, "Decay of Muon's momentum.", at_least=0, below=1)
+    nesterov: bool = setting(True, "Whether that momentum looks ahead.")
+    scaling: Literal["match_rms", "spectral"] = setting(
+        "match_rms", "0.2 sqrt(longer side), or the original sqrt(max(1, out / in))."
+    )
+    newton_schulz_steps: int = setting(5, "Steps of orthogonalisation.", at_least=1, at_most=50)
+    newton_schulz_dtype: Literal["float32", "bfloat16"] = setting("float32", "Of its operands.")
+    adam_rate_factor: float = setting(1.0, "Multiplies the Adam side's direction.", at_least=0)
+
+
+def build(s: MuonSettings, context: Context) -> optax.GradientTransformation:
+    muon = optim.scale_by_muon(
+        s.momentum, s.nesterov, s.newton_schulz_steps, s.scaling, s.newton_schulz_dtype
+    )
+    adam = optim.scale_by_nadam(s.beta1, s.beta2, s.epsilon)
+    return context.descend(
+        context.by_role(muon, optax.chain(adam, optax.scale(s.adam_rate_factor)))
+    )
+
+
+SUBMISSION = Submission(MuonSettings, build)
+get_batch_size = SUBMISSION.get_batch_size
+init_optimizer_state = SUBMISSION.init_optimizer_state
+data_selection = SUBMISSION.data_selection
+update_params = SUBMISSION.update_params
+prepare_for_eval = SUBMISSION.prepare_for_eval

@@ -1,0 +1,82 @@
+"""Momentum, orthogonalised by a Newton-Schulz iteration."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from ._common import Scalar, Tree, ema, zeros_like
+from .blocks import block_norms, stack, unstack
+
+# An odd quintic that is as steep at 0 as it can be while keeping [0, 1] within about [0, 1.2].
+# It does not converge; five steps put all singular values above 0.002 between 0.68 and 1.21.
+_A, _B, _C = 3.4445, -4.775, 2.0315
+_ADAM_RMS = 0.2  # What Adam's updates typically have.
+
+
+class ScaleByMuonState(NamedTuple):
+    mu: Tree
+
+
+def orthogonalize(x: jax.Array, steps: int = 5, dtype: Any = jnp.float32) -> jax.Array:
+    """Pushes the singular values of each matrix in `x` towards 1. Zero stays zero.
+
+    The matmuls take operands in `dtype` and accumulate in float32.
+    """
+    if x.shape[-2] > x.shape[-1]:  # The Gram matrix should be the smaller one.
+        return orthogonalize(x.mT, steps, dtype).mT
+
+    def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+
+    def iterate(_: int, x: jax.Array) -> jax.Array:
+        gram = product("...ik,...jk->...ij", x, x)
+        low = gram.astype(dtype)
+        factor = _B * gram + _C * product("...ik,...kj->...ij", low, low)
+        return (
+            _A * x.astype(jnp.float32) + product("...ik,...kj->...ij", factor.astype(dtype), x)
+        ).astype(dtype)
+
+    # Dividing by the largest entry first keeps the squares in the norm within float32's range.
+    tiny = jnp.finfo(jnp.float32).tiny
+    unit = x / jnp.maximum(jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True), tiny)
+    unit /= jnp.maximum(block_norms(unit), 1)
+    return lax.fori_loop(0, steps, iterate, unit.astype(dtype)).astype(x.dtype)
+
+
+def scale_by_muon(
+    momentum: Scalar = 0.95,
+    nesterov: bool = True,
+    steps: int = 5,
+    scaling: Literal["match_rms", "spectral"] = "match_rms",
+    dtype: Any = jnp.float32,
+) -> optax.GradientTransformation:
+    """Muon (Jordan et al. 2024), for leaves of shape (fan-in, fan-out); see `on_matrices`.
+
+    Args:
+        momentum: Decay of the gradient's average.
+        nesterov: Whether to look one step ahead.
+        steps: Of the Newton-Schulz iteration.
+        scaling: "match_rms" multiplies by 0.2 sqrt(max(fan-in, fan-out)), so that Adam's rate and
+            decay carry over (Liu et al. 2025, arXiv 2502.16982). "spectral" is the original's
+            sqrt(max(1, fan-out / fan-in)).
+        dtype: Of the iteration's operands.
+    """
+    if scaling not in ("match_rms", "spectral"):
+        raise ValueError(f'scaling must be "match_rms" or "spectral", not {scaling!r}.')
+
+    def scaled(x: jax.Array) -> jax.Array:
+        if scaling == "match_rms":
+            return x * (_ADAM_RMS * math.sqrt(max(x.shape)))
+        return x * math.sqrt(max(1, x.shape[1] / x.shape[0]))
+
+    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        mu = ema(state.mu, grads, momentum)
+        stacks = stack(ema(mu, grads, momentum) if nesterov else mu)
+        stacks = {key: orthogonalize(blocks, steps, dtype) for key, blocks in stacks.items()}
+        return jax.tree.map(scaled, unstack(stacks, grads)), ScaleByMuonState(mu)
+
+    return optax.GradientTransformation(lambda params: ScaleByMuonState(zeros_like(params)), update)

@@ -1,0 +1,115 @@
+"""Blocked Shampoo with grafting."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from ._common import Scalar, Tree, adam_direction, ema, ema_weight, square, zero_count, zeros_like
+from .blocks import block_norms, stack, unstack
+from .factors import Sides, grams, identities, inverse_root
+
+
+class GraftState(NamedTuple):
+    steps: jax.Array
+    mu: Tree
+    nu: Tree  # None for SGD.
+
+
+class ScaleByShampooState(NamedTuple):
+    graft: GraftState
+    factors: dict[str, Sides]
+    roots: dict[str, Sides]
+
+
+def scale_by_graft(
+    b1: Scalar, b2: Scalar, eps: Scalar, nesterov: bool, method: Literal["adam", "sgd"]
+) -> optax.GradientTransformation:
+    """The method that Shampoo takes its step lengths from, alone: for the other leaves."""
+    if method not in ("adam", "sgd"):
+        raise ValueError(f'grafting must be "adam" or "sgd", not {method!r}.')
+
+    def init(params: Tree) -> GraftState:
+        nu = zeros_like(params) if method == "adam" else None
+        return GraftState(zero_count(), zeros_like(params), nu)
+
+    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        steps, mu = state.steps + 1, ema(state.mu, grads, b1)
+        momentum = ema(mu, grads, b1) if nesterov else mu
+        if method == "sgd":
+            return jax.tree.map(lambda m: m / ema_weight(b1, steps), momentum), GraftState(
+                steps, mu, None
+            )
+        nu = ema(state.nu, square(grads), b2)
+        return adam_direction(momentum, nu, b1, b2, eps, steps), GraftState(steps, mu, nu)
+
+    return optax.GradientTransformation(init, update)
+
+
+def scale_by_shampoo(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    *,
+    nesterov: bool = False,
+    block_size: int = 1024,
+    root_interval: Scalar = 100,
+    start_step: Scalar | None = None,
+    power: Scalar = 0.25,
+    grafting: Literal["adam", "sgd"] = "adam",
+    grafting_eps: Scalar = 1e-8,
+) -> optax.GradientTransformation:
+    """Shampoo (Gupta et al. 2018, arXiv 1802.09568) as in Shi et al. 2023, arXiv 2309.06497.
+
+    For leaves of rank 2; see `on_matrices`. Each block moves along `L^-power M R^-power`, where M,
+    L and R are averages of G, G Gᵀ and Gᵀ G, and as far as the grafted method would move it.
+
+    Args:
+        b1: Decay of M.
+        b2: Decay of L, of R, and of Adam's second moment.
+        eps: Added to the eigenvalues of L and R.
+        nesterov: Whether M looks one step ahead, as NAdam's does.
+        block_size: Longer sides are cut into pieces of this size and a remainder.
+        root_interval: Steps between computations of the roots.
+        start_step: The step of the first roots; by default `root_interval`. Until then the grafted
+            method runs alone.
+        power: 1/4 in the paper; 1/2 whitens more strongly.
+        grafting: The method that sets each block's step length.
+        grafting_eps: Adam's epsilon.
+    """
+    graft = scale_by_graft(b1, b2, grafting_eps, nesterov, grafting)
+    start = jnp.maximum(root_interval if start_step is None else start_step, 1)
+
+    def init(params: Tree) -> ScaleByShampooState:
+        roots = {key: identities(blocks) for key, blocks in stack(params, block_size).items()}
+        return ScaleByShampooState(graft.init(params), zeros_like(roots), roots)
+
+    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        grafted, moments = graft.update(grads, state.graft)
+        steps, mu, _ = moments
+        momentum = ema(mu, grads, b1) if nesterov else mu
+
+        seen = {key: grams(blocks) for key, blocks in stack(grads, block_size).items()}
+        factors = ema(state.factors, seen, b2)
+        epsilon = eps * ema_weight(b2, steps)  # The same as removing the factors' bias.
+
+        def recompute(roots: Tree) -> Tree:
+            return jax.tree.map(lambda f, r: inverse_root(f, power, epsilon, r), factors, roots)
+
+        due = (steps == start) | ((steps > start) & (steps % root_interval == 0))
+        roots = lax.cond(due, recompute, lambda roots: roots, state.roots)
+
+        def precondition(m: jax.Array, grafted: jax.Array, root: Sides) -> jax.Array:
+            direction = root.left @ m @ root.right
+            norm = block_norms(direction)
+            use = (steps >= start) & (norm > 0)
+            return jnp.where(use, direction * (block_norms(grafted) / norm), grafted)
+
+        stacks = jax.tree.map(
+            precondition, stack(momentum, block_size), stack(grafted, block_size), roots
+        )
+        return unstack(stacks, grads, block_size), ScaleByShampooState(moments, factors, roots)
+
+    return optax.GradientTransformation(init, update)

@@ -1,0 +1,91 @@
+"""Adam in the eigenbasis of Shampoo's factors."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from ._common import Scalar, Tree, adam_direction, ema, square, zero_count, zeros_like
+from .blocks import Stacks, stack, unstack
+from .factors import Sides, eigenvectors, grams, identities, refined_eigenvectors
+
+
+class ScaleBySoapState(NamedTuple):
+    steps: jax.Array
+    mu: Stacks  # Both moments are kept in the eigenbasis, which saves a rotation at each step.
+    nu: Stacks
+    factors: dict[str, Sides]
+    bases: dict[str, Sides]
+
+
+def _into(blocks: jax.Array, basis: Sides) -> jax.Array:
+    return basis.left.mT @ blocks @ basis.right
+
+
+def _out_of(blocks: jax.Array, basis: Sides) -> jax.Array:
+    return basis.left @ blocks @ basis.right.mT
+
+
+def _first_bases(state: ScaleBySoapState) -> ScaleBySoapState:
+    return state._replace(bases=jax.tree.map(eigenvectors, state.factors, state.bases))
+
+
+def _refined_bases(state: ScaleBySoapState) -> ScaleBySoapState:
+    mu, nu, bases = {}, {}, {}
+    for key, old in state.bases.items():
+        (left, rows), (right, columns) = map(refined_eigenvectors, state.factors[key], old)
+        bases[key] = Sides(left, right)
+        mu[key] = _into(_out_of(state.mu[key], old), bases[key])
+        # A second moment can't be rotated, but it can follow its direction to a new rank.
+        by_row = jnp.take_along_axis(state.nu[key], rows[:, :, None], axis=1)
+        nu[key] = jnp.take_along_axis(by_row, columns[:, None, :], axis=2)
+    return state._replace(mu=mu, nu=nu, bases=bases)
+
+
+def scale_by_soap(
+    b1: Scalar = 0.95,
+    b2: Scalar = 0.95,
+    eps: Scalar = 1e-8,
+    *,
+    factor_decay: Scalar | None = None,
+    block_size: int = 1024,
+    basis_interval: Scalar = 10,
+) -> optax.GradientTransformation:
+    """SOAP (Vyas et al. 2024, arXiv 2409.11321), for leaves of rank 2; see `on_matrices`.
+
+    As in the paper's code, the first gradient only sets the bases, and its update is zero.
+
+    Args:
+        b1: Decay of Adam's first moment.
+        b2: Decay of its second.
+        eps: Adam's epsilon.
+        factor_decay: Decay of the averages of G Gᵀ and Gᵀ G; by default `b2`.
+        block_size: Longer sides are cut into pieces of this size and a remainder.
+        basis_interval: Steps between refinements of the bases.
+    """
+
+    def init(params: Tree) -> ScaleBySoapState:
+        stacks = stack(params, block_size)
+        bases = {key: identities(blocks) for key, blocks in stacks.items()}
+        moments = zeros_like(stacks), zeros_like(stacks)
+        return ScaleBySoapState(zero_count(), *moments, zeros_like(bases), bases)
+
+    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        stacks, updates = stack(grads, block_size), state.steps  # The first call is no update.
+        rotated = jax.tree.map(
+            lambda g, b: jnp.where(updates > 0, _into(g, b), 0), stacks, state.bases
+        )
+        mu, nu = ema(state.mu, rotated, b1), ema(state.nu, square(rotated), b2)
+        direction = adam_direction(mu, nu, b1, b2, eps, jnp.maximum(updates, 1))
+        direction = jax.tree.map(_out_of, direction, state.bases)
+
+        seen = {key: grams(blocks) for key, blocks in stacks.items()}
+        factors = ema(state.factors, seen, b2 if factor_decay is None else factor_decay)
+        state = ScaleBySoapState(updates + 1, mu, nu, factors, state.bases)
+        work = jnp.where(updates == 0, 0, jnp.where(updates % basis_interval == 0, 1, 2))
+        state = lax.switch(work, (_first_bases, _refined_bases, lambda state: state), state)
+        return unstack(direction, grads, block_size), state
+
+    return optax.GradientTransformation(init, update)

@@ -1,0 +1,37 @@
+"""SAM on AdamW: the gradient is taken a short way uphill, in a second pass (arXiv 2010.01412)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from .core import AdamSettings, Context, Gradient, Submission, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamSettings(AdamSettings):
+    rho: float = setting(0.02, "Length of the step uphill.", at_least=0)
+
+
+def gradient(s: SamSettings, gradient_at: Callable[[Any], Gradient], params: Any) -> Gradient:
+    """The logged loss and the batch-norm statistics are those of the unmoved weights."""
+    here = gradient_at(params)
+    norm = here.norm()
+    reach = s.rho / jnp.where(norm > 0, norm, 1)
+    uphill = gradient_at(jax.tree.map(lambda p, g: p + reach * g, params, here.grads))
+    return here._replace(grads=uphill.grads)
+
+
+def build(s: SamSettings, context: Context) -> optax.GradientTransformation:
+    return context.descend(optax.scale_by_adam(s.beta1, s.beta2, s.epsilon))
+
+
+SUBMISSION = Submission(SamSettings, build, gradient=gradient)
+get_batch_size = SUBMISSION.get_batch_size
+init_optimizer_state = SUBMISSION.init_optimizer_state
+data_selection = SUBMISSION.data_selection
+update_params = SUBMISSION.update_params
+prepare_for_eval = SUBMISSION.prepare_for_eval

@@ -1,0 +1,43 @@
+"""Schedule-free AdamW: it averages the weights instead of decaying the rate (arXiv 2405.15682)."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import optax
+
+from . import optim
+from .core import AdamSettings, Context, ScheduleName, Submission, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleFreeSettings(AdamSettings):
+    SELF_TUNING: ClassVar[dict[str, Any]] = {"label_smoothing": 0.2}
+
+    learning_rate: float = 2.5e-3
+    schedule: ScheduleName = "constant"
+    warmup_factor: float = 0.015
+    beta1: float = setting(
+        0.9, "The average's share in the training weights.", at_least=0.01, at_most=1
+    )
+
+
+def build(s: ScheduleFreeSettings, context: Context) -> optax.GradientTransformation:
+    decay = context.add_weight_decay()
+    return optim.schedule_free_adamw(context.learning_rate, s.beta1, s.beta2, s.epsilon, decay)
+
+
+def eval_params(s: ScheduleFreeSettings, state: Any, params: Any) -> Any:
+    return optim.schedule_free_eval_params(state, params, s.beta1)
+
+
+# The winning entry's, where they differ from the baseline's.
+BATCH_SIZES = {"fastmri": 16, "librispeech_conformer": 224, "librispeech_deepspeech": 128}
+
+SUBMISSION = Submission(
+    ScheduleFreeSettings, build, eval_params=eval_params, batch_sizes=BATCH_SIZES
+)
+get_batch_size = SUBMISSION.get_batch_size
+init_optimizer_state = SUBMISSION.init_optimizer_state
+data_selection = SUBMISSION.data_selection
+update_params = SUBMISSION.update_params
+prepare_for_eval = SUBMISSION.prepare_for_eval

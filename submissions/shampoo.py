@@ -1,0 +1,80 @@
+"""Blocked Shampoo with grafting, under the winning entry's own keys (arXiv 2309.06497)."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import jax.numpy as jnp
+import optax
+
+from . import optim
+from .core import AdamSettings, Context, HyperparameterError, Submission, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShampooSettings(AdamSettings):
+    IGNORED: ClassVar[dict[str, str]] = {
+        **AdamSettings.IGNORED,
+        **dict.fromkeys(("communication_dtype", "communicate_params"), "JAX lays out the work"),
+    }
+
+    epsilon: float = setting(1e-8, "Added to the factors' eigenvalues.", above=0)
+    max_preconditioner_dim: int = setting(1024, "The block size.", at_least=2)
+    precondition_frequency: int = setting(100, "Steps between roots.", at_least=1, traced=True)
+    start_preconditioning_step: int = setting(
+        -1, "Step of the first roots; -1 is one interval.", at_least=-1, traced=True
+    )
+    inv_root_override: int = setting(
+        0, "Each side's root; 0 is the fourth.", at_least=0, traced=True
+    )
+    exponent_multiplier: float = setting(1.0, "Multiplies the roots' exponent.", above=0)
+    grafting_type: Literal["adam", "sgd"] = setting(
+        "adam", "Sets each block's step length, and trains all but the hidden matrices."
+    )
+    grafting_epsilon: float = setting(1e-8, "Adam's epsilon.", above=0)
+    use_nadam: bool = setting(True, "Whether the average of beta1 looks ahead.")
+    use_momentum: bool = setting(False, "Whether Nesterov momentum follows the weight decay.")
+    momentum: float = setting(0.9, "Its decay.", at_least=0, at_most=1)
+    use_normalized_grafting: bool = setting(False, "Only false is supported.")
+    use_cosine_decay: bool = setting(True, "False sets the schedule to constant.")
+
+    def __post_init__(self) -> None:
+        if not self.use_cosine_decay:
+            object.__setattr__(self, "schedule", "constant")
+
+    def check(self) -> None:
+        super().check()
+        if self.use_momentum and self.momentum == 1:
+            raise HyperparameterError("With use_momentum, momentum must be below 1.")
+        if self.use_normalized_grafting:
+            raise HyperparameterError("use_normalized_grafting is not supported. Set it to false.")
+
+
+def build(s: ShampooSettings, context: Context) -> optax.GradientTransformation:
+    interval, start = s.precondition_frequency, s.start_preconditioning_step
+    shampoo = optim.scale_by_shampoo(
+        s.beta1,
+        s.beta2,
+        s.epsilon,
+        nesterov=s.use_nadam,
+        block_size=s.max_preconditioner_dim,
+        root_interval=interval,
+        start_step=jnp.where(start < 0, interval, start),
+        power=s.exponent_multiplier / jnp.where(s.inv_root_override > 0, s.inv_root_override, 4),
+        grafting=s.grafting_type,
+        grafting_eps=s.grafting_epsilon,
+    )
+    graft = optim.scale_by_graft(s.beta1, s.beta2, s.grafting_epsilon, s.use_nadam, s.grafting_type)
+    optimizer = context.by_role(shampoo, graft)
+    if not s.use_momentum:
+        return context.descend(optimizer)
+    # The factor makes the momentum an average, as the winning entry's is, and not a sum.
+    sgd = optax.sgd(context.learning_rate * (1 - s.momentum), s.momentum, nesterov=True)
+    return optax.chain(optimizer, context.add_weight_decay(), sgd)
+
+
+SUBMISSION = Submission(ShampooSettings, build)
+get_batch_size = SUBMISSION.get_batch_size
+init_optimizer_state = SUBMISSION.init_optimizer_state
+data_selection = SUBMISSION.data_selection
+update_params = SUBMISSION.update_params
+prepare_for_eval = SUBMISSION.prepare_for_eval

@@ -1,0 +1,39 @@
+"""SOAP: Adam in the eigenbasis of Shampoo's factors, on the hidden matrices (arXiv 2409.11321)."""
+
+from dataclasses import dataclass
+
+import optax
+
+from . import optim
+from .core import AdamSettings, Context, Submission, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoapSettings(AdamSettings):
+    beta1: float = 0.95
+    beta2: float = 0.99
+    factor_decay: float | None = setting(
+        None, "Of the factors; null is beta2.", at_least=0, below=1
+    )
+    max_preconditioner_dim: int = setting(1024, "The block size.", at_least=2)
+    precondition_frequency: int = setting(40, "Steps between new bases.", at_least=1, traced=True)
+
+
+def build(s: SoapSettings, context: Context) -> optax.GradientTransformation:
+    soap = optim.scale_by_soap(
+        s.beta1,
+        s.beta2,
+        s.epsilon,
+        factor_decay=s.factor_decay,
+        block_size=s.max_preconditioner_dim,
+        basis_interval=s.precondition_frequency,
+    )
+    return context.descend(context.by_role(soap, optax.scale_by_adam(s.beta1, s.beta2, s.epsilon)))
+
+
+SUBMISSION = Submission(SoapSettings, build)
+get_batch_size = SUBMISSION.get_batch_size
+init_optimizer_state = SUBMISSION.init_optimizer_state
+data_selection = SUBMISSION.data_selection
+update_params = SUBMISSION.update_params
+prepare_for_eval = SUBMISSION.prepare_for_eval

@@ -1,0 +1,121 @@
+"""Roles and state sizes on every leaf of the official models."""
+
+import functools
+import json
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from algoperf_shim import spec
+from algoperf_shim.authoring.explain import size_in_bytes
+from algoperf_shim.runner.submission import builtin_names
+from submissions.core import Role
+from submissions.core.roles import roles_of
+
+from ..support import submission
+from ..toy import Toy
+
+# Read off the models' definitions. The first pattern that matches a path decides.
+HEADS = {
+    "criteo1tb": "Dense_7",
+    "fastmri": "Conv_0",
+    "imagenet_resnet": "Dense_0",
+    "imagenet_vit": "head",
+    "librispeech_conformer": "Dense_0",
+    "librispeech_deepspeech": "Dense_0",
+    "ogbg": "Dense_15",
+    "mnist": "Dense_1",
+}
+EXPECTED = (
+    (r"([nN]orm(_\w+)?|out_ln)/(scale|bias)$", "norm"),
+    (r"/bias$", "bias"),
+    (r"(attn_scale|QueryScaler_0/scale)$", "vector"),
+    (r"embedding", "embedding"),
+    (
+        r"ConvolutionBlock_0/Conv_0/|^Subsample_0/Conv2dSubsampling_0/|^ConvBlock_0/Conv_0/",
+        "depthwise",
+    ),
+    (r"kernel$", "hidden"),
+)
+
+
+class Described(Toy):
+    def __init__(self, facts):
+        super().__init__()
+        self.outputs, self.step_hint = facts["output_keys"], facts["step_hint"]
+        rows = facts["params"]
+        self.params = unflatten_dict(
+            {p: jax.ShapeDtypeStruct(s, np.float32) for p, s, _ in rows}, "/"
+        )
+        self._param_types = unflatten_dict(
+            {p.lower(): spec.ParameterType[t] for p, _, t in rows}, "/"
+        )
+
+    def is_output_params(self, param_key):
+        if isinstance(self.outputs, str):
+            raise AttributeError(self.outputs)
+        return param_key in self.outputs
+
+
+@pytest.fixture(scope="module")
+def official(test_files):
+    facts = json.loads((test_files / "upstream/workloads.json").read_text())
+    return {name: Described(entry) for name, entry in facts.items()}
+
+
+def test_every_official_leaf_has_the_right_role_and_fold(official):
+    for name, workload in official.items():
+        shapes = flatten_dict(workload.params, sep="/")
+        for path, role in flatten_dict(roles_of(workload, workload.params), sep="/").items():
+            kind = next(kind for pattern, kind in EXPECTED if re.search(pattern, path))
+            shape, fold = shapes[path].shape, None
+            if path == f"{HEADS.get(name)}/kernel":
+                kind = "head"
+            elif kind == "hidden":
+                fan_out = (
+                    math.prod(shape[1:]) if re.search("/(query|key|value)/", path) else shape[-1]
+                )
+                fold = (math.prod(shape) // fan_out, fan_out)
+            assert role == Role(kind, fold), (name, path)
+
+
+def test_a_model_without_types_or_known_names():
+    shapes = {
+        "mix": (64, 4, 16),
+        "unmix": (4, 16, 64),
+        "conv": (5, 32, 48),
+        "table": (10**6, 8),
+        "gate": (64, 1),
+    }
+    params = {name: {"w": jax.ShapeDtypeStruct(shape, "f")} for name, shape in shapes.items()}
+    roles = {name: layer["w"] for name, layer in roles_of(Toy(), params).items()}
+    assert roles == {
+        "mix": Role("hidden", (64, 64)),
+        "unmix": Role("hidden", (64, 64)),
+        "conv": Role("hidden", (160, 48)),
+        "table": Role("embedding"),
+        "gate": Role("vector"),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", builtin_names())
+def test_weights_and_state_fit_in_half_of_an_a100(official, name):
+    sizes = {}
+    for workload_name, workload in official.items():
+        trial = submission(name).SUBMISSION._trial(workload, None)
+        state = jax.eval_shape(functools.partial(trial.init, model_state=None), workload.params)
+        sizes[workload_name] = size_in_bytes((state, workload.params))
+    print(name, {key: f"{sizes[key] / 1e9:.1f} GB" for key in ("criteo1tb", "finewebedu_lm")})
+    assert max(sizes.values()) < 20e9
+
+
+def test_explain_shows_role_optimizer_and_state(shim):
+    printed = shim("explain", "--submission_path=shampoo")
+    # Two moments of 64 × 128, and a factor and a root for each side: 57,344 floats.
+    assert re.search(r"Dense_0/kernel +64 × 128 +hidden +64 × 128 +shampoo +229.4 kB", printed)
+    assert re.search(r"Dense_2/kernel +128 × 10 +head +- +graft +10.2 kB", printed)
