@@ -28,7 +28,7 @@ class ReluMlp(nn.Module):
 
 class FullMnist(mnist.Workload):
     model = ReluMlp()
-    num_train_examples = 60_000
+    num_train_examples, num_validation_examples = 60_000, 0
 
 
 def _results(driver: Driver, data_dir: str, split: str, periods: int, steps: int) -> list[Any]:

@@ -40,14 +40,21 @@ def random_batch(workload: SmallWorkload, batch_size: int) -> dict[str, Any]:
 
 
 class Driver:
-    """One trial. Building it is the part that the runner does not time."""
+    """One trial. Building it is the part that the runner does not time.
+
+    Without a `batch_size`, set `batch` before each step.
+    """
 
     def __init__(
-        self, module: ModuleType, workload: SmallWorkload, batch_size: int, point: dict[str, Any]
+        self,
+        module: ModuleType,
+        workload: SmallWorkload,
+        batch_size: int | None,
+        point: dict[str, Any],
     ) -> None:
         self.module, self.workload, self.hyperparameters = module, workload, as_namedtuple(point)
         self.rng = jax.random.PRNGKey(0)
-        self.batch = random_batch(workload, batch_size)
+        self.batch: Any = batch_size and random_batch(workload, batch_size)
         self.params, self.model_state = workload.init_model_fn(self.rng)
         self.state = module.init_optimizer_state(
             workload, self.params, self.model_state, self.hyperparameters, self.rng

@@ -66,6 +66,6 @@ def _print_fields(title: str, settings: type) -> None:
 
 def _row(name: str) -> tuple[object, ...]:
     cls: Any = workloads.builtin_class(name)
-    sign = ">" if cls.higher_is_better else "<"
+    sign = ">=" if cls.higher_is_better else "<="
     target = f"{cls.target_metric_name} {sign} {cls.validation_target_value:g}"
     return name, target, cls.step_hint, cls.__doc__

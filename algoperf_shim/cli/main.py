@@ -14,6 +14,10 @@ from .console import errors, show_warnings
 # Each module has `define_flags(values)` and `main(values, arguments)`, and is imported on use.
 _COMMANDS = {
     "run": ("run", "Train a submission on a workload."),
+    "study": ("study", "Run submissions on many workloads and seeds."),
+    "score": ("score", "Score logs as the leaderboard does."),
+    "report": ("report", "Write an HTML page on logs."),
+    "fetch": ("fetch", "Download the workloads' data."),
     "explain": ("explain", "Show what a submission would do on a workload."),
     "list": ("listing", "Show the submissions, their hyperparameters, and the workloads."),
 }
@@ -49,15 +53,13 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 def run_command(argv: Sequence[str]) -> int:
     """Returns the exit status: 2 for bad input, 130 after Ctrl-C."""
-    from submissions.core import HyperparameterError
-
     try:
         with show_warnings(logging.WARNING):
             return _dispatch(argv)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (ShimError, HyperparameterError, OSError) as error:
+    except (ShimError, OSError) as error:
         errors.print(f"Error: {error}", style="red", soft_wrap=True)
         return 2
     except KeyboardInterrupt:

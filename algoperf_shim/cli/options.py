@@ -9,6 +9,8 @@ from absl import flags
 from ..errors import ShimError
 from ..runner.config import run_config
 
+MAX_TRIALS = 10_000
+
 _PYTHON_WORDS = {"none": None, "null": None, "true": True, "false": False}
 
 
@@ -21,13 +23,22 @@ def define_subject(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "workload", defaults.workload, "One of ours by name, FILE.py or FILE.py:Class.", values
     )
+    define_tuning(values)
+    define_data_dir(values)
+
+
+def define_tuning(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "tuning_search_space", None, "A JSON file; by default the submission's own.", values
     )
     flags.DEFINE_multi_string(
         "hparam", [], "KEY=VALUE, set in every trial. VALUE is JSON, or else text.", values
     )
-    define_data_dir(values)
+
+
+def define_eval_period(values: flags.FlagValues) -> None:
+    define_count(values, "eval_period_steps", "Evaluate every so many steps.")
+    flags.DEFINE_float("eval_period_sec", None, "Evaluate by the clock.", 1e-3, None, values)
 
 
 def define_data_dir(values: flags.FlagValues) -> None:

@@ -16,8 +16,7 @@ from ..runner.job import Job
 from ..runner.loop import OnStep
 from . import options
 from .console import errors, output, print_table
-
-MAX_TRIALS = 10_000
+from .options import MAX_TRIALS
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -38,9 +37,8 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_count(values, "hparam_end_index", "First point not to run.", 0, MAX_TRIALS)
     options.define_count(values, "max_global_steps", "End each trial after this many steps.")
     options.define_count(values, "batch_size", "Instead of the submission's.")
-    options.define_count(values, "eval_period_steps", "Evaluate every so many steps.")
+    options.define_eval_period(values)
     options.define_count(values, "rng_seed", "For trials and sampling; by default 0.", 0, 2**32 - 1)
-    flags.DEFINE_float("eval_period_sec", None, "Evaluate by the clock.", 1e-3, None, values)
     flags.DEFINE_string("experiment_dir", defaults.experiment_dir, "Holds all experiments.", values)
     flags.DEFINE_string("experiment_name", None, "By default the submission's, numbered.", values)
     flags.DEFINE_bool("resume_last_run", False, "Continue an existing experiment.", values)

@@ -2,10 +2,13 @@
 
 import dataclasses
 import math
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
 from ml_collections import ConfigDict
+
+from submissions.core import HyperparameterError
 
 from ..errors import ShimError
 from ..workloads import workload_name
@@ -13,7 +16,7 @@ from . import records
 from .folders import claim, workload_folder
 from .job import Job, make_job
 from .loop import OnStep, TrialLoop
-from .progress import STEP_LIMIT, Outcome
+from .progress import STEP_LIMIT, Outcome, crashed
 from .search_space import Point
 from .submission import load_submission
 from .tuning import default_ruleset, trial_points
@@ -33,8 +36,13 @@ def _silent(job: Job, number: int) -> OnStep:
     return lambda step, result: None
 
 
-def run_experiment(config: ConfigDict, on_trial: OnTrial = _silent) -> Experiment:
-    """Checks all that it can before it writes anything. It fills in the undecided options."""
+def run_experiment(
+    config: ConfigDict, on_trial: OnTrial = _silent, keep_going: bool = False
+) -> Experiment:
+    """Checks all that it can before it writes anything. It fills in the undecided options.
+
+    With `keep_going`, an exception in a trial becomes its outcome, and the next trial starts.
+    """
     if config.resume_last_run and config.overwrite:
         raise ShimError("--resume_last_run and --overwrite contradict each other. Keep one.")
     if config.eval_period_steps and config.eval_period_sec:
@@ -58,22 +66,31 @@ def run_experiment(config: ConfigDict, on_trial: OnTrial = _silent) -> Experimen
         for number, point in points.items():
             trial_folder = folder / f"trial_{number}"
             outcome = records.read_outcome(trial_folder)
-            if outcome is None or _may_go_further(outcome, job):
-                outcome = _run_trial(job, point, trial_folder, config, on_trial(job, number))
+            if outcome is None or not is_finished(outcome, job.max_global_steps):
+                try:
+                    outcome = _run_trial(job, point, trial_folder, config, on_trial(job, number))
+                except Exception as error:
+                    if not keep_going or isinstance(error, ShimError):
+                        raise
+                    (trial_folder / "traceback.txt").write_text(traceback.format_exc(), "utf-8")
+                    outcome = crashed(traceback.format_exception_only(error)[0].splitlines()[0])
+                records.write_outcome(trial_folder, outcome)
             trials[number] = (point, outcome)
     return Experiment(job, folder, trials)
 
 
-def _may_go_further(outcome: Outcome, job: Job) -> bool:
-    return outcome.ending == STEP_LIMIT and outcome.steps < (job.max_global_steps or math.inf)
+def is_finished(outcome: Outcome, max_global_steps: int | None) -> bool:
+    """A trial that a step limit ended goes on under a higher one."""
+    return outcome.ending != STEP_LIMIT or outcome.steps >= (max_global_steps or math.inf)
 
 
 def _run_trial(
     job: Job, point: Point | None, folder: Path, config: ConfigDict, on_step: OnStep
 ) -> Outcome:
     folder.mkdir(exist_ok=True)
-    loop = TrialLoop(job, point, folder, records.times_started(folder))
-    records.write_start(folder, job, point, config)
-    outcome = loop.run(on_step)
-    records.write_outcome(folder, outcome)
-    return outcome
+    try:
+        loop = TrialLoop(job, point, folder, records.times_started(folder))
+        records.write_start(folder, job, point, config)
+        return loop.run(on_step)
+    except HyperparameterError as error:  # Some show only beside a batch.
+        raise ShimError(str(error)) from None

@@ -7,8 +7,7 @@ from ml_collections import ConfigDict
 from submissions.core.timeline import SELF_TUNING_BUDGET
 
 from .. import spec
-from ..workloads import load_workload
-from ..workloads.base import SmallWorkload
+from ..workloads import check_data, load_workload
 from .submission import LoadedSubmission, check_divisible
 
 
@@ -36,8 +35,7 @@ class Job:
 def make_job(config: ConfigDict, submission: LoadedSubmission) -> Job:
     """Loads the workload and its data, so that any problem shows before a folder is touched."""
     name, workload = load_workload(config.workload)
-    if isinstance(workload, SmallWorkload):
-        workload.splits(config.data_dir)
+    check_data(workload, config.data_dir)
     batch_size = config.batch_size or submission.batch_size(name, workload)
     eval_batch_size = submission.eval_batch_size(name, workload)
     check_divisible(batch_size, "batch size", "Choose another with --batch_size.")

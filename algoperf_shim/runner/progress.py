@@ -11,6 +11,7 @@ from .logger import Row
 TARGET_REACHED = "target reached"
 OUT_OF_TIME = "out of time"
 STEP_LIMIT = "step limit"
+CRASHED = "crashed"
 STOPPED = "stopped by the submission"
 
 
@@ -62,6 +63,10 @@ class Outcome:
     validation: float | None  # The target metric at the last evaluation.
     steps_to_target: int | None  # Both refer to the validation target, as scoring does.
     seconds_to_target: float | None
+
+
+def crashed(reason: str) -> Outcome:
+    return Outcome(CRASHED, reason, 0, 0.0, None, None, None)
 
 
 def outcome_of(

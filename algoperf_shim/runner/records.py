@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import logging
+import math
 import platform
 from pathlib import Path
 from typing import Any
@@ -40,14 +41,18 @@ _WORKLOAD_FACTS = (
 )
 
 
-def inherit_flags(config: ConfigDict, folder: Path, submission_name: str) -> None:
-    """Fills in what the last run used, and refuses flags that contradict it."""
+def last_flags(folder: Path) -> dict[str, Any] | None:
+    """Those of the latest start of any trial in a workload's folder."""
     starts = folder.glob("trial_*/flags_*.json")
     latest = max(starts, key=lambda path: (path.stat().st_mtime_ns, path.name), default=None)
-    if latest is None:
+    return None if latest is None else read_json(latest)
+
+
+def inherit_flags(config: ConfigDict, folder: Path, submission_name: str) -> None:
+    """Fills in what the last run used, and refuses flags that contradict it."""
+    if (saved := last_flags(folder)) is None:
         _LOG.warning("There is nothing to resume in %s; starting from the beginning.", folder)
         return
-    saved = read_json(latest)
     if "submission_name" not in saved:
         raise ShimError(f"{folder} was written by the official runner. Resume it with that one.")
     given = {"submission_name": submission_name, **{name: config[name] for name in _INHERITED}}
@@ -110,6 +115,7 @@ def _meta_data(job: Job) -> dict[str, Any]:
     facts = {f"workload.{name}": plain(getattr(job.workload, name)) for name in _WORKLOAD_FACTS}
     return {
         **facts,
+        **_direction(job.workload),
         **{
             f"{name}_version": importlib.metadata.version(name) for name in ("jax", "optax", "flax")
         },
@@ -119,6 +125,16 @@ def _meta_data(job: Job) -> dict[str, Any]:
         "os_platform": platform.platform(),
         "python_version": platform.python_version(),
     }
+
+
+def _direction(workload: Any) -> dict[str, bool]:
+    """Scoring needs it, and a workload shows it only by how it judges a result."""
+    column = f"validation/{workload.target_metric_name}"
+    try:
+        higher = workload.has_reached_validation_target({column: math.inf})
+    except KeyError:
+        return {}
+    return {"workload.higher_is_better": bool(higher)}
 
 
 def write_outcome(folder: Path, outcome: Outcome) -> None:

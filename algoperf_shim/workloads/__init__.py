@@ -10,9 +10,11 @@ import jax
 from .. import spec
 from ..errors import ShimError, did_you_mean
 from ..importing import import_file
+from .base import SmallWorkload
 
 # Each is the class `Workload` in the module of that name, imported when it is asked for.
-NAMES = ("digits", "mnist", "shakespeare")
+SUITE = ("adult", "mri", "fashion", "fsdd", "tox21", "cmudict", "shakespeare")
+NAMES = ("digits", "mnist", *SUITE)
 
 
 def builtin_class(name: str) -> type:
@@ -39,6 +41,12 @@ def load_workload(reference: str) -> tuple[str, spec.Workload]:
     name = workload_name(reference)
     cls = builtin_class(name) if reference in NAMES else _users_class(*_split(reference))
     return name, cls()
+
+
+def check_data(workload: Any, data_dir: str | None) -> None:
+    """Reads and verifies the data of one of ours, so that a problem shows before training."""
+    if isinstance(workload, SmallWorkload):
+        workload.splits(data_dir)
 
 
 def example_batch(workload: Any, batch_size: int, data_dir: str) -> Any:

@@ -9,18 +9,25 @@ from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 from submissions import sharding
 
 from .. import param_utils, spec
-from . import losses
 from .batches import Batch, ShuffledQueue, Split, in_order, size_of, take
 from .data import DataFile
 
 
+def _summed(per_example: jax.Array, mask: jax.Array | None) -> dict[str, Any]:
+    mask = jnp.ones(per_example.shape) if mask is None else mask
+    masked = per_example * mask
+    return {"summed": masked.sum(), "n_valid_examples": mask.sum(), "per_example": masked}
+
+
 class SmallWorkload(spec.Workload):
-    """A classifier, unless `loss_fn` and `_measure` are replaced.
+    """A classifier, unless `_losses` and `_measure` are replaced.
 
     The model is called as `model(batch, train, update_batch_norm, dropout_rate)`.
     """
@@ -42,7 +49,11 @@ class SmallWorkload(spec.Workload):
         super().__init__()
         self._splits: dict[str | None, dict[str, Split]] = {}
         self._eval_batches: dict[tuple[Any, ...], list[Batch]] = {}
-        self._init = jax.jit(self._init_variables, out_shardings=sharding.replicated())
+        # Optimising the random-number code of each layer takes ten times as long as running it.
+        quick = {"xla_backend_optimization_level": 0}
+        self._init = jax.jit(
+            self._init_variables, out_shardings=sharding.replicated(), compiler_options=quick
+        )
         self._evaluate_batch = jax.jit(self._predict_and_measure)
 
     @abc.abstractmethod
@@ -88,7 +99,9 @@ class SmallWorkload(spec.Workload):
         return self.model.init(rng, self.example_batch(1), False, False, 0.0)
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
-        variables = dict(self._init(rng))
+        variables = dict(
+            (self._init_variables if isinstance(rng, jax.core.Tracer) else self._init)(rng)
+        )
         params = variables.pop("params")
         self._param_shapes = param_utils.jax_param_shapes(params)
         self._param_types = param_utils.jax_param_types(self._param_shapes)
@@ -125,13 +138,16 @@ class SmallWorkload(spec.Workload):
         mask_batch: spec.Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, spec.Tensor]:
-        per_example = losses.cross_entropy(label_batch, logits_batch, label_smoothing)
-        return losses.summed(per_example, mask_batch)
+        return _summed(self._losses(label_batch, logits_batch, label_smoothing), mask_batch)
 
-    def _measure(self, logits: spec.Tensor, batch: Batch) -> dict[str, Any]:
+    def _losses(self, labels: Any, logits: Any, label_smoothing: float) -> jax.Array:
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), label_smoothing)
+        return -jnp.sum(targets * jax.nn.log_softmax(logits), axis=-1)
+
+    def _measure(self, logits: spec.Tensor, batch: Batch, params: Any) -> dict[str, Any]:
         """What `_summarize` needs of one batch besides the loss; by default, sums."""
         correct = logits.argmax(-1) == batch["targets"]
-        return {"accuracy": losses.summed(correct, batch["weights"])["summed"]}
+        return {"accuracy": _summed(correct, batch["weights"])["summed"]}
 
     def _summarize(self, measured: dict[str, np.ndarray]) -> dict[str, float]:
         """The metrics of a split, from its batches' measures stacked along a new first axis."""
@@ -144,7 +160,7 @@ class SmallWorkload(spec.Workload):
         return {
             "loss": loss["summed"],
             "count": loss["n_valid_examples"],
-            **self._measure(logits, batch),
+            **self._measure(logits, batch, params),
         }
 
     def _eval_model_on_split(
@@ -167,7 +183,7 @@ class SmallWorkload(spec.Workload):
         return self._summarize(jax.tree.map(lambda *parts: np.stack(parts), *measured))
 
     def _meets(self, value: float, target: float) -> bool:
-        return value > target if self.higher_is_better else value < target
+        return value >= target if self.higher_is_better else value <= target
 
     def has_reached_validation_target(self, eval_result: dict[str, float]) -> bool:
         value = eval_result[f"validation/{self.target_metric_name}"]

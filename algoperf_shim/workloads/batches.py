@@ -23,6 +23,16 @@ def shuffled(split: Split) -> Split:
     return take(split, np.random.RandomState(0).permutation(size_of(split)))
 
 
+def cut(examples: Split, train: int, validation: int, test: int | None = None) -> dict[str, Split]:
+    """Three splits of these sizes, in order. By default the test split is all that is left."""
+    held_out = take(examples, slice(train, None))
+    return {
+        "train": take(examples, slice(train)),
+        "validation": take(held_out, slice(validation)),
+        "test": take(held_out, slice(validation, test and validation + test)),
+    }
+
+
 class ShuffledQueue(Iterator[Batch]):
     """Endless batches, reshuffled each epoch. A batch depends on the seed and its index alone."""
 

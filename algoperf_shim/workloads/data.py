@@ -4,7 +4,9 @@ import dataclasses
 import gzip
 import hashlib
 import os
+import shlex
 import tempfile
+import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -37,33 +39,36 @@ class DataFile:
     url: str
     sha256: str
     content: Callable[[bytes], bytes] = unpacked
+    system_dir: str | None = None  # Where a system package may have put it.
 
     def read(self, data_dir: str | None) -> bytes:
         """With a `data_dir`, nothing is downloaded."""
-        if not data_dir:
-            return self._cached()
-        root = Path(data_dir).expanduser()
+        root = Path(data_dir).expanduser() if data_dir else None
+        folders = [root / self.folder, root] if root else []
+        folders += [Path(self.system_dir)] if self.system_dir else []
         names = dict.fromkeys((self.name, self.name.removesuffix(".gz")))
-        candidates = (folder / name for folder in (root / self.folder, root) for name in names)
-        path = next((path for path in candidates if path.is_file()), None)
-        if path is None:
-            raise ShimError(
-                f"{root / self.folder / self.name} is missing. Save {self.url} there, or leave "
-                "out --data_dir to have it downloaded."
-            )
-        if (content := self._verified(path)) is None:
-            raise ShimError(f"{path} is damaged, or is another file. Replace it with {self.url}.")
-        return content
+        found = [folder / name for folder in folders for name in names if (folder / name).is_file()]
+        for path in found:
+            if (content := self._verified(path)) is not None:
+                return content
+        if root is None:
+            return self.fetch(cache_dir())
+        command = f"algoperf-shim fetch --data_dir={shlex.quote(str(root))}"
+        fix = f"Run `{command}`, or save {self.url} there."
+        if found:
+            raise ShimError(f"{found[0]} is damaged, or is another file. {fix}")
+        raise ShimError(f"{root / self.folder / self.name} is missing. {fix}")
 
     def _verified(self, path: Path) -> bytes | None:
         try:
             content = self.content(path.read_bytes())
-        except (gzip.BadGzipFile, EOFError, zlib.error):
+        except (gzip.BadGzipFile, zipfile.BadZipFile, EOFError, zlib.error):
             return None
         return content if hashlib.sha256(content).hexdigest() == self.sha256 else None
 
-    def _cached(self) -> bytes:
-        path = cache_dir() / self.folder / self.name
+    def fetch(self, root: Path) -> bytes:
+        """Downloads the file unless it is there and whole. Only a good copy replaces a bad."""
+        path = root / self.folder / self.name
         if path.is_file() and (content := self._verified(path)) is not None:
             return content
         advice = (

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .base import SmallWorkload
-from .batches import Batch, Split, shuffled, take
+from .batches import Batch, Split, cut, shuffled
 from .layers import Dropout
 
 
@@ -25,13 +25,13 @@ class Workload(SmallWorkload):
 
     model = Mlp()
     output_layer = "Dense_2"
-    validation_target_value = test_target_value = 0.95
+    validation_target_value = test_target_value = 0.96
     num_train_examples = 1197
     num_eval_train_examples = num_validation_examples = num_test_examples = 300
     train_mean, train_stddev = 4.9, 6.0
     default_batch_size, eval_batch_size = 64, 304
     step_hint, eval_period_steps = 1000, 25
-    max_allowed_runtime_sec = 15
+    max_allowed_runtime_sec = 30
 
     def _load(self, *contents: bytes) -> dict[str, Split]:
         from sklearn.datasets import load_digits
@@ -41,8 +41,7 @@ class Workload(SmallWorkload):
         examples = shuffled(
             {"inputs": images.astype(np.float32), "targets": digits.target.astype(np.int32)}
         )
-        cuts = {"validation": slice(300), "test": slice(300, 600), "train": slice(600, None)}
-        return {name: take(examples, cut) for name, cut in cuts.items()}
+        return cut(examples, self.num_train_examples, self.num_validation_examples)
 
     def example_batch(self, batch_size: int) -> Batch:
         return {

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .batches import Split
+from .base import SmallWorkload
+from .batches import Batch, Split, cut
 from .data import DataFile
 
 _NAMES = (
@@ -18,10 +19,26 @@ def idx_files(folder: str, base_url: str, *checksums: str) -> tuple[DataFile, ..
     return tuple(DataFile(folder, name, f"{base_url}/{name}", sha256) for name, sha256 in pairs)
 
 
-def read_idx(images: bytes, labels: bytes, mean: float, stddev: float) -> Split:
-    """The files are verified, so their headers (16 and 8 bytes) hold nothing new."""
-    pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 28, 28, 1)
-    return {
-        "inputs": (pixels.astype(np.float32) / 255 - mean) / stddev,
-        "targets": np.frombuffer(labels, np.uint8, offset=8).astype(np.int32),
-    }
+class IdxData(SmallWorkload):
+    """Validation is the end of the training file, and the test split the start of the test file."""
+
+    num_test_examples: int
+
+    def _load(self, *contents: bytes) -> dict[str, Split]:
+        # The files are verified, so their headers (16 and 8 bytes) hold nothing new.
+        pixels = np.concatenate([np.frombuffer(c, np.uint8, offset=16) for c in contents[::2]])
+        labels = np.concatenate([np.frombuffer(c, np.uint8, offset=8) for c in contents[1::2]])
+        levels = ((np.arange(256) / 255 - self.train_mean) / self.train_stddev).astype(np.float32)
+        examples = {
+            "inputs": levels[pixels].reshape(-1, 28, 28, 1),
+            "targets": labels.astype(np.int32),
+        }
+        return cut(
+            examples, self.num_train_examples, self.num_validation_examples, self.num_test_examples
+        )
+
+    def example_batch(self, batch_size: int) -> Batch:
+        return {
+            "inputs": np.zeros((batch_size, 28, 28, 1), np.float32),
+            "targets": np.zeros(batch_size, np.int32),
+        }

@@ -22,19 +22,21 @@ class TransformerBlock(nn.Module):
     """Pre-norm self-attention, cross-attention if there is a memory, and an MLP."""
 
     heads: int
+    decode: bool = False  # Self-attention caches its keys and values.
 
     @nn.compact
     def __call__(
         self,
         x: jax.Array,
-        mask: jax.Array,
+        mask: jax.Array | None,
         train: bool,
         dropout_rate: Any,
         memory: jax.Array | None = None,
         memory_mask: jax.Array | None = None,
     ) -> jax.Array:
         def attend(keys: jax.Array | None, mask: jax.Array | None) -> jax.Array:
-            attention = nn.MultiHeadDotProductAttention(self.heads, use_bias=False)
+            cached = self.decode and keys is None
+            attention = nn.MultiHeadDotProductAttention(self.heads, use_bias=False, decode=cached)
             return Dropout()(attention(nn.LayerNorm()(x), keys, mask=mask), train, dropout_rate)
 
         x += attend(None, mask)

@@ -4,11 +4,9 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import numpy as np
 
-from .base import SmallWorkload
-from .batches import Batch, Split, take
-from .idx import idx_files, read_idx
+from .batches import Batch
+from .idx import IdxData, idx_files
 
 
 class SigmoidMlp(nn.Module):
@@ -18,7 +16,7 @@ class SigmoidMlp(nn.Module):
         return nn.Dense(10)(hidden)
 
 
-class Workload(SmallWorkload):
+class Workload(IdxData):
     """The official 784-128-10 sigmoid model on MNIST."""
 
     files = idx_files(
@@ -39,17 +37,3 @@ class Workload(SmallWorkload):
     # Ten epochs, like the official hint of 7,813, but at the batch size that submissions ask for.
     step_hint, eval_period_steps = 31_250, 1000
     max_allowed_runtime_sec = 60
-
-    def _load(self, *contents: bytes) -> dict[str, Split]:
-        train = read_idx(contents[0], contents[1], self.train_mean, self.train_stddev)
-        return {
-            "train": take(train, slice(self.num_train_examples)),
-            "validation": take(train, slice(self.num_train_examples, None)),
-            "test": read_idx(contents[2], contents[3], self.train_mean, self.train_stddev),
-        }
-
-    def example_batch(self, batch_size: int) -> Batch:
-        return {
-            "inputs": np.zeros((batch_size, 28, 28, 1), np.float32),
-            "targets": np.zeros(batch_size, np.int32),
-        }

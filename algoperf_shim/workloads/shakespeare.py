@@ -1,5 +1,6 @@
-"""A character-level decoder on Tiny Shakespeare (compiled by Andrej Karpathy)."""
+"""A likeness of finewebedu_lm: a decoder on Tiny Shakespeare (compiled by Andrej Karpathy)."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -7,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .base import SmallWorkload
-from .batches import Batch, Split, take
+from .batches import Batch, Split, cut
 from .data import DataFile, plain_text
 from .layers import TransformerBlock
+from .suite import SuiteWorkload
 
 VOCABULARY = 65
 CONTEXT = 32
@@ -33,8 +34,8 @@ class Decoder(nn.Module):
         return nn.Dense(VOCABULARY, name="head")(nn.LayerNorm()(x))
 
 
-class Workload(SmallWorkload):
-    """Two-layer character decoder on Tiny Shakespeare."""
+class Workload(SuiteWorkload, name="shakespeare"):
+    """Like finewebedu_lm: character decoder on Tiny Shakespeare."""
 
     files = (
         DataFile(
@@ -48,14 +49,12 @@ class Workload(SmallWorkload):
     )
     model = Decoder()
     output_layer = "head"
-    target_metric_name, higher_is_better = "loss", False
-    validation_target_value = test_target_value = 2.0
-    num_train_examples = 33_576
-    num_validation_examples = 1024
-    num_eval_train_examples = num_test_examples = 256
-    default_batch_size, eval_batch_size = 32, 256
-    step_hint, eval_period_steps = 1200, 15
-    max_allowed_runtime_sec = 45
+    target_metric_name, higher_is_better = "ppl", False
+    num_train_examples = 34_088
+    num_validation_examples = 640
+    num_eval_train_examples = num_test_examples = 128
+    default_batch_size, eval_batch_size = 32, 128
+    step_hint, eval_period_steps = 1000, 16
 
     def _load(self, *contents: bytes) -> dict[str, Split]:
         tokens = np.unique(np.frombuffer(contents[0], np.uint8), return_inverse=True)[1]
@@ -66,12 +65,11 @@ class Workload(SmallWorkload):
         }
         examples["weights"] = np.ones((count, CONTEXT), np.float32)
         # The held-out text is the end of the file, in one piece.
-        train, test = (
-            self.num_train_examples,
-            self.num_train_examples + self.num_validation_examples,
-        )
-        cuts = {"train": slice(train), "validation": slice(train, test), "test": slice(test, None)}
-        return {name: take(examples, cut) for name, cut in cuts.items()}
+        return cut(examples, self.num_train_examples, self.num_validation_examples)
+
+    def _summarize(self, measured: dict[str, np.ndarray]) -> dict[str, float]:
+        means = super()._summarize(measured)
+        return {**means, "ppl": math.exp(min(means["loss"], 100))}
 
     def example_batch(self, batch_size: int) -> Batch:
         tokens = np.zeros((batch_size, CONTEXT), np.int32)

@@ -17,8 +17,14 @@ _BASE = {
     "cifar": 128,
     "mnist": 16,
     # The shim's.
+    "adult": 64,
+    "cmudict": 64,
     "digits": 64,
+    "fashion": 64,
+    "fsdd": 32,
+    "mri": 8,
     "shakespeare": 32,
+    "tox21": 64,
 }
 # These variants need more memory for each example than their base does.
 _VARIANTS = {"imagenet_resnet_gelu": 512, "imagenet_resnet_silu": 512}

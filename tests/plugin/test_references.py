@@ -1,7 +1,7 @@
 """Each algorithm follows an independent implementation for 50 steps.
 
-The weights are of size 1 and move by up to 0.5, so float32 rounding alone leaves about 1e-6. A
-looser tolerance says why.
+The tolerance is 1e-5: weights of up to 3 are rounded to float32 fifty times, by up to 2e-7 and not
+always at random, as where PyTorch rounds the decay's factor. A looser tolerance says why.
 """
 
 import importlib
@@ -27,7 +27,7 @@ DECAY = 0.1
 MATRICES = ("square", "tall", "wide")
 
 
-def follows(actual, expected, tolerance=3e-6):
+def follows(actual, expected, tolerance=1e-5):
     actual = {name: actual[name] for name in expected}
     print(f"largest difference {distance(actual, expected):.1e}")
     assert distance(actual, expected) < tolerance
@@ -91,10 +91,10 @@ def test_lamb_follows_the_papers_algorithm():
 
 
 def test_lamb_follows_pytorch_optimizer():
-    # That library decays outside the trust ratio, and corrects the bias of the rate alone.
+    # That library decays outside the trust ratio, and omits corrections that cancel in it.
     def make(p):
         return needs("pytorch_optimizer").Lamb(
-            p, RATE, (0.9, 0.99), 0.0, eps=1e-12, adam_debias=False
+            p, RATE, (0.9, 0.99), 0.0, eps=1e-12, adam_debias=True
         )
 
     follows(ours("lamb", **BETAS, weight_decay=0, epsilon=1e-12), in_torch(make))
@@ -181,9 +181,9 @@ def test_soap_follows_pytorch_optimizer():
             p, RATE, (0.9, 0.99), weight_decay=0.0, precondition_frequency=10
         )
 
-    # Only a square first gradient determines both bases, and rounding turns them a little.
+    # Only a square first gradient determines both bases.
     actual = ours("soap", **BETAS, weight_decay=0, precondition_frequency=10)
-    follows(actual, in_torch(make, ["square"]), 1e-4)
+    follows(actual, in_torch(make, ["square"]))
 
 
 def test_shampoo_follows_the_papers_algorithm_block_by_block():
@@ -224,7 +224,7 @@ def test_shampoo_follows_the_winning_entry_at_its_own_points(leaderboard, monkey
     point = load_points(folder / "tuning_search_space.json", 5, 0)[index]
     assert Run("shampoo", point).train(3).state["step"] == 3
 
-    needs("torch")
+    monkeypatch.setattr(needs("torch.distributed"), "get_rank", lambda: 0)  # For its log lines.
     # The entry imports itself by the path at which it was submitted.
     home = "submissions.submissions_algorithms_v0_5.AlgoPerf_Team_21.external_tuning"
     for depth in (2, 3, 4):

@@ -5,7 +5,9 @@ import functools
 import gzip
 import hashlib
 import http.server
+import io
 import threading
+import zipfile
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algoperf_shim.errors import ShimError
+from algoperf_shim.workloads import audio, digits
 from algoperf_shim.workloads.batches import ShuffledQueue, in_order
 from algoperf_shim.workloads.data import CACHE_VARIABLE, DataFile, plain_text
 
@@ -75,3 +78,29 @@ def test_evaluation_weighs_each_example_once(size, batch_size):
     batches = list(in_order({"x": np.arange(size)}, batch_size))
     x, weights = (np.concatenate([batch[key] for batch in batches]) for key in ("x", "weights"))
     assert (np.bincount(x, weights) == 1).all()
+
+
+def test_fetch_fills_and_mends_a_folder_and_is_safe_to_repeat(file, tmp_path, shim, monkeypatch):
+    gone = dataclasses.replace(file, name="gone", url=f"{file.url}.gone")
+    monkeypatch.setattr(digits.Workload, "files", (gone, file))
+    (tmp_path / "data/set").mkdir(parents=True)
+    (tmp_path / "data/set/x.gz").write_text("damaged")
+    assert "set/x.gz is ready" in shim("fetch", "digits", "--data_dir=data", status=2)
+    monkeypatch.setattr(digits.Workload, "files", (file,))
+    (tmp_path / "served.gz").unlink()
+    assert "set/x.gz is ready" in shim("fetch", "digits", "--data_dir=data")
+
+
+def test_recordings_read_alike_from_any_zip():
+    def zipped(folder, names):
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for name in names:
+                archive.writestr(f"{folder}recordings/{name}", name)
+        return audio.recordings_of(buffer.getvalue())
+
+    expected = b"0_a.wav 7\n0_a.wav1_a.wav 7\n1_a.wav"
+    assert zipped("", ["0_a.wav", "1_a.wav"]) == expected
+    assert (
+        zipped("repository-26eb9aa/", ["1_a.wav", "__init__.py", "._0_a.wav", "0_a.wav"])
+        == expected
+    )

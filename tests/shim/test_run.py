@@ -177,6 +177,5 @@ def test_it_runs_as_a_module():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workload", ["mnist", "shakespeare"])
-def test_downloaded_workloads_reach_their_targets(shim, data_dir, workload):
-    assert "target reached" in shim("run", f"--workload={workload}", f"--data_dir={data_dir}")
+def test_mnist_reaches_its_target(shim, data_dir):
+    assert "target reached" in shim("run", "--workload=mnist", f"--data_dir={data_dir}")

@@ -1,0 +1,58 @@
+"""Usage: algoperf-shim score DIR [flags]
+
+Scores the logs in DIR, ours or the official runner's, as the leaderboard does.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from ..errors import ShimError
+from ..results import summary
+from ..results.logs import Logs, read_logs
+from ..results.scoring import Scores, score
+from .console import errors, output, print_table
+
+
+def define_scoring(values: flags.FlagValues) -> None:
+    flags.DEFINE_enum(
+        "tuning_ruleset",
+        None,
+        ["external", "self"],
+        "self counts only a study's first trial.",
+        values,
+    )
+    flags.DEFINE_enum("by", "time", ["time", "steps"], "What is measured to the target.", values)
+    flags.DEFINE_string("baseline", None, "A submission in DIR to give speed-ups over.", values)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    define_scoring(values)
+    flags.DEFINE_string("output_dir", None, "Gets scores.csv, the times and the speed-ups.", values)
+    flags.DEFINE_bool("strict", False, "Exit with status 1 if the logs have any problem.", values)
+
+
+def load_scores(values: flags.FlagValues, arguments: Sequence[str]) -> tuple[Logs, Scores]:
+    if len(arguments) != 1:
+        raise ShimError("Name one folder of logs, such as a study's --experiment_dir.")
+    logs = read_logs(Path(arguments[0]).expanduser())
+    scores = score(logs, values.tuning_ruleset, values.by)
+    for problem in scores.problems:
+        errors.print(f"Warning: {problem}", style="yellow", soft_wrap=True)
+    return logs, scores
+
+
+def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
+    _, scores = load_scores(values, arguments)
+    speedups = values.baseline and summary.speedup_table(scores, values.baseline)
+    print_table(
+        f"Scores, and {'steps' if scores.by == 'steps' else 'seconds'} to target",
+        *summary.leaderboard(scores),
+    )
+    if speedups:
+        print_table(f"Speed-ups over {values.baseline}, with their range over studies", *speedups)
+    if values.output_dir:
+        summary.write_tables(scores, values.baseline, Path(values.output_dir).expanduser())
+        output.print(f"\nWritten to {values.output_dir}.", soft_wrap=True)
+    return 1 if values.strict and scores.problems else 0

@@ -1,0 +1,129 @@
+"""Usage: algoperf-shim study [flags]
+
+Runs submissions × workloads × studies × trials into the official layout, ready for `score` and
+`report`. Run the same command again to continue: finished trials are kept.
+"""
+
+import collections
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+from rich import progress as bars
+
+from ..errors import ShimError
+from ..runner.launchers import Launcher, LocalLauncher, SlurmLauncher, run_tasks
+from ..runner.study import BASELINE, Task, plan
+from . import options
+from .console import errors, output, print_table
+
+_OFFICIAL_TRIALS = 5
+_SLURM_SLOTS = 100
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_list(
+        "submissions",
+        [BASELINE, "nadamw"],
+        f"Names, .py files, LABEL=either, all, or {BASELINE}.",
+        values,
+    )
+    flags.DEFINE_list("workloads", ["suite"], "Names, .py files, or suite for the seven.", values)
+    flags.DEFINE_enum("tuning_ruleset", "self", ["external", "self"], "The ruleset.", values)
+    options.define_tuning(values)
+    options.define_data_dir(values)
+    flags.DEFINE_integer("num_studies", 3, "Repeats, each with its own seed.", 1, 1000, values)
+    options.define_count(
+        values, "num_tuning_trials", "For external tuning; by default 5.", 1, options.MAX_TRIALS
+    )
+    flags.DEFINE_integer(
+        "rng_seed", 0, "The first study's; each next one adds 1.", 0, 2**31, values
+    )
+    flags.DEFINE_float(
+        "max_steps_factor", 1, "End trials at this multiple of the step hint.", 0, 1e6, values
+    )
+    options.define_count(values, "max_global_steps", "End trials at this step instead.")
+    options.define_eval_period(values)
+    flags.DEFINE_string("experiment_dir", "experiments/study", "The study's folder.", values)
+    flags.DEFINE_bool(
+        "save_checkpoints", False, "Continue a cut-off trial, not restart it.", values
+    )
+    flags.DEFINE_enum("launcher", "local", ["local", "slurm"], "Where the trials run.", values)
+    options.define_count(values, "jobs", f"At a time; by default 1, or {_SLURM_SLOTS} on Slurm.")
+    flags.DEFINE_multi_string("sbatch", [], "NAME=VALUE of an sbatch option, as in gpus=1.", values)
+
+
+def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
+    options.refuse_arguments(arguments)
+    given = options.options_of(values)
+    root = Path(given["experiment_dir"]).expanduser()
+    launcher = _launcher(given.pop("launcher"), given.pop("jobs"), given.pop("sbatch"), root)
+    if given["tuning_ruleset"] == "external":
+        given["num_tuning_trials"] = given["num_tuning_trials"] or _OFFICIAL_TRIALS
+    grid = [
+        given.pop(name) for name in ("submissions", "workloads", "num_studies", "max_steps_factor")
+    ]
+    tasks = plan(grid[0], grid[1], grid[2], grid[3], given)
+    if not tasks:
+        raise ShimError("There is nothing to run. Name at least one submission and one workload.")
+    refusals = _run(tasks, launcher)
+
+    endings: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for task in tasks:
+        endings[task.folder.parts[-3]].update(o.ending for o in task.outcomes().values())
+    kinds = list(dict.fromkeys(kind for counts in endings.values() for kind in counts))
+    print_table(
+        "Trials", ["submission", *kinds], ([s, *(n[k] for k in kinds)] for s, n in endings.items())
+    )
+    output.print(f"\nLogs: {root}. Next: `algoperf-shim score` or `report` on it.", soft_wrap=True)
+    for refusal in refusals:
+        errors.print(f"Error: {refusal}", style="red", soft_wrap=True)
+    return 1 if refusals else 0
+
+
+def _launcher(kind: str, jobs: int | None, sbatch: Sequence[str], root: Path) -> Launcher:
+    if kind == "slurm":
+        pairs = (option.lstrip("-").partition("=") for option in sbatch)
+        return SlurmLauncher(
+            jobs or _SLURM_SLOTS, root / ".slurm", {k: v or True for k, _, v in pairs}
+        )
+    if sbatch:
+        raise ShimError("--sbatch needs --launcher=slurm.")
+    return LocalLauncher(jobs or 1)
+
+
+def _run(tasks: Sequence[Task], launcher: Launcher) -> list[str]:
+    """Prints a line for each trial that ends, above a bar with the time left."""
+    seen = {(task.title, number) for task in tasks for number in task.outcomes()}
+    columns = (
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        "trials,",
+        bars.TimeRemainingColumn(),
+        "left",
+    )
+    with bars.Progress(*columns, console=errors, speed_estimate_period=float("inf")) as progress:
+        bar = progress.add_task("", total=sum(len(t.trials) for t in tasks), completed=len(seen))
+
+        def on_poll(active: list[Task]) -> None:
+            for task in active:
+                for number, outcome in task.outcomes().items():
+                    if (task.title, number) not in seen:
+                        seen.add((task.title, number))
+                        progress.advance(bar)
+                        (state,) = progress.tasks
+                        left = (
+                            f", {state.time_remaining / 60:.0f} min left"
+                            if state.time_remaining
+                            else ""
+                        )
+                        line = f"{task.title}, trial {number}: {outcome.ending}. {outcome.message}"
+                        errors.print(
+                            f"[{len(seen)}/{state.total:.0f}{left}] {line}".strip(), soft_wrap=True
+                        )
+
+        try:
+            return run_tasks(tasks, launcher, on_poll)
+        except KeyboardInterrupt:
+            errors.print("To go on, run the same command again.")
+            raise

@@ -1,0 +1,1 @@
+"""Reads logs, ours or official ones, and turns them into scores and a report. No JAX."""

@@ -1,0 +1,69 @@
+"""The validation target of each workload that a log may name."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+# Written by `python -m benchmarks.targets`.
+SUITE_FILE = Path(__file__).resolve().parents[1] / "workloads" / "targets.json"
+
+_LOWER_IS_BETTER = (
+    "loss",
+    "ppl",
+    "wer",
+    "error",
+    "ctc_loss",
+    "l1_loss",
+    "error_rate",
+    "mse",
+    "mae",
+)
+_HIGHER_IS_BETTER = ("accuracy", "ssim", "bleu", "mean_average_precision")
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    metric: str
+    value: float
+    higher_is_better: bool
+
+    @property
+    def column(self) -> str:
+        return f"validation/{self.metric}"
+
+    def is_met_by(self, value: float) -> bool:
+        return value >= self.value if self.higher_is_better else value <= self.value
+
+
+# The scored workloads of AlgoPerf v1.0. Version 0.6 had the same targets, without finewebedu_lm.
+OFFICIAL = {
+    "criteo1tb": Target("loss", 0.123735, False),
+    "fastmri": Target("ssim", 0.723653, True),
+    "finewebedu_lm": Target("ppl", 22.2995, False),
+    "imagenet_resnet": Target("accuracy", 0.77431, True),
+    "imagenet_vit": Target("accuracy", 0.77309, True),
+    "librispeech_conformer": Target("wer", 0.085884, False),
+    "librispeech_deepspeech": Target("wer", 0.119936, False),
+    "ogbg": Target("mean_average_precision", 0.28098, True),
+    "wmt": Target("bleu", 30.8491, True),
+}
+
+
+def known_targets() -> dict[str, Target]:
+    suite = {
+        name: Target(entry["metric"], entry["validation_target"], entry["higher_is_better"])
+        for name, entry in json.loads(SUITE_FILE.read_text()).items()
+    }
+    return {**OFFICIAL, **suite, "mnist": Target("accuracy", 0.97, True)}
+
+
+def target_from(meta_data: dict[str, Any]) -> Target | None:
+    """From `meta_data_0.json`. The official one leaves the direction to the metric's name."""
+    metric = meta_data.get("workload.target_metric_name")
+    value = meta_data.get("workload.validation_target_value")
+    by_name = True if metric in _HIGHER_IS_BETTER else False if metric in _LOWER_IS_BETTER else None
+    higher = meta_data.get("workload.higher_is_better", by_name)
+    if isinstance(metric, str) and isinstance(value, (int, float)) and isinstance(higher, bool):
+        return Target(metric, value, higher)
+    return None

@@ -1,0 +1,167 @@
+"""Runs a study's tasks, each in a process of its own: on this machine, or through Slurm."""
+
+import collections
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..errors import ShimError
+from .study import Task
+
+_PRELOADED = ["algoperf_shim.runner.study", "sklearn.metrics"]
+
+
+class Handle(Protocol):
+    def done(self) -> bool: ...
+
+    def result(self) -> str | None:
+        """That of `Task.run`. Raises `ChildProcessError` if the process died."""
+
+    def cancel(self) -> None: ...
+
+
+class Launcher(Protocol):
+    slots: int
+    poll_seconds: float
+
+    def start(self, task: Task, slot: int) -> Handle: ...
+
+
+def run_tasks(
+    tasks: Sequence[Task], launcher: Launcher, on_poll: Callable[[list[Task]], None]
+) -> list[str]:
+    """Returns why tasks could not start. `on_poll` gets those that are running, or just were."""
+    waiting = collections.deque(task for task in tasks if len(task.outcomes()) < len(task.trials))
+    running: dict[int, tuple[Task, Handle]] = {}
+    refusals = []
+    try:
+        while waiting or running:
+            while waiting and len(running) < launcher.slots:
+                slot, task = min(set(range(len(running) + 1)) - running.keys()), waiting.popleft()
+                running[slot] = (task, launcher.start(task, slot))
+            time.sleep(launcher.poll_seconds)
+            active = [task for task, _ in running.values()]
+            for slot in [slot for slot, (_, handle) in running.items() if handle.done()]:
+                task, handle = running.pop(slot)
+                try:
+                    if (refusal := handle.result()) is not None:
+                        refusals.append(f"{task.title}: {refusal}")
+                except ChildProcessError as error:
+                    task.record_death(str(error))
+                    waiting.extendleft([task] * (len(task.outcomes()) < len(task.trials)))
+            on_poll(active)
+    finally:
+        for _, handle in running.values():
+            handle.cancel()
+    return refusals
+
+
+def _work(task: Task, cores: list[int], parent: Connection) -> None:
+    def leave_with_parent() -> None:
+        parent.poll(None)  # It never writes, so this returns only when its end has closed.
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends us; that is no crash.
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+    if cores and sys.platform == "linux":
+        os.sched_setaffinity(0, cores)
+    parent.send(task.run())
+
+
+class _LocalHandle:
+    def __init__(self, context: Any, task: Task, cores: list[int]) -> None:
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_work, args=(task, cores, theirs))
+        self._process.start()
+        theirs.close()
+
+    def done(self) -> bool:
+        return not self._process.is_alive()
+
+    def result(self) -> str | None:
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            raise ChildProcessError(
+                f"Its process ended with status {self._process.exitcode}."
+            ) from None
+
+    def cancel(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+class LocalLauncher:
+    """Tasks that run side by side get cores of their own, so that their clocks stay comparable."""
+
+    poll_seconds = 0.1
+
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self._cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+        # A fork server imports once for all tasks. It runs no JAX code, so forking it is safe.
+        forks = "forkserver" in multiprocessing.get_all_start_methods()
+        self._context = multiprocessing.get_context("forkserver" if forks else "spawn")
+        self._context.set_forkserver_preload(_PRELOADED)
+
+    def start(self, task: Task, slot: int) -> Handle:
+        share = len(self._cores) // self.slots
+        return _LocalHandle(self._context, task, self._cores[slot * share : (slot + 1) * share])
+
+
+class _SlurmHandle:
+    def __init__(self, job: Any) -> None:
+        self._job, self.done = job, job.done
+
+    def result(self) -> str | None:
+        from submitit.core.utils import FailedJobError, UncompletedJobError
+
+        try:
+            return self._job.result()
+        except (FailedJobError, UncompletedJobError):
+            raise ChildProcessError(
+                f"Slurm job {self._job.job_id} failed; see {self._job.paths.stderr}."
+            ) from None
+
+    def cancel(self) -> None:
+        self._job.cancel(check=False)
+
+
+class SlurmLauncher:
+    """The nodes must see this Python environment, the data and the study's folder."""
+
+    poll_seconds = 2.0
+
+    def __init__(self, slots: int, log_dir: Path, parameters: dict[str, Any]) -> None:
+        self.slots = slots
+        try:
+            import submitit
+        except ImportError:
+            raise ShimError(
+                "Slurm needs submitit, from the extra `slurm`. In the project's folder, run: "
+                "pip install '.[slurm]'"
+            ) from None
+        try:
+            self._executor = submitit.SlurmExecutor(log_dir)
+        except RuntimeError:
+            raise ShimError(
+                "Slurm's srun was not found. Use a login node, or --launcher=local."
+            ) from None
+        self._executor.update_parameters(
+            job_name="algoperf-shim", additional_parameters=parameters, time=60
+        )
+
+    def start(self, task: Task, slot: int) -> Handle:
+        from submitit.core.utils import FailedJobError
+
+        try:
+            return _SlurmHandle(self._executor.submit(task.run))
+        except FailedJobError as error:
+            raise ShimError(f"sbatch refused the job; check --sbatch. {error}") from None

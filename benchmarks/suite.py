@@ -1,0 +1,72 @@
+"""What the suite costs: the time to each step hint, and the growth of scoring with the logs."""
+
+import argparse
+import functools
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+
+from algoperf_shim.results.logs import read_logs
+from algoperf_shim.results.scoring import score
+from algoperf_shim.workloads import SUITE, builtin_class
+from submissions import nadamw
+
+from .driver import Driver
+from .measure import describe_machine, interleaved, ratio, seconds
+
+
+def workload_row(name: str, data_dir: str | None) -> str:
+    """The tuned baseline, run to the step hint."""
+    workload = builtin_class(name)()
+    driver = Driver(nadamw, workload, None, workload.baseline)
+    queue = workload._build_input_queue(driver.rng, "train", data_dir, workload.default_batch_size)
+    reading, steps, results = 0.0, [], []
+    for step in range(1, workload.step_hint + 1):
+        started = time.perf_counter()
+        driver.batch = next(queue)
+        reading += time.perf_counter() - started
+        driver.rng = jax.random.PRNGKey(step)
+        steps.append(seconds(functools.partial(driver.run, 1)))
+        if step % (workload.step_hint // 2) == 0:
+            arguments = (driver.params, driver.model_state, driver.rng, data_dir, None, step)
+            results.append(workload.eval_model(workload.eval_batch_size, *arguments))
+    total, metric = sum(steps) + reading, workload.target_metric_name
+    curve = " → ".join(f"{result[f'validation/{metric}']:.4g}" for result in results)
+    return f"| {name} | {total:.1f} s | {steps[0]:.1f} s | {reading / total:.1%} | {curve} |"
+
+
+def scoring_growth(logs: Path) -> None:
+    def work(root: Path) -> None:
+        score(read_logs(root), None, "time").ranking()
+
+    with tempfile.TemporaryDirectory() as folder:
+        for copy in range(10):
+            for submission in filter(Path.is_dir, logs.iterdir()):
+                shutil.copytree(submission, Path(folder, f"{submission.name}_{copy}"))
+        times = interleaved({"once": lambda: work(logs), "tenfold": lambda: work(Path(folder))}, 7)
+    print(
+        f"Scoring takes {min(times['once']):.2f} s; ten times the logs: {ratio(times, 'tenfold', 'once')}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data_dir")
+    parser.add_argument("--logs", type=Path, help="time the scoring of this folder instead")
+    args = parser.parse_args()
+    if args.logs:
+        scoring_growth(args.logs)
+        return
+    describe_machine()
+    print(
+        "| Workload | To the hint | Compile | Input pipeline | Halfway → end |\n" + "|---" * 5 + "|"
+    )
+    for name in SUITE:
+        print(workload_row(name, args.data_dir), flush=True)
+
+
+if __name__ == "__main__":
+    main()
