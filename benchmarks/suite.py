@@ -47,9 +47,7 @@ def scoring_growth(logs: Path) -> None:
             for submission in filter(Path.is_dir, logs.iterdir()):
                 shutil.copytree(submission, Path(folder, f"{submission.name}_{copy}"))
         times = interleaved({"once": lambda: work(logs), "tenfold": lambda: work(Path(folder))}, 7)
-    print(
-        f"Scoring takes {min(times['once']):.2f} s; ten times the logs: {ratio(times, 'tenfold', 'once')}"
-    )
+    print(f"Once: {min(times['once']):.2f} s; tenfold: {ratio(times, 'tenfold', 'once')}")
 
 
 def main() -> None:

@@ -96,6 +96,11 @@ def curve_chart(curves: Curves, x_label: str, y_label: str, target: float | None
             axes.set_ylim(low - reach / 20, high + reach / 20)
     elif (values > 0).any():
         axes.set_yscale("log", nonpositive="mask")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(1.5, 0.5)))
+        # The first steps' values would flatten all the rest.
+        low, high = np.percentile(values[values > 0], (0, 95)) * (0.98, 1.02)
+        axes.set_ylim(low, high)
+        ticks = ticker.MaxNLocator(5) if high < 10 * low else ticker.LogLocator()
+        axes.yaxis.set(
+            major_locator=ticks, major_formatter="{x:g}", minor_locator=ticker.NullLocator()
+        )
     return _svg(axes)

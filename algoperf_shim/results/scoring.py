@@ -45,6 +45,7 @@ class Scores:
         """For each of `TAUS`, the share of workloads within that factor of the fastest."""
         times = np.array([[self.time(s, w) for w in self.workloads] for s in self.submissions])
         # Where nobody reaches a target the ratios are NaN, which is within no factor.
+        # Where nobody reaches a target the ratios are NaN, which is within no factor.
         with np.errstate(invalid="ignore"):
             shares = ((times / times.min(axis=0))[..., None] <= TAUS).mean(axis=1)
         return dict(zip(self.submissions, shares, strict=True))
@@ -59,8 +60,8 @@ class Scores:
         """By workload, and under `ALL_WORKLOADS`. A study that misses has a ratio of 0."""
         if baseline not in self.submissions:
             raise ShimError(
-                f"The logs have no submission {baseline!r}.{did_you_mean(baseline, self.submissions)} "
-                f"They have: {', '.join(self.submissions)}."
+                f"The logs have no submission {baseline!r}."
+                f"{did_you_mean(baseline, self.submissions)} They have: {', '.join(self.submissions)}."
             )
         result: dict[str, Speedup] = {}
         for workload in self.workloads:

@@ -1,9 +1,12 @@
 """Runs a study's tasks, each in a process of its own: on this machine, or through Slurm."""
 
 import collections
+import contextlib
+import functools
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -16,6 +19,8 @@ from ..errors import ShimError
 from .study import Task
 
 _PRELOADED = ["algoperf_shim.runner.study", "sklearn.metrics"]
+_SQUEUE_SECONDS = 10
+_RESULT_SECONDS = 30  # A shared file system may show a result some time after its job ends.
 
 
 class Handle(Protocol):
@@ -116,19 +121,36 @@ class LocalLauncher:
         return _LocalHandle(self._context, task, self._cores[slot * share : (slot + 1) * share])
 
 
+@functools.lru_cache(maxsize=1)
+def _queued_jobs(tick: int) -> set[str] | None:
+    """One query serves all jobs during a tick. It gives `None` if Slurm does not answer."""
+    query = subprocess.run(["squeue", "--me", "-h", "-o", "%i"], capture_output=True, text=True)
+    return None if query.returncode else set(query.stdout.split())
+
+
 class _SlurmHandle:
+    """It asks squeue: without Slurm's accounting, submitit never notices that a job died."""
+
     def __init__(self, job: Any) -> None:
-        self._job, self.done = job, job.done
+        self._job = job
+        self._last_seen = time.monotonic()
+
+    def done(self) -> bool:
+        if self._job.paths.result_pickle.exists():
+            return True
+        now = time.monotonic()
+        queued = _queued_jobs(int(now / _SQUEUE_SECONDS))
+        if queued is None or self._job.job_id in queued:
+            self._last_seen = now
+        return now - self._last_seen > _RESULT_SECONDS
 
     def result(self) -> str | None:
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
-        try:
-            return self._job.result()
-        except (FailedJobError, UncompletedJobError):
-            raise ChildProcessError(
-                f"Slurm job {self._job.job_id} failed; see {self._job.paths.stderr}."
-            ) from None
+        if self._job.paths.result_pickle.exists():
+            with contextlib.suppress(FailedJobError, UncompletedJobError):
+                return self._job.result()
+        raise ChildProcessError(f"Slurm job {self._job.job_id} died; see {self._job.paths.stderr}.")
 
     def cancel(self) -> None:
         self._job.cancel(check=False)
