@@ -56,7 +56,7 @@ def as_module(hidden: Any) -> Any:
 
 def entries(archived_shampoo: Path | None) -> dict[str, tuple[Any, dict[str, Any]]]:
     found: dict[str, Any] = {n: (importlib.import_module(f"submissions.{n}"), {}) for n in _OURS}
-    found["muon, bfloat16"] = (muon, {"newton_schulz_dtype": "bfloat16"})
+    found["muon, float32"] = (muon, {"newton_schulz_dtype": "float32"})
     if hasattr(optax.contrib, "scale_by_muon"):
         numbers = optax.contrib.MuonDimensionNumbers()
         theirs = optax.contrib.scale_by_muon(

@@ -19,7 +19,7 @@ class MuonSettings(AdamSettings):
         "match_rms", "0.2 sqrt(longer side), or the original sqrt(max(1, out / in))."
     )
     newton_schulz_steps: int = setting(5, "Steps of orthogonalisation.", at_least=1, at_most=50)
-    newton_schulz_dtype: Literal["float32", "bfloat16"] = setting("float32", "Of its operands.")
+    newton_schulz_dtype: Literal["float32", "bfloat16"] = setting("bfloat16", "Of its operands.")
     adam_rate_factor: float = setting(1.0, "Multiplies the Adam side's direction.", at_least=0)
 
 

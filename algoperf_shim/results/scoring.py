@@ -59,10 +59,8 @@ class Scores:
     def speedups(self, submission: str, baseline: str) -> dict[str, Speedup]:
         """By workload, and under `ALL_WORKLOADS`. A study that misses has a ratio of 0."""
         if baseline not in self.submissions:
-            raise ShimError(
-                f"The logs have no submission {baseline!r}."
-                f"{did_you_mean(baseline, self.submissions)} They have: {', '.join(self.submissions)}."
-            )
+            hint, names = did_you_mean(baseline, self.submissions), ", ".join(self.submissions)
+            raise ShimError(f"The logs have no submission {baseline!r}.{hint} They have: {names}.")
         result: dict[str, Speedup] = {}
         for workload in self.workloads:
             reference, own = self.time(baseline, workload), self.time(submission, workload)

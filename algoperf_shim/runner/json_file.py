@@ -11,6 +11,7 @@ from ..errors import ShimError
 MAX_BYTES = 1 << 20
 
 _HABITS = (
+    (r"```", "Remove the Markdown fence around the JSON."),
     (r",\s*[}\]]", "Remove the comma before the closing bracket."),
     (r"//|/\*|#", "JSON has no comments; remove them."),
     (r"['“”‘’]", 'Use straight double quotes (").'),  # noqa: RUF001
@@ -33,9 +34,7 @@ def read_user_json(path: Path) -> Any:
         text = data.decode(json.detect_encoding(data)).replace("\xa0", " ")
         if not text.strip():
             raise ValueError('it is empty. Write at least one point: {"learning_rate": 0.001}')
-        return json.loads(
-            text, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite
-        )
+        return json.loads(text, object_pairs_hook=_object)
     except UnicodeDecodeError:
         raise ShimError(f"{path} is not text in a Unicode encoding. Save it as UTF-8.") from None
     except json.JSONDecodeError as error:
@@ -56,11 +55,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         if key in result:
             raise ValueError(f"the key {key!r} appears twice in one object. Keep one")
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, float) and not math.isfinite(item):
+                raise ValueError(f"{key!r} is not a finite number. Write one, or null for none")
         result[key] = value
     return result
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(float(text)):
-        raise ValueError(f"{text} is not a finite number. Write a number, or null for none")
-    return float(text)

@@ -163,7 +163,7 @@ def test_muon_follows_pytorch():
     def make(p):
         return needs("torch").optim.Muon(p, RATE, DECAY, 0.95, adjust_lr_fn="match_rms_adamw")
 
-    # PyTorch iterates wholly in bfloat16, whose rounding the steep polynomial magnifies.
+    # Both iterate in bfloat16, whose rounding the steep polynomial magnifies.
     follows(ours("muon", weight_decay=DECAY), in_torch(make, MATRICES), 3e-3)
 
 
@@ -171,7 +171,13 @@ def test_muon_follows_pytorch():
 def test_muon_follows_optax():
     # Its look-ahead corrects the bias of each term, which turns the direction; so leave that off.
     expected = in_optax(optax.contrib.muon(RATE, weight_decay=DECAY, nesterov=False))
-    actual = ours("muon", weight_decay=DECAY, scaling="spectral", nesterov=False)
+    actual = ours(
+        "muon",
+        weight_decay=DECAY,
+        scaling="spectral",
+        nesterov=False,
+        newton_schulz_dtype="float32",
+    )
     follows(actual, {name: expected[name] for name in MATRICES})
 
 
