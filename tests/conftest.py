@@ -42,3 +42,10 @@ def shim(tmp_path, monkeypatch, capsys):
         return printed
 
     return call
+
+
+@pytest.fixture
+def leaderboard():
+    if not os.environ.get("ALGOPERF_LEADERBOARD"):
+        pytest.skip("ALGOPERF_LEADERBOARD is not set; see docs/development.md")
+    return Path(os.environ["ALGOPERF_LEADERBOARD"])

@@ -54,7 +54,7 @@ def explain(config: ConfigDict) -> Explanation:
     rng = jax.random.PRNGKey(0)
     params, model_state = jax.eval_shape(workload.init_model_fn, rng)
     batch = example_batch(workload, size, config.data_dir)
-    trial = submission.definition._trial(workload, point)
+    trial = Trial(submission.definition, workload, point)
     return Explanation(
         title=f"{submission.name} on {name}, at batch size {size}",
         settings=trial.settings,

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from submissions.core.timeline import SELF_TUNING_BUDGET
 
 from .. import spec
-from ..workloads import check_data, load_workload
+from ..workloads import load_workload, prepare_data
 from .submission import LoadedSubmission, check_divisible
 
 
@@ -35,7 +35,6 @@ class Job:
 def make_job(config: ConfigDict, submission: LoadedSubmission) -> Job:
     """Loads the workload and its data, so that any problem shows before a folder is touched."""
     name, workload = load_workload(config.workload)
-    check_data(workload, config.data_dir)
     batch_size = config.batch_size or submission.batch_size(name, workload)
     eval_batch_size = submission.eval_batch_size(name, workload)
     check_divisible(batch_size, "batch size", "Choose another with --batch_size.")
@@ -46,7 +45,7 @@ def make_job(config: ConfigDict, submission: LoadedSubmission) -> Job:
         workload=workload,
         tuning_ruleset=config.tuning_ruleset,
         seed=config.rng_seed,
-        data_dir=config.data_dir,
+        data_dir=prepare_data(workload, config.data_dir),
         batch_size=batch_size,
         eval_batch_size=eval_batch_size,
         eval_period_steps=config.eval_period_steps or by_steps,

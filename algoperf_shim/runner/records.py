@@ -29,6 +29,12 @@ _INHERITED = (
     "eval_period_steps",
     "eval_period_sec",
 )
+# It keeps each of these groups unless it is given a flag of that group.
+_REPLACEABLE = (
+    ("data_dir",),
+    ("tuning_search_space",),
+    ("num_tuning_trials", "hparam_start_index", "hparam_end_index"),
+)
 _WORKLOAD_FACTS = (
     "target_metric_name",
     "validation_target_value",
@@ -63,9 +69,9 @@ def inherit_flags(config: ConfigDict, folder: Path, submission_name: str) -> Non
                 "was, or choose another --experiment_name."
             )
     config.update({name: saved.get(name) for name in _INHERITED})
-    for name in ("tuning_search_space", "num_tuning_trials", "data_dir"):
-        if config[name] is None:
-            config[name] = saved.get(name)
+    for names in _REPLACEABLE:
+        if all(config[name] is None for name in names):
+            config.update({name: saved.get(name) for name in names})
     config.hparams = overridden(saved.get("hparams", {}), config.hparams)
 
 

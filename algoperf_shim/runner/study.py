@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ShimError
-from ..workloads import SUITE, check_data, load_workload, workload_name
+from ..workloads import SUITE, load_workload, prepare_data, workload_name
 from . import records
 from .config import run_config
 from .experiment import is_finished, run_experiment
@@ -65,7 +65,7 @@ def plan(
     references = [name for item in workloads for name in (SUITE if item == "suite" else [item])]
     loaded = {workload_name(name): (name, load_workload(name)[1]) for name in references}
     for _, workload in loaded.values():
-        check_data(workload, options["data_dir"])
+        prepare_data(workload, options["data_dir"])
     root, tasks = Path(options["experiment_dir"]).expanduser(), []
     for study in range(num_studies):
         for name, (reference, workload) in loaded.items():

@@ -43,18 +43,25 @@ def load_workload(reference: str) -> tuple[str, spec.Workload]:
     return name, cls()
 
 
-def check_data(workload: Any, data_dir: str | None) -> None:
-    """Reads and verifies the data of one of ours, so that a problem shows before training."""
-    if isinstance(workload, SmallWorkload):
-        workload.splits(data_dir)
+def prepare_data(workload: Any, data_dir: str | None) -> str:
+    """Returns the `data_dir` to pass to the workload. For ours, "" means the download cache.
+
+    It reads and verifies the data of one of ours, so that a problem shows before training.
+    """
+    if not isinstance(workload, SmallWorkload):
+        return str(Path(data_dir or "~/data").expanduser())  # As the official runner passes it.
+    workload.splits(data_dir or "")
+    return data_dir or ""
 
 
-def example_batch(workload: Any, batch_size: int, data_dir: str) -> Any:
+def example_batch(workload: Any, batch_size: int, data_dir: str | None) -> Any:
     """A batch to trace with. Ours need no data for that."""
     if hasattr(workload, "example_batch"):
         return workload.example_batch(batch_size)
     rng = jax.random.PRNGKey(0)
-    return next(workload._build_input_queue(rng, "train", data_dir, batch_size))
+    return next(
+        workload._build_input_queue(rng, "train", prepare_data(workload, data_dir), batch_size)
+    )
 
 
 def _users_class(path: Path, class_name: str) -> type:

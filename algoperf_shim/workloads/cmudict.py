@@ -112,9 +112,17 @@ class Workload(SuiteWorkload, name="cmudict"):
         sizes = (self.num_train_examples, self.num_validation_examples, self.num_test_examples)
         return cut(shuffled(examples), *sizes)
 
+    def _collate(self, examples: Split) -> Batch:
+        """wmt packs several sentences into a row and numbers them. Here a row holds one word."""
+        batch = dict(examples)
+        for side in ("inputs", "targets"):
+            batch[f"{side}_segmentation"] = real = (examples[side] > 0).astype(np.int32)
+            batch[f"{side}_position"] = real * np.arange(LENGTH, dtype=np.int32)
+        return batch
+
     def example_batch(self, batch_size: int) -> Batch:
         tokens = np.ones((batch_size, LENGTH), np.int32)
-        return {"inputs": tokens, "targets": tokens, "weights": tokens.astype(np.float32)}
+        return self._collate({"inputs": tokens, "targets": tokens, "weights": tokens.astype("f")})
 
     def _measure(self, logits: spec.Tensor, batch: Batch, params: Any) -> dict[str, Any]:
         guess, truth = map(_before_the_end, (translate(params, batch["inputs"]), batch["targets"]))

@@ -27,10 +27,7 @@ class Role:
 
 def roles_of(workload: Workload, params: Tree) -> Tree:
     """A `Role` for each leaf. The workload is asked only for its types and its output layer."""
-    # The official type tree has lower-cased keys, so it sorts differently and can't be zipped.
-    typed = jax.tree.leaves_with_path(getattr(workload, "_param_types", None))
-    types = {_names(path): getattr(kind, "name", "") for path, kind in typed}
-    heads = _output_layers(workload, params)
+    types, heads = _types(workload), _output_layers(workload, params)
 
     def role(path: Any, leaf: jax.Array) -> Role:
         names = _names(path) or ("",)
@@ -41,6 +38,15 @@ def roles_of(workload: Workload, params: Tree) -> Tree:
 
 def _names(path: Any) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True).lower() for key in path)
+
+
+def _types(workload: Workload) -> dict[tuple[str, ...], str]:
+    """By path. The official tree's keys are lower-cased, so its leaves come in another order."""
+    try:
+        typed = jax.tree.leaves_with_path(workload.model_params_types)
+    except (AttributeError, ValueError):
+        return {}
+    return {_names(path): getattr(kind, "name", "") for path, kind in typed}
 
 
 def _output_layers(workload: Workload, params: Tree) -> set[str]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from .batch_sizes import batch_size
 from .harness import Tree, Workload
-from .hyperparameters import read_settings
 from .program import Algorithm, S
 from .step import State
 from .trial import Trial
@@ -46,12 +45,8 @@ class Submission(Algorithm[S]):
         rng: Any,
     ) -> OptimizerState:
         """Checks the hyperparameters. The runner saves the first item of the result."""
-        trial = self._trial(workload, hyperparameters)
+        trial = Trial(self, workload, hyperparameters)
         return trial.init(model_params, model_state), trial
-
-    def _trial(self, workload: Workload, hyperparameters: Any) -> Trial:
-        settings = read_settings(self.settings, hyperparameters)
-        return Trial(self, workload, settings, self_tuning=hyperparameters is None)
 
     def data_selection(
         self,

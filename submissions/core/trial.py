@@ -10,9 +10,9 @@ import numpy as np
 from .. import sharding
 from .compiled import compile_program
 from .harness import Tree, Workload
+from .hyperparameters import read_settings
 from .monitor import Monitor
 from .program import Algorithm, split
-from .settings import Settings
 from .statistics import RecentBatches, has_statistics
 from .step import State, own_buffers
 from .timeline import deadline_of
@@ -31,10 +31,9 @@ class Trial:
     so. They come back untouched, so evaluating changes nothing.
     """
 
-    def __init__(
-        self, algorithm: Algorithm[Any], workload: Workload, settings: Settings, self_tuning: bool
-    ) -> None:
-        self.settings = settings
+    def __init__(self, algorithm: Algorithm[Any], workload: Workload, hyperparameters: Any) -> None:
+        self.settings = settings = read_settings(algorithm.settings, hyperparameters)
+        self_tuning = hyperparameters is None
         self._definition = (algorithm, workload, settings)
         self._deadline = deadline_of(workload, self_tuning) if settings.finish_by_clock else None
         self._monitor = Monitor(workload, settings.max_consecutive_skips)

@@ -5,11 +5,10 @@ always at random, as where PyTorch rounds the decay's factor. A looser tolerance
 """
 
 import importlib
-import os
 import sys
 import types
-from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -62,13 +61,6 @@ def in_optax(optimizer):
         updates, state = optimizer.update(bowl.gradient(step, weights), state, weights)
         weights = optax.apply_updates(weights, updates)
     return weights
-
-
-@pytest.fixture
-def leaderboard():
-    if not os.environ.get("ALGOPERF_LEADERBOARD"):
-        pytest.skip("ALGOPERF_LEADERBOARD is not set; see docs/development.md")
-    return Path(os.environ["ALGOPERF_LEADERBOARD"])
 
 
 def test_adamw_follows_pytorch():
@@ -141,6 +133,7 @@ def test_cautious_nadamw_follows_the_papers_mask():
     follows(ours("cautious_nadamw", **BETAS, weight_decay=DECAY), weights)
 
 
+@pytest.mark.skipif(jax.__version__ != "0.7.0", reason="that entry runs on the official JAX only")
 def test_cautious_nadamw_follows_the_leaderboards_entry(leaderboard):
     entry = import_file(leaderboard / "submissions/self_tuning/cautious_nadamw/submission.py")
     expected = in_optax(entry.nadamw(RATE, 0.9, 0.99, weight_decay=DECAY))

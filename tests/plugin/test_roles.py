@@ -15,6 +15,7 @@ from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.runner.submission import builtin_names
 from submissions.core import Role
 from submissions.core.roles import roles_of
+from submissions.core.trial import Trial
 
 from ..support import submission
 from ..toy import Toy
@@ -107,7 +108,7 @@ def test_a_model_without_types_or_known_names():
 def test_weights_and_state_fit_in_half_of_an_a100(official, name):
     sizes = {}
     for workload_name, workload in official.items():
-        trial = submission(name).SUBMISSION._trial(workload, None)
+        trial = Trial(submission(name).SUBMISSION, workload, None)
         state = jax.eval_shape(functools.partial(trial.init, model_state=None), workload.params)
         sizes[workload_name] = size_in_bytes((state, workload.params))
     print(name, {key: f"{sizes[key] / 1e9:.1f} GB" for key in ("criteo1tb", "finewebedu_lm")})

@@ -179,3 +179,12 @@ def test_it_runs_as_a_module():
 @pytest.mark.slow
 def test_mnist_reaches_its_target(shim, data_dir):
     assert "target reached" in shim("run", "--workload=mnist", f"--data_dir={data_dir}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", ["nadamw_baselinev05", "muon"])
+def test_the_leaderboards_own_entries_run_unmodified(shim, leaderboard, entry):
+    path = leaderboard / "submissions/self_tuning" / entry / "submission.py"
+    shim("run", f"--submission_path={path}", "--max_global_steps=100")
+    rows = read_csv(f"experiments/{entry}/digits_jax/trial_1/eval_measurements.csv")
+    assert float(rows[-1]["validation/loss"]) < 0.8 * float(rows[0]["validation/loss"])

@@ -72,7 +72,6 @@ def test_slices_and_takes_of_different_splits_are_apart():
 
 
 @pytest.mark.slow
-@pytest.mark.devices
 @pytest.mark.parametrize("name", workloads.SUITE)
 def test_it_learns_and_evaluation_is_independent_of_its_batch_size(name, data_dir):
     workload = loaded(name, data_dir)

@@ -9,6 +9,7 @@ from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.runner.submission import builtin_names
 from submissions import nadamw
 from submissions.core.statistics import has_statistics
+from submissions.core.trial import Trial
 
 from ..support import submission
 from . import official
@@ -20,7 +21,7 @@ def trace(name, workload_name, keys):
     module = submission(name)
     workload, params, model_state = official.abstract_model(workload_name)
     batch = official.abstract_batch(workload_name, module.get_batch_size(workload_name))
-    trial = module.SUBMISSION._trial(workload, keys)
+    trial = Trial(module.SUBMISSION, workload, keys)
     state = jax.eval_shape(trial.init, params, model_state)
     assert size_in_bytes((state, params, model_state)) < 20e9  # Half of an A100.
     if state.pop("swap", None) and has_statistics(model_state):
