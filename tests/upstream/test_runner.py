@@ -1,6 +1,7 @@
 """Our submissions under the official runner, on MNIST."""
 
 import copy
+import gc
 import json
 from importlib import import_module
 
@@ -13,6 +14,7 @@ from flax.training import checkpoints
 
 from algoperf_shim.runner.submission import builtin_names, hparams_dir
 from algoperf_shim.workloads import mnist
+from submissions.core.compiled import compile_program
 
 from ..support import assert_close, distance, read_csv, submission
 from . import official
@@ -64,6 +66,10 @@ def run(splits, tmp_path, monkeypatch):
             **flags,
         ):
             official.runner.main(None)
+        # Compiled functions keep their workload alive, and each workload holds copies of the data.
+        compile_program.cache_clear()
+        jax.clear_caches()
+        gc.collect()
         folder = tmp_path / name / "mnist_jax" / "trial_1"
         return folder, checkpoints.restore_checkpoint(folder, None, steps)
 
