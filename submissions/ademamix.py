@@ -1,15 +1,18 @@
 """AdEMAMix: AdamW with a second, much slower momentum (arXiv 2409.03137)."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import optax
 
 from . import optim
-from .core import AdamSettings, Context, Submission, setting
+from .core import AdamSettings, Context, Settings, Submission, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdemamixSettings(AdamSettings):
+    SELF_TUNING: ClassVar[dict[str, Any]] = Settings.SELF_TUNING
+
     learning_rate: float = 2e-3
     beta1: float = 0.8
     beta2: float = 0.995

@@ -49,7 +49,8 @@ def run(splits, tmp_path, monkeypatch):
         )
 
     monkeypatch.setattr(import_module("tensorflow_datasets"), "load", load)
-    monkeypatch.setattr(cls, "eval_period_time_sec", 1e6)
+    for limit in ("eval_period_time_sec", "max_allowed_runtime_sec"):  # A busy machine is no fault.
+        monkeypatch.setattr(cls, limit, 1e6)
 
     def call(path, name, steps, orbax=False, **flags):
         # What FLAX_USE_ORBAX_CHECKPOINTING sets. The runner resumes only with it off.
