@@ -56,9 +56,9 @@ def in_torch(make, names=bowl.SHAPES, finish=None):
 
 def in_optax(optimizer):
     weights = bowl.start()
-    state = optimizer.init(weights)
+    state, update = optimizer.init(weights), jax.jit(optimizer.update)
     for step in range(STEPS):
-        updates, state = optimizer.update(bowl.gradient(step, weights), state, weights)
+        updates, state = update(bowl.gradient(step, weights), state, weights)
         weights = optax.apply_updates(weights, updates)
     return weights
 

@@ -83,6 +83,7 @@ def test_scalers_survive_the_official_kind_of_resume():
     assert_close(resumed.snapshot(), Run("nadamw", DELAYED).train(9).snapshot())
 
 
+@pytest.mark.slow
 def test_scalers_survive_the_shims_resume(shim):
     command = (*RUN, *(f"--hparam={key}={json.dumps(value)}" for key, value in DELAYED.items()))
     shim(*command, "--experiment_name=whole", "--max_global_steps=20")
@@ -91,6 +92,7 @@ def test_scalers_survive_the_shims_resume(shim):
     assert_same_run("cut", "whole")
 
 
+@pytest.mark.slow
 def test_a_float32_checkpoint_resumes_in_other_modes_with_fresh_scalers(shim):
     shim(*RUN, "--max_global_steps=10")
     resume = ("run", "--resume_last_run")
