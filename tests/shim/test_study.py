@@ -24,6 +24,13 @@ def update_params(hyperparameters, current_param_container, optimizer_state, **_
         raise FloatingPointError("it went wrong")
     return optimizer_state, current_param_container, None
 """
+# A shell's background job, as CI may be, inherits an ignored Ctrl-C.
+INTERRUPTIBLE = """
+import signal
+from algoperf_shim.cli.main import main
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main()
+"""
 STUDY = ("study", "--workloads=digits", "--experiment_dir=logs")
 
 
@@ -60,7 +67,7 @@ def test_an_interrupted_study_goes_on_and_can_be_scored(shim):
     command = (*STUDY, "--submissions=nadamw,sgd=nesterov", "--num_studies=2")
     first = Path("logs/nadamw/study_0/digits_jax/trial_1/outcome.json")
     with subprocess.Popen(
-        [sys.executable, "-m", "algoperf_shim", *command], stderr=subprocess.PIPE, text=True
+        [sys.executable, "-c", INTERRUPTIBLE, *command], stderr=subprocess.PIPE, text=True
     ) as run:
         while run.poll() is None and not Path("logs/sgd/study_0/digits_jax/trial_1").exists():
             time.sleep(0.05)
