@@ -3,14 +3,14 @@
 import argparse
 import functools
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import jax
 
-from algoperf_shim.results.logs import read_logs
-from algoperf_shim.results.scoring import score
 from algoperf_shim.workloads import SUITE, builtin_class
 from submissions import nadamw
 
@@ -40,13 +40,14 @@ def workload_row(name: str, data_dir: str | None) -> str:
 
 def scoring_growth(logs: Path) -> None:
     def work(root: Path) -> None:
-        score(read_logs(root), None, "time").ranking()
+        command = [sys.executable, "-m", "algoperf_shim", "score", str(root)]
+        subprocess.run(command, capture_output=True, check=True)
 
     with tempfile.TemporaryDirectory() as folder:
         for copy in range(10):
             for submission in filter(Path.is_dir, logs.iterdir()):
                 shutil.copytree(submission, Path(folder, f"{submission.name}_{copy}"))
-        times = interleaved({"once": lambda: work(logs), "tenfold": lambda: work(Path(folder))}, 7)
+        times = interleaved({"once": lambda: work(logs), "tenfold": lambda: work(Path(folder))}, 3)
     print(f"Once: {min(times['once']):.2f} s; tenfold: {ratio(times, 'tenfold', 'once')}")
 
 

@@ -45,6 +45,8 @@ def load_scores(values: flags.FlagValues, arguments: Sequence[str]) -> tuple[Log
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     _, scores = load_scores(values, arguments)
+    if values.output_dir:  # Before printing, which a closed pipe may cut short.
+        summary.write_tables(scores, values.baseline, Path(values.output_dir).expanduser())
     speedups = values.baseline and summary.speedup_table(scores, values.baseline)
     print_table(
         f"Scores, and {'steps' if scores.by == 'steps' else 'seconds'} to target",
@@ -53,6 +55,5 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     if speedups:
         print_table(f"Speed-ups over {values.baseline}, with their range over studies", *speedups)
     if values.output_dir:
-        summary.write_tables(scores, values.baseline, Path(values.output_dir).expanduser())
         output.print(f"\nWritten to {values.output_dir}.", soft_wrap=True)
     return 1 if values.strict and scores.problems else 0
