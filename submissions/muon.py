@@ -25,7 +25,12 @@ class MuonSettings(AdamSettings):
 
 def build(s: MuonSettings, context: Context) -> optax.GradientTransformation:
     muon = optim.scale_by_muon(
-        s.momentum, s.nesterov, s.newton_schulz_steps, s.scaling, s.newton_schulz_dtype
+        s.momentum,
+        s.nesterov,
+        s.newton_schulz_steps,
+        s.scaling,
+        s.newton_schulz_dtype,
+        spread=context.spread,
     )
     adam = optim.scale_by_nadam(s.beta1, s.beta2, s.epsilon)
     return context.descend(

@@ -62,6 +62,7 @@ def build(s: ShampooSettings, context: Context) -> optax.GradientTransformation:
         power=s.exponent_multiplier / jnp.where(s.inv_root_override > 0, s.inv_root_override, 4),
         grafting=s.grafting_type,
         grafting_eps=s.grafting_epsilon,
+        spread=context.spread,
     )
     graft = optim.scale_by_graft(s.beta1, s.beta2, s.grafting_epsilon, s.use_nadam, s.grafting_type)
     optimizer = context.by_role(shampoo, graft)

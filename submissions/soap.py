@@ -27,6 +27,7 @@ def build(s: SoapSettings, context: Context) -> optax.GradientTransformation:
         factor_decay=s.factor_decay,
         block_size=s.max_preconditioner_dim,
         basis_interval=s.precondition_frequency,
+        spread=context.spread,
     )
     return context.descend(context.by_role(soap, optax.scale_by_adam(s.beta1, s.beta2, s.epsilon)))
 

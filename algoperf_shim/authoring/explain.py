@@ -55,13 +55,14 @@ def explain(config: ConfigDict) -> Explanation:
     params, model_state = jax.eval_shape(workload.init_model_fn, rng)
     batch = example_batch(workload, size, config.data_dir)
     trial = Trial(submission.definition, workload, point)
+    state = jax.eval_shape(trial.init, params, model_state)
     return Explanation(
         title=f"{submission.name} on {name}, at batch size {size}",
         settings=trial.settings,
         operations=list_operations(Objective(workload, trial.settings), params, batch, model_state),
         parameters=list_parameters(trial, params, submission.name),
         weight_bytes=size_in_bytes(params),
-        state_bytes=size_in_bytes(jax.eval_shape(trial.init, params, model_state)),
+        state_bytes=size_in_bytes(state),
     )
 
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .. import sharding
 from .averaging import average_of
 from .gradients import Objective
 from .harness import Tree
@@ -37,17 +36,35 @@ class Compiled(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def compile_program(program: Program) -> Compiled:
-    whole, split = sharding.replicated(), sharding.batch_sharded()
+def compile_program(program: Program, structure: Any, count: int) -> Compiled:
+    """`structure` is that of the parameters, and `count` the length of the program's numbers."""
+    layout = program.layout
+    state = training = evaluation = whole = layout.whole
+    if not layout.is_whole:
+        shapes = [jax.ShapeDtypeStruct(shape, "float32") for _, shape in layout.shapes]
+        params, numbers = structure.unflatten(shapes), jax.ShapeDtypeStruct((count,), "float32")
+        state = layout.for_state(
+            jax.eval_shape(functools.partial(init_state, program), numbers, params)
+        )
+        training, evaluation = layout.for_training(params), layout.for_evaluation(params)
 
     def jit(function: Any, **options: Any) -> Any:
         bound: Any = functools.partial(function, program)
         bound.__name__ = function.__name__  # Names the computation in profiles and logs.
-        return jax.jit(bound, out_shardings=whole, **options)
+        return jax.jit(bound, **options)
 
     return Compiled(
-        jit(init_state),
-        jit(train_step, in_shardings=(*[whole] * 4, split, whole, whole), donate_argnums=(1, 2, 3)),
-        jit(evaluation_weights),
-        jit(add_statistics, in_shardings=(*[whole] * 3, split, whole, whole)),
+        jit(init_state, out_shardings=state),
+        jit(
+            train_step,
+            in_shardings=(whole, state, training, whole, layout.batch, whole, whole),
+            out_shardings=(state, training, whole, whole),
+            donate_argnums=(1, 2, 3),
+        ),
+        jit(evaluation_weights, out_shardings=(evaluation, whole)),
+        jit(
+            add_statistics,
+            in_shardings=(whole, evaluation, whole, layout.batch, whole, whole),
+            out_shardings=whole,
+        ),
     )

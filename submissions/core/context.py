@@ -1,6 +1,7 @@
 """What an algorithm's builder is told besides its settings."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import optax
@@ -19,12 +20,14 @@ class Context:
         step: The number of updates applied so far. Skipped steps do not count.
         horizon: The number of steps that the schedule spans.
         roles: A tree like the parameters, with each one's `Role`.
+        spread: Deals a stack of matrices out to the devices, if `sharding` splits the state.
     """
 
     learning_rate: jax.Array
     step: jax.Array
     horizon: float
     roles: Tree
+    spread: Callable[[jax.Array], jax.Array]
     _settings: Settings
 
     def add_weight_decay(self) -> optax.GradientTransformation:

@@ -13,6 +13,7 @@ from .context import Context
 from .fields import fields_of
 from .gradients import Gradient
 from .harness import Tree, Workload
+from .layout import Layout
 from .settings import Settings
 from .timeline import Timeline, timeline_of
 
@@ -40,6 +41,7 @@ class Program:
 
     algorithm: Algorithm[Any]
     workload: Workload
+    layout: Layout
     template: Settings  # The trial's settings with every traced field blanked.
     traced: tuple[str, ...]
 
@@ -51,7 +53,11 @@ class Program:
 
 
 def split(
-    algorithm: Algorithm[S], workload: Workload, settings: S, static: Collection[str] = ()
+    algorithm: Algorithm[S],
+    workload: Workload,
+    settings: S,
+    layout: Layout,
+    static: Collection[str] = (),
 ) -> tuple[Program, np.ndarray]:
     """Returns the program and its numbers: one vector, since each argument costs dispatch time."""
     timeline = timeline_of(settings, workload)
@@ -65,5 +71,6 @@ def split(
         if field.traced and name not in static and getattr(settings, name) is not None
     }
     blanks: dict[str, Any] = dict.fromkeys(values, 0)
-    program = Program(algorithm, workload, dataclasses.replace(settings, **blanks), tuple(values))
+    template = dataclasses.replace(settings, **blanks)
+    program = Program(algorithm, workload, layout, template, tuple(values))
     return program, np.array([*values.values(), *timeline], np.float32)

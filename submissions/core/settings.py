@@ -65,6 +65,10 @@ class Settings:
         1, "Take each batch in this many parts, to save memory.", at_least=1
     )
 
+    sharding: Literal["replicated", "optimizer_state", "full"] = setting(
+        "replicated", "What is split over the devices; full is the weights as well."
+    )
+
     weight_average: Literal["none", "ema", "window"] = setting(
         "none", "Evaluate an average of recent weights."
     )

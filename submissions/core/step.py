@@ -40,9 +40,8 @@ def init_state(program: Program, numbers: jax.Array, params: Tree, roles: Tree =
     settings, timeline = program.bind(numbers)
     zero = jnp.zeros((), jnp.int32)
     roles = roles or roles_of(program.workload, params)
-    context = Context(
-        learning_rate(settings, timeline, zero), zero, timeline.horizon, roles, settings
-    )
+    rate = learning_rate(settings, timeline, zero)
+    context = Context(rate, zero, timeline.horizon, roles, program.layout.spread, settings)
     state = {
         "step": zero,
         "skipped": zero,
@@ -75,13 +74,14 @@ def train_step(
 ) -> tuple[State, Tree, Tree, jax.Array]:
     """Takes the mean loss's gradient, clips it and applies the update, unless the step is bad."""
     algorithm, (settings, timeline) = program.algorithm, program.bind(numbers)
-    rate = learning_rate(settings, timeline, state["step"], budget_used)
+    layout, rate = program.layout, learning_rate(settings, timeline, state["step"], budget_used)
     scalers = scalers_of(settings)
     scale = scalers.scale(state)
     objective = Objective(program.workload, settings, scale, scalers.fp8_ranges(state))
 
     def gradient_at(point: Tree) -> Gradient:
-        return accumulated_gradient(objective, point, batch, model_state, rng)
+        gradient = accumulated_gradient(objective, point, batch, model_state, rng)
+        return gradient._replace(grads=layout.share(gradient.grads))
 
     gradient = (
         algorithm.gradient(settings, gradient_at, params)
@@ -100,11 +100,12 @@ def train_step(
         factor = jnp.minimum(settings.grad_clip / (norm + _CLIP_EPSILON), 1)
         grads = jax.tree.map(lambda g: g * factor, gradient.grads)
         roles = roles_of(program.workload, params)
-        context = Context(rate, state["step"], timeline.horizon, roles, settings)
+        context = Context(rate, state["step"], timeline.horizon, roles, layout.spread, settings)
+        params = layout.share(params)
         updates, optimizer = algorithm.build(settings, context).update(
             grads, state["optimizer"], params
         )
-        params = optax.apply_updates(params, updates)
+        params = layout.share(optax.apply_updates(params, layout.share(updates)))
         new = {"step": state["step"] + 1, "optimizer": optimizer}
         if average := average_of(settings, timeline.horizon):
             result = algorithm.result(settings, optimizer, params)

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import sharding
 from .compiled import compile_program
 from .harness import Tree, Workload
 from .hyperparameters import read_settings
+from .layout import layout_of
 from .monitor import Monitor
 from .program import Algorithm, split
 from .statistics import RecentBatches, has_statistics
@@ -41,19 +41,24 @@ class Trial:
         self._batches: RecentBatches | None = None
         self._returned: Carry | None = None
         self._evaluating = False
-        self._select_program(static=())
+        self._regroup = False  # Whether the next step's weights are laid out for something else.
 
     def _select_program(self, static: tuple[str, ...]) -> None:
-        self.program, numbers = split(*self._definition, static)
-        self.numbers = jax.device_put(numbers, sharding.replicated())
-        self._compiled = compile_program(self.program)
+        self.program, numbers = split(*self._definition, self._layout, static)
+        with jax.ensure_compile_time_eval():  # `init` may be traced, and these outlive it.
+            self.numbers = jax.device_put(numbers, self._layout.whole)
+        self._compiled = compile_program(self.program, self._structure, len(numbers))
 
     def init(self, params: Tree, model_state: Tree) -> State:
-        weights = jax.device_put((params, model_state), sharding.replicated())
+        """The first call on every trial, a resumed one included."""
+        self._layout = layout_of(self.settings.sharding, params)
+        self._structure = jax.tree.structure(params)
+        self._select_program(static=())
+        weights = self._for_training(params, model_state)
         state = self._compiled.init_state(self.numbers, weights[0])
         if self._swaps:
             self._batches = RecentBatches() if has_statistics(model_state) else None
-            state["swap"] = _swap(False, *own_buffers(weights))
+            state["swap"] = self._swap(False, *own_buffers(weights))
         return state
 
     def step(self, carry: Carry, batch: Tree, rng: Any, global_step: int, seconds: float) -> Carry:
@@ -62,7 +67,9 @@ class Trial:
         state, swap = _without_swap(state)
         if self._evaluating:
             held = swap["held"]
-            swap, weights = _swap(False, *weights), [held["params"], held["model_state"]]
+            swap, weights = self._swap(False, *weights), [held["params"], held["model_state"]]
+        if self._regroup:
+            weights, self._regroup = list(self._for_training(*weights)), False
         state, params, model_state, metrics = self._call(
             lambda step: step(self.numbers, state, *weights, batch, rng, self._budget_used(seconds))
         )
@@ -79,13 +86,17 @@ class Trial:
         if self._swaps and not self._evaluating:
             state = _without_swap(state)[0]
             params, model_state = self._compiled.evaluation_weights(self.numbers, state, *weights)
-            count = jax.device_put(np.int32(0), sharding.replicated())
+            count = jax.device_put(np.int32(0), self._layout.whole)
             for batch, rng in self._batches.take() if self._batches else ():
                 model_state, count = self._compiled.add_statistics(
                     self.numbers, params, model_state, batch, rng, count
                 )
-            self._returned = ({**state, "swap": _swap(True, *weights)}, params, model_state)
+            self._returned = ({**state, "swap": self._swap(True, *weights)}, params, model_state)
             self._evaluating = True
+        elif not self._layout.is_whole:
+            params = jax.device_put(weights[0], self._layout.for_evaluation(weights[0]))
+            self._returned = (state, params, weights[1])
+        self._regroup = not self._layout.is_whole
         return self._returned
 
     def trace(self, carry: Tree, batch: Tree, rng: Any) -> Any:
@@ -119,13 +130,21 @@ class Trial:
         if extra_axes := np.ndim(carry[0]["step"]):
             carry = jax.tree.map(lambda leaf: leaf[(0,) * extra_axes], carry)
         self._evaluating = self._swaps and bool(carry[0]["swap"]["evaluating"])
-        return jax.device_put(carry, sharding.replicated())
+        self._regroup = not self._layout.is_whole
+        return self._place(carry[0]), *self._for_training(*carry[1:])
 
+    def _for_training(self, params: Tree, model_state: Tree) -> tuple[Tree, Tree]:
+        places = self._layout.for_training(params), self._layout.whole
+        return jax.device_put((params, model_state), places)
 
-def _swap(evaluating: bool, params: Tree, model_state: Tree) -> State:
-    """Between evaluations "held" only keeps the state's shape; its values are never read."""
-    flag = jax.device_put(np.bool_(evaluating), sharding.replicated())
-    return {"evaluating": flag, "held": {"params": params, "model_state": model_state}}
+    def _place(self, state: State) -> State:
+        layout = self._layout
+        return jax.device_put(state, layout.whole if layout.is_whole else layout.for_state(state))
+
+    def _swap(self, evaluating: bool, params: Tree, model_state: Tree) -> State:
+        """Between evaluations "held" only keeps the state's shape; its values are never read."""
+        held = {"params": params, "model_state": model_state}
+        return self._place({"evaluating": np.bool_(evaluating), "held": held})
 
 
 def _without_swap(state: State) -> tuple[State, Any]:

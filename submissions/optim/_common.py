@@ -1,5 +1,6 @@
 """Types and moment arithmetic that the transformations share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,22 @@ import jax.numpy as jnp
 
 Scalar = float | jax.Array
 Tree = Any
+# Takes a stack of matrices and returns it, under a sharding constraint if the work is to be shared.
+Spread = Callable[[jax.Array], jax.Array]
+
+
+def unspread(matrices: jax.Array) -> jax.Array:
+    return matrices
+
+
+def matrix_leaves(tree: Tree) -> list[jax.Array]:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if leaf.ndim != 2:
+            raise ValueError(
+                f"Leaf {jax.tree_util.keystr(path)} has shape {leaf.shape}, but this "
+                "transformation takes matrices only. Wrap it in `on_matrices`."
+            )
+    return jax.tree.leaves(tree)
 
 
 def zeros_like(tree: Tree) -> Tree:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ._common import Tree
+from ._common import Tree, matrix_leaves
 
 # By the blocks' shape, as in "384x1024". Tall blocks are stored transposed, with the wide ones.
 Stacks = dict[str, jax.Array]
@@ -42,12 +42,7 @@ def _key(rows: _Span, columns: _Span) -> str:
 def stack(matrices: Tree, block_size: int | None = None) -> Stacks:
     """Without a `block_size`, each matrix is one block."""
     groups = collections.defaultdict(list)
-    for path, matrix in jax.tree.leaves_with_path(matrices):
-        if matrix.ndim != 2:
-            raise ValueError(
-                f"Leaf {jax.tree_util.keystr(path)} has shape {matrix.shape}, but this "
-                "transformation takes matrices only. Wrap it in `on_matrices`."
-            )
+    for matrix in matrix_leaves(matrices):
         for rows in _spans(matrix.shape[0], block_size):
             for columns in _spans(matrix.shape[1], block_size):
                 grid = matrix[rows.where, columns.where].reshape(*rows[1:], *columns[1:])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ._common import Scalar, Tree, ema, zeros_like
+from ._common import Scalar, Spread, Tree, ema, unspread, zeros_like
 from .blocks import block_norms, stack, unstack
 
 # An odd quintic that is as steep at 0 as it can be while keeping [0, 1] within about [0, 1.2].
@@ -21,16 +21,18 @@ class ScaleByMuonState(NamedTuple):
     mu: Tree
 
 
-def orthogonalize(x: jax.Array, steps: int = 5, dtype: Any = jnp.float32) -> jax.Array:
+def orthogonalize(
+    x: jax.Array, steps: int = 5, dtype: Any = jnp.float32, *, spread: Spread = unspread
+) -> jax.Array:
     """Pushes the singular values of each matrix in `x` towards 1. Zero stays zero.
 
     The matmuls take operands in `dtype` and accumulate in float32.
     """
     if x.shape[-2] > x.shape[-1]:  # The Gram matrix should be the smaller one.
-        return orthogonalize(x.mT, steps, dtype).mT
+        return orthogonalize(x.mT, steps, dtype, spread=spread).mT
 
     def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+        return spread(jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32))
 
     def iterate(_: int, x: jax.Array) -> jax.Array:
         gram = product("...ik,...jk->...ij", x, x)
@@ -53,6 +55,8 @@ def scale_by_muon(
     steps: int = 5,
     scaling: Literal["match_rms", "spectral"] = "match_rms",
     dtype: Any = jnp.float32,
+    *,
+    spread: Spread = unspread,
 ) -> optax.GradientTransformation:
     """Muon (Jordan et al. 2024), for leaves of shape (fan-in, fan-out); see `on_matrices`.
 
@@ -64,6 +68,7 @@ def scale_by_muon(
             decay carry over (Liu et al. 2025, arXiv 2502.16982). "spectral" is the original's
             sqrt(max(1, fan-out / fan-in)).
         dtype: Of the iteration's operands.
+        spread: Lays a stack of matrices out over devices, to share the work on it.
     """
     if scaling not in ("match_rms", "spectral"):
         raise ValueError(f'scaling must be "match_rms" or "spectral", not {scaling!r}.')
@@ -76,7 +81,10 @@ def scale_by_muon(
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         mu = ema(state.mu, grads, momentum)
         stacks = stack(ema(mu, grads, momentum) if nesterov else mu)
-        stacks = {key: orthogonalize(blocks, steps, dtype) for key, blocks in stacks.items()}
+        stacks = {
+            key: orthogonalize(spread(blocks), steps, dtype, spread=spread)
+            for key, blocks in stacks.items()
+        }
         return jax.tree.map(scaled, unstack(stacks, grads)), ScaleByMuonState(mu)
 
     return optax.GradientTransformation(lambda params: ScaleByMuonState(zeros_like(params)), update)

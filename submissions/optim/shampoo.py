@@ -7,7 +7,18 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ._common import Scalar, Tree, adam_direction, ema, ema_weight, square, zero_count, zeros_like
+from ._common import (
+    Scalar,
+    Spread,
+    Tree,
+    adam_direction,
+    ema,
+    ema_weight,
+    square,
+    unspread,
+    zero_count,
+    zeros_like,
+)
 from .blocks import block_norms, stack, unstack
 from .factors import Sides, grams, identities, inverse_root
 
@@ -60,6 +71,7 @@ def scale_by_shampoo(
     power: Scalar = 0.25,
     grafting: Literal["adam", "sgd"] = "adam",
     grafting_eps: Scalar = 1e-8,
+    spread: Spread = unspread,
 ) -> optax.GradientTransformation:
     """Shampoo (Gupta et al. 2018, arXiv 1802.09568) as in Shi et al. 2023, arXiv 2309.06497.
 
@@ -78,6 +90,7 @@ def scale_by_shampoo(
         power: 1/4 in the paper; 1/2 whitens more strongly.
         grafting: The method that sets each block's step length.
         grafting_eps: Adam's epsilon.
+        spread: Lays a stack of matrices out over devices, to share the work on it.
     """
     graft = scale_by_graft(b1, b2, grafting_eps, nesterov, grafting)
     start = jnp.maximum(root_interval if start_step is None else start_step, 1)
@@ -91,7 +104,7 @@ def scale_by_shampoo(
         steps, mu, _ = moments
         momentum = ema(mu, grads, b1) if nesterov else mu
 
-        seen = {key: grams(blocks) for key, blocks in stack(grads, block_size).items()}
+        seen = {key: grams(spread(blocks)) for key, blocks in stack(grads, block_size).items()}
         factors = ema(state.factors, seen, b2)
         epsilon = eps * ema_weight(b2, steps)  # The same as removing the factors' bias.
 
@@ -102,7 +115,7 @@ def scale_by_shampoo(
         roots = lax.cond(due, recompute, lambda roots: roots, state.roots)
 
         def precondition(m: jax.Array, grafted: jax.Array, root: Sides) -> jax.Array:
-            direction = root.left @ m @ root.right
+            direction = spread(root.left @ spread(m) @ root.right)
             norm = block_norms(direction)
             use = (steps >= start) & (norm > 0)
             return jnp.where(use, direction * (block_norms(grafted) / norm), grafted)

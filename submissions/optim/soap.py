@@ -7,7 +7,17 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ._common import Scalar, Tree, adam_direction, ema, square, zero_count, zeros_like
+from ._common import (
+    Scalar,
+    Spread,
+    Tree,
+    adam_direction,
+    ema,
+    square,
+    unspread,
+    zero_count,
+    zeros_like,
+)
 from .blocks import Stacks, stack, unstack
 from .factors import Sides, eigenvectors, grams, identities, refined_eigenvectors
 
@@ -52,6 +62,7 @@ def scale_by_soap(
     factor_decay: Scalar | None = None,
     block_size: int = 1024,
     basis_interval: Scalar = 10,
+    spread: Spread = unspread,
 ) -> optax.GradientTransformation:
     """SOAP (Vyas et al. 2024, arXiv 2409.11321), for leaves of rank 2; see `on_matrices`.
 
@@ -64,6 +75,7 @@ def scale_by_soap(
         factor_decay: Decay of the averages of G Gᵀ and Gᵀ G; by default `b2`.
         block_size: Longer sides are cut into pieces of this size and a remainder.
         basis_interval: Steps between refinements of the bases.
+        spread: Lays a stack of matrices out over devices, to share the work on it.
     """
 
     def init(params: Tree) -> ScaleBySoapState:
@@ -73,13 +85,14 @@ def scale_by_soap(
         return ScaleBySoapState(zero_count(), *moments, zeros_like(bases), bases)
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        stacks, updates = stack(grads, block_size), state.steps  # The first call is no update.
+        stacks = jax.tree.map(spread, stack(grads, block_size))
+        updates = state.steps  # The first call is no update.
         rotated = jax.tree.map(
             lambda g, b: jnp.where(updates > 0, _into(g, b), 0), stacks, state.bases
         )
         mu, nu = ema(state.mu, rotated, b1), ema(state.nu, square(rotated), b2)
         direction = adam_direction(mu, nu, b1, b2, eps, jnp.maximum(updates, 1))
-        direction = jax.tree.map(_out_of, direction, state.bases)
+        direction = jax.tree.map(lambda d, b: spread(_out_of(d, b)), direction, state.bases)
 
         seen = {key: grams(blocks) for key, blocks in stacks.items()}
         factors = ema(state.factors, seen, b2 if factor_decay is None else factor_decay)

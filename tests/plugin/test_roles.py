@@ -6,17 +6,16 @@ import math
 import re
 
 import jax
-import numpy as np
 import pytest
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict
 
-from algoperf_shim import spec
 from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.runner.submission import builtin_names
 from submissions.core import Role
 from submissions.core.roles import roles_of
 from submissions.core.trial import Trial
 
+from ..described import Described
 from ..support import submission
 from ..toy import Toy
 
@@ -42,24 +41,6 @@ EXPECTED = (
     ),
     (r"kernel$", "hidden"),
 )
-
-
-class Described(Toy):
-    def __init__(self, facts):
-        super().__init__()
-        self.outputs, self.step_hint = facts["output_keys"], facts["step_hint"]
-        rows = facts["params"]
-        self.params = unflatten_dict(
-            {p: jax.ShapeDtypeStruct(s, np.float32) for p, s, _ in rows}, "/"
-        )
-        self._param_types = unflatten_dict(
-            {p.lower(): spec.ParameterType[t] for p, _, t in rows}, "/"
-        )
-
-    def is_output_params(self, param_key):
-        if isinstance(self.outputs, str):
-            raise AttributeError(self.outputs)
-        return param_key in self.outputs
 
 
 @pytest.fixture(scope="module")
