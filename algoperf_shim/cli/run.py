@@ -4,12 +4,19 @@ Trains a submission on a workload, as the official runner would, and prints a ta
 """
 
 import json
+import logging
+import os
+import sys
+import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from absl import flags
+from ml_collections import ConfigDict
 from rich import progress as bars
 
+from ..errors import ShimError, ShownElsewhere
+from ..runner import cluster
 from ..runner.config import run_config
 from ..runner.experiment import Experiment, run_experiment
 from ..runner.job import Job
@@ -44,11 +51,44 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("resume_last_run", False, "Continue an existing experiment.", values)
     flags.DEFINE_bool("overwrite", False, "Replace an existing experiment.", values)
     flags.DEFINE_bool("save_checkpoints", True, "Save at each evaluation.", values)
+    flags.DEFINE_string("coordinator_address", None, "HOST:PORT of the first process.", values)
+    options.define_count(values, "num_processes", "In a job on several hosts; 1 ignores Slurm.")
+    options.define_count(values, "process_id", "This one's, from 0.", 0)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     options.refuse_arguments(arguments)
-    config = run_config(**options.options_of(values))
+    chosen = options.options_of(values)
+    address, count, index = map(chosen.pop, ("coordinator_address", "num_processes", "process_id"))
+    place = cluster.find_place(address, count, index, os.environ)
+    config = run_config(**chosen)
+    try:
+        with cluster.joined(place):
+            if place is None or place.process_id == 0:
+                _run_and_show(config)
+            else:
+                logging.disable(logging.ERROR)  # The first process has the same to say.
+                run_experiment(config)
+    except BaseException as error:
+        if place is None:
+            raise
+        _abandon_job(error)
+
+
+def _abandon_job(error: BaseException) -> NoReturn:
+    """An ordinary exit would wait for the other processes, while they wait for this one."""
+    status = 130 if isinstance(error, KeyboardInterrupt) else 1
+    if isinstance(error, (ShimError, OSError)):
+        status = 1 if isinstance(error, cluster.ProcessLost) else 2
+        if not isinstance(error, ShownElsewhere):
+            errors.print(f"Error: {error}", style="red", soft_wrap=True)
+    elif status == 1:
+        traceback.print_exception(error)
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _run_and_show(config: ConfigDict) -> None:
     display = _Display()
     try:
         experiment = run_experiment(config, display.start_trial)

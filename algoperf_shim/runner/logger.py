@@ -54,11 +54,14 @@ class MetricsLogger:
     """Starts the logs afresh from `rows`.
 
     A checkpoint holds the rows logged up to it. Starting from those drops whatever a killed run
-    logged afterwards, which the resumed run is about to log again.
+    logged afterwards, which the resumed run is about to log again. Without a folder, it only
+    keeps the rows.
     """
 
-    def __init__(self, folder: Path, rows: Iterable[Row] = ()) -> None:
-        self.rows = list(rows)
+    def __init__(self, folder: Path | None, rows: Iterable[Row] = ()) -> None:
+        self.rows, self._writes = list(rows), folder is not None
+        if folder is None:
+            return
         self._all = _Table(folder / "measurements.csv", [r.values for r in self.rows])
         evaluations = [r.values for r in self.rows if r.is_eval]
         self._evaluations = _Table(folder / "eval_measurements.csv", evaluations)
@@ -81,13 +84,16 @@ class MetricsLogger:
             values["preemption_count"] = preemption_count
         row = Row(values, is_eval, time.time())
         self.rows.append(row)
+        if not self._writes:
+            return
         self._all.append(values)
         if is_eval:
             self._evaluations.append(values)
         self._add_events(row)
 
     def finish(self) -> None:
-        self._events.close()
+        if self._writes:
+            self._events.close()
 
     def _add_events(self, row: Row) -> None:
         for name, value in row.values.items():

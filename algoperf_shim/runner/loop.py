@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from .. import spec
+from .. import hosts, spec
 from ..errors import ShimError
 from . import checkpoint
 from .job import Job
@@ -68,7 +68,7 @@ class TrialLoop:
         }
 
     def _resume(self) -> tuple[Progress, list[Row]]:
-        saved = checkpoint.load_latest(self._folder)
+        saved = hosts.on_first(checkpoint.load_latest, self._folder)
         if saved is None:
             return Progress(), []
         if self._job.submission.definition is not None:
@@ -82,7 +82,7 @@ class TrialLoop:
 
     def run(self, on_step: OnStep) -> Outcome:
         progress = self._progress
-        self._logger = MetricsLogger(self._folder, self._rows)
+        self._logger = MetricsLogger(self._folder if hosts.is_first() else None, self._rows)
         self._workload.attach_metrics_logger(self._logger)
         self._wait()
         self._start = time.perf_counter() - progress.total_duration
@@ -106,7 +106,8 @@ class TrialLoop:
         self._timed(self._update, data_rng, update_rng)
         progress.global_step += 1
         state["training_complete"] = progress.ending(self._job.max_global_steps) is not None
-        if not (state["training_complete"] or self._is_eval_due()):
+        (is_due,) = hosts.agree(self._is_eval_due())
+        if not (state["training_complete"] or is_due):
             return None
 
         if hasattr(self._module, "prepare_for_eval"):
@@ -122,7 +123,8 @@ class TrialLoop:
         started = time.perf_counter()
         function(*args)
         self._wait()
-        self._progress.train_state["accumulated_submission_time"] += time.perf_counter() - started
+        (elapsed,) = hosts.agree(time.perf_counter() - started)  # A schedule may read this clock.
+        self._progress.train_state["accumulated_submission_time"] += elapsed
 
     def _wait(self) -> None:
         jax.block_until_ready(self._trees())
@@ -180,7 +182,7 @@ class TrialLoop:
             None,
             progress.global_step,
         )
-        result = dict(jax.device_get(metrics))
+        result = hosts.on_first(dict, jax.device_get(metrics))
         state["validation_goal_reached"] |= bool(
             self._workload.has_reached_validation_target(result)
         )
@@ -207,4 +209,5 @@ class TrialLoop:
                 "rows": self._logger.rows,
                 "hparams": self._point,
             }
-            checkpoint.save(self._folder, progress.global_step, self._trees(), saved)
+            trees = hosts.gathered(self._trees())
+            hosts.on_first(checkpoint.save, self._folder, progress.global_step, trees, saved)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .. import spec
+from .. import hosts, spec
 from .logger import Row
 
 TARGET_REACHED = "target reached"
@@ -99,4 +99,4 @@ class CountedQueue(Iterator[Any]):
 
     def __next__(self) -> Any:
         self._progress.batches_read += 1
-        return next(self._queue)
+        return hosts.global_batch(next(self._queue))

@@ -35,6 +35,7 @@ _REPLACEABLE = (
     ("tuning_search_space",),
     ("num_tuning_trials", "hparam_start_index", "hparam_end_index"),
 )
+_CHANGEABLE = (*PRECISION_KEYS, "sharding")  # These suit the hardware, which may change.
 _WORKLOAD_FACTS = (
     "target_metric_name",
     "validation_target_value",
@@ -76,13 +77,13 @@ def inherit_flags(config: ConfigDict, folder: Path, submission_name: str) -> Non
 
 
 def resumed_point(folder: Path, asked: Point | None, overrides: Point) -> Point | None:
-    """A trial that has begun keeps the hyperparameters that it began with, but for precision."""
+    """A trial keeps the hyperparameters that it began with, but for `_CHANGEABLE`."""
     if not (folder / "flags_0.json").exists():
         return asked
     path = folder / "hparams.json"
     saved = read_json(path) if path.exists() else None
-    if precision := {k: v for k, v in (asked or {}).items() if k in PRECISION_KEYS}:
-        saved = {**(saved or {}), **precision}
+    if replaced := {k: v for k, v in (asked or {}).items() if k in _CHANGEABLE}:
+        saved = {**(saved or {}), **replaced}
     changed = [k for k, v in (asked or {}).items() if (k, v) not in (saved or {}).items()]
     if refused := [key for key in changed if key in overrides]:
         raise ShimError(
@@ -128,6 +129,7 @@ def _meta_data(job: Job) -> dict[str, Any]:
         "rng_seed": job.seed,
         "device_kind": jax.devices()[0].device_kind,
         "device_count": jax.device_count(),
+        "process_count": jax.process_count(),
         "os_platform": platform.platform(),
         "python_version": platform.python_version(),
     }

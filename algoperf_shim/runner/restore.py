@@ -57,7 +57,9 @@ def _like(saved: Any, fresh: Any) -> Any:
     if not isinstance(saved, jax.Array):
         return saved
     spread = isinstance(fresh, jax.Array) and len(fresh.sharding.device_set) > 1
-    return jax.device_put(saved, fresh.sharding if spread else sharding.replicated())
+    is_key = jax.dtypes.issubdtype(saved.dtype, jax.dtypes.prng_key)
+    values = saved if is_key else np.asarray(saved)  # From the host, they can go to any process.
+    return jax.device_put(values, fresh.sharding if spread else sharding.replicated())
 
 
 def _nested(leaves: dict[LeafPath, Any]) -> Any:

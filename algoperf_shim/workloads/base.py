@@ -39,6 +39,7 @@ class SmallWorkload(spec.Workload):
     eval_period_steps: int
     default_dropout = 0.0
     higher_is_better = True
+    packing = False  # Whether `_collate` mixes the examples, so that a row is no longer one.
 
     target_metric_name = "accuracy"
     loss_type = spec.LossType.SOFTMAX_CROSS_ENTROPY
@@ -91,7 +92,7 @@ class SmallWorkload(spec.Workload):
         examples = self.splits(data_dir)[split]
         if split == "train":
             seed = np.asarray(jax.random.key_data(data_rng)).tolist()
-            return ShuffledQueue(examples, global_batch_size, seed, self._collate)
+            return ShuffledQueue(examples, global_batch_size, seed, self._collate, self.packing)
         batches = map(self._collate, in_order(examples, global_batch_size))
         return itertools.cycle(batches) if repeat_final_dataset else batches
 

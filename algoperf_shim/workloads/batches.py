@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from .. import hosts
+
 Split = dict[str, Any]
 Batch = dict[str, Any]
 
@@ -34,11 +36,20 @@ def cut(examples: Split, train: int, validation: int, test: int | None = None) -
 
 
 class ShuffledQueue(Iterator[Batch]):
-    """Endless batches, reshuffled each epoch. A batch depends on the seed and its index alone."""
+    """Endless batches, reshuffled each epoch. A batch depends on the seed and its index alone.
+
+    Each process reads only its own rows, unless `collate` is `packing` examples into shared arrays.
+    """
 
     def __init__(
-        self, split: Split, batch_size: int, seed: list[int], collate: Callable[[Split], Batch]
+        self,
+        split: Split,
+        batch_size: int,
+        seed: list[int],
+        collate: Callable[[Split], Batch],
+        packing: bool = False,
     ) -> None:
+        self._packing = packing
         self._split, self._batch_size, self._seed, self._collate = split, batch_size, seed, collate
         self._size = size_of(split)
         self._position = 0
@@ -57,7 +68,10 @@ class ShuffledQueue(Iterator[Batch]):
                 self._epoch = epoch
             parts.append(self._order[offset : offset + end - self._position])
             self._position += len(parts[-1])
-        return self._collate(take(self._split, np.concatenate(parts)))
+        index = np.concatenate(parts)
+        if self._packing:
+            return self._collate(take(self._split, index))
+        return hosts.from_own_rows(self._collate(take(self._split, hosts.own_rows(index))))
 
 
 def in_order(split: Split, batch_size: int) -> Iterator[Split]:

@@ -52,6 +52,7 @@ class Workload(SuiteWorkload, name="tox21"):
         ),
     )
     model, output_layer, default_dropout = GraphNetwork(), "Dense_7", 0.1
+    packing = True
     target_metric_name = "mean_average_precision"
     loss_type = spec.LossType.SIGMOID_CROSS_ENTROPY
     num_train_examples, num_validation_examples = 5783, 1536

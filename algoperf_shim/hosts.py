@@ -1,0 +1,88 @@
+"""What the processes of a `jax.distributed` job share. With one process, each is a plain call."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from submissions import sharding
+
+from .errors import ShimError, ShownElsewhere
+
+T = TypeVar("T")
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def _broadcast(data: bytes) -> bytes:
+    """The first process's bytes. All must pass the same length, a multiple of four."""
+    words = multihost_utils.broadcast_one_to_all(np.frombuffer(data, np.int32))
+    return np.asarray(words).tobytes()
+
+
+def agree(*numbers: float) -> tuple[float, ...]:
+    """The first process's numbers, exactly. It is cheap enough for every step."""
+    if jax.process_count() == 1:
+        return numbers
+    return tuple(np.frombuffer(_broadcast(np.array(numbers, float).tobytes())).tolist())
+
+
+def on_first(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls `function` on the first process alone, and gives all its result or its complaint.
+
+    Every use of the experiment's files goes through this, so the others need not see them.
+    """
+    if jax.process_count() == 1:
+        return function(*arguments)
+    data, error = b"", None
+    if is_first():
+        try:
+            data = pickle.dumps(function(*arguments))
+        except (ShimError, OSError) as caught:
+            error = caught
+    length, failed = agree(len(data), error is not None)
+    if failed:
+        raise error or ShownElsewhere()
+    padded = 1 << max(int(length).bit_length(), 10)  # Each new length costs a compile.
+    result: T = pickle.loads(_broadcast(data.ljust(padded)))
+    return result
+
+
+def gathered(tree: Any) -> Any:
+    """With a whole copy of each leaf on this host. All processes must call it together."""
+
+    def gather(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
+            return leaf
+        return jax.device_put(leaf, sharding.replicated()).addressable_data(0)
+
+    return jax.tree.map(gather, tree)
+
+
+def own_rows(array: Any) -> Any:
+    """This process's equal share of the leading axis."""
+    size = len(array) // jax.process_count()
+    return array[jax.process_index() * size :][:size]
+
+
+def from_own_rows(share: Any) -> Any:
+    """The global batch, of which `share` is this process's part."""
+    if jax.process_count() == 1:
+        return share
+    layout = sharding.batch_sharded()
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(layout, x), share)
+
+
+def global_batch(batch: Any) -> Any:
+    """Keeps this process's rows of each leaf that its queue has not already spread over all."""
+
+    def spread(leaf: Any) -> Any:
+        is_global = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+        return leaf if is_global else from_own_rows(own_rows(np.asarray(leaf)))
+
+    return batch if jax.process_count() == 1 else jax.tree.map(spread, batch)

@@ -1,0 +1,129 @@
+"""Real processes, joined over loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from algoperf_shim.errors import ShimError
+from algoperf_shim.runner import checkpoint
+from algoperf_shim.runner.cluster import Place, find_place, first_host
+
+from ..support import ROOT, TOY_FILE, assert_close, read_csv
+
+SLURM = {
+    "SLURM_JOB_ID": "1230042",
+    "SLURM_STEP_NODELIST": "gpu[07-08]",
+    "SLURM_STEP_NUM_TASKS": "2",
+    "SLURM_PROCID": "1",
+}
+
+
+def test_flags_come_before_slurm():
+    assert find_place(None, None, None, {}) is None
+    assert find_place(None, None, None, {**SLURM, "SLURM_STEP_NUM_TASKS": "1"}) is None
+    assert find_place(None, 1, None, SLURM) is None
+    assert find_place(None, None, None, SLURM) == Place("gpu07:20042", 2, 1)
+    assert find_place("a:1", None, 0, SLURM) == Place("a:1", 2, 0)
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [(("a:1", 2, None), "all of"), (("a", 2, 0), "HOST:PORT"), (("a:1", 2, 2), "below 2")],
+)
+def test_bad_flags_are_explained(flags, message):
+    with pytest.raises(ShimError, match=message):
+        find_place(*flags, {})
+
+
+_NUMBER = st.from_regex(r"[0-9]{1,3}", fullmatch=True)
+_PART = st.tuples(st.sampled_from(["n", "gpu-", "a.b"]), st.lists(_NUMBER, min_size=1, max_size=3))
+
+
+@given(st.lists(_PART, min_size=1, max_size=3), st.sampled_from(",-"), st.booleans())
+def test_the_first_host_of_a_node_list(parts, joint, has_more):
+    nodes = "".join(f"{name}[{joint.join(numbers)}]" for name, numbers in parts)
+    expected = "".join(name + numbers[0] for name, numbers in parts)
+    assert first_host(nodes + ",other[1-2]" * has_more) == expected
+
+
+def start(folder, processes, *flags, devices=1):
+    """Only the first process is told of the real folder, since no other may touch it."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    env = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    return [
+        subprocess.Popen(
+            [
+                *(sys.executable, "-m", "algoperf_shim", "run", *flags),
+                f"--experiment_dir={folder / 'unused' if index else folder}",
+                *("--experiment_name=run", f"--coordinator_address={address}"),
+                *(f"--num_processes={processes}", f"--process_id={index}"),
+            ],
+            cwd=ROOT,
+            env=env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for index in range(processes)
+    ]
+
+
+def finish(processes, status=0):
+    try:
+        printed = [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [status] * len(processes), printed
+    # Gloo announces its connections.
+    return ["".join(x for x in text.splitlines(True) if "[Gloo]" not in x) for text in printed]
+
+
+def weights(trial):
+    return {p: x for p, x in checkpoint.load_latest(trial).leaves.items() if p[0] == "params"}
+
+
+@pytest.mark.slow
+def test_a_job_that_is_killed_and_resized_equals_one_process(tmp_path):
+    flags = [f"--workload={TOY_FILE}", "--submission_path=schedule_free", "--eval_period_steps=20"]
+    flags += ["--hparam=sharding=full", "--max_global_steps=600"]
+    finish(start(tmp_path / "one", 1, *flags))
+    one, two = (tmp_path / name / "run" / "toy_jax" / "trial_1" for name in ("one", "two"))
+
+    first, second = start(tmp_path / "two", 2, *flags)
+    while not list(two.glob("checkpoint_[1-9][0-9]*.zip")) and first.poll() is None:
+        time.sleep(0.01)
+    second.kill()
+    second.communicate()
+    assert "--resume_last_run" in finish([first], status=1)[0]
+
+    flags.append("--resume_last_run")
+    printed = finish(start(tmp_path / "two", 2, *flags, "--max_global_steps=500", devices=2))
+    assert "step limit" in printed[0] and printed[1].strip() == ""
+    finish(start(tmp_path / "two", 1, *flags, "--hparam=sharding=replicated"))
+
+    assert_close(weights(two), weights(one), atol=1e-5)
+    steps = (
+        [row["global_step"] for row in read_csv(t / "eval_measurements.csv")] for t in (one, two)
+    )
+    assert next(steps) == next(steps)
+    assert not (tmp_path / "two" / "unused").exists()
+
+
+@pytest.mark.slow
+def test_processes_read_their_own_rows_and_agree_on_the_clock(tmp_path):
+    flags = ["--max_global_steps=30", "--hparam=sharding=optimizer_state"]
+    finish(start(tmp_path / "one", 1, *flags))
+    finish(start(tmp_path / "two", 2, *flags, "--eval_period_sec=0.02"))
+    one, two = (tmp_path / name / "run" / "digits_jax" / "trial_1" for name in ("one", "two"))
+    assert_close(weights(two), weights(one), atol=1e-5)
+    printed = finish(start(tmp_path / "two", 2, *flags), status=2)
+    assert "already holds an experiment" in printed[0] and printed[1].strip() == ""
