@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from algoperf_shim import jax_sharding_utils
-from algoperf_shim.runner.search_space import as_namedtuple
+from algoperf_shim.runner.calls import Calls
 from algoperf_shim.workloads import shakespeare
 from algoperf_shim.workloads.base import SmallWorkload
 
@@ -39,11 +39,8 @@ def random_batch(workload: SmallWorkload, batch_size: int) -> dict[str, Any]:
     return jax_sharding_utils.shard_along_batch_dim(batch)
 
 
-class Driver:
-    """One trial. Building it is the part that the runner does not time.
-
-    Without a `batch_size`, set `batch` before each step.
-    """
+class Driver(Calls):
+    """One trial. Without a `batch_size`, set `batch` before each step."""
 
     def __init__(
         self,
@@ -52,35 +49,18 @@ class Driver:
         batch_size: int | None,
         point: dict[str, Any],
     ) -> None:
-        self.module, self.workload, self.hyperparameters = module, workload, as_namedtuple(point)
-        self.rng = jax.random.PRNGKey(0)
+        self.rng, self.global_step = jax.random.PRNGKey(0), 0
         self.batch: Any = batch_size and random_batch(workload, batch_size)
-        self.params, self.model_state = workload.init_model_fn(self.rng)
-        self.state = module.init_optimizer_state(
-            workload, self.params, self.model_state, self.hyperparameters, self.rng
-        )
-        self.global_step = 0
-        jax.block_until_ready((self.params, self.state[0]))
+        super().__init__(module, workload, point, self.rng, self.rng)
+        jax.block_until_ready(self.trees)
 
     def run(self, steps: int) -> Any:
         for _ in range(steps):
-            self.state, self.params, self.model_state = self.module.update_params(
-                workload=self.workload,
-                current_param_container=self.params,
-                current_params_types=None,
-                model_state=self.model_state,
-                hyperparameters=self.hyperparameters,
-                batch=self.batch,
-                loss_type=None,
-                optimizer_state=self.state,
-                eval_results=[],
-                global_step=self.global_step,
-                rng=self.rng,
-            )
+            self.update_params(self.batch, self.global_step, self.rng, {})
             self.global_step += 1
         return self.params
 
     def traced(self) -> Any:
         """The shared step, traced but not yet lowered. For our own submissions only."""
-        state, trial = self.state
+        state, trial = self.optimizer_state
         return trial.trace((state, self.params, self.model_state), self.batch, self.rng)

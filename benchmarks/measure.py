@@ -2,31 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-
-_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
-_compiles: list[str] = []
-
-
-def _listen(event: str, duration: float, **details: Any) -> None:
-    if event == _COMPILE_EVENT:
-        _compiles.append(str(details.get("fun_name")))
-
-
-jax.monitoring.register_event_duration_secs_listener(_listen)
-
-
-@contextmanager
-def compiles() -> Iterator[list[str]]:
-    """Gives a list that, after the block, names each function that XLA compiled in it."""
-    start = len(_compiles)
-    names: list[str] = []
-    yield names
-    names += _compiles[start:]
 
 
 def seconds(work: Callable[[], Any]) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from algoperf_shim.authoring.compiles import compiles
 from algoperf_shim.importing import import_file
 from algoperf_shim.runner.submission import hparams_dir
 from algoperf_shim.workloads import mnist, shakespeare
@@ -19,7 +20,7 @@ from submissions import nadamw, sharding
 
 from . import reference
 from .driver import Driver, transformer
-from .measure import compiles, describe_machine, interleaved, peak_bytes, ratio, seconds
+from .measure import describe_machine, interleaved, peak_bytes, ratio, seconds
 
 POINTS = json.loads((hparams_dir() / "nadamw.json").read_text())
 
@@ -50,19 +51,19 @@ def steady_mnist(rival: ModuleType, rounds: int, steps: int = 200) -> None:
 def steady_transformer(label: str, workload: Any, batch_size: int, rounds: int, steps: int) -> None:
     ours = Driver(nadamw, workload, batch_size, POINTS[0])
     bare = Driver(reference, workload, batch_size, POINTS[0])
-    carry = jax.device_put((bare.state[0], bare.params, None), sharding.replicated())
+    carry = jax.device_put((bare.optimizer_state[0], bare.params, None), sharding.replicated())
     rest = (bare.batch, *jax.device_put((bare.rng, 0.0, 0.1), sharding.replicated()))
     step = reference.jitted()
 
     def run_bare() -> Any:
         nonlocal carry
         for _ in range(steps):
-            carry = step(workload, bare.state[1], carry, *rest)[0]
+            carry = step(workload, bare.optimizer_state[1], carry, *rest)[0]
         return carry
 
     times = interleaved({"ours": functools.partial(ours.run, steps), "bare": run_bare}, rounds)
     mine = peak_bytes(ours.traced().lower().compile())
-    theirs = peak_bytes(step.lower(workload, bare.state[1], carry, *rest).compile())
+    theirs = peak_bytes(step.lower(workload, bare.optimizer_state[1], carry, *rest).compile())
     print(f"{label} ({1e3 * statistics.median(times['ours']) / steps:.1f} ms a step)")
     print(f"  time / a bare cached jit's: {ratio(times, 'ours', 'bare')}")
     print(f"  peak memory / reference's: {mine / theirs:.4f} ({mine:,} and {theirs:,} bytes)")

@@ -19,6 +19,8 @@ _COMMANDS = {
     "report": ("report", "Write an HTML page on logs."),
     "fetch": ("fetch", "Download the workloads' data."),
     "explain": ("explain", "Show what a submission would do on a workload."),
+    "check": ("check", "Look for faults in a submission."),
+    "export": ("export", "Write a submission as a leaderboard entry."),
     "list": ("listing", "Show the submissions, their hyperparameters, and the workloads."),
 }
 

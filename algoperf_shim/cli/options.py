@@ -27,10 +27,18 @@ def define_subject(values: flags.FlagValues) -> None:
     define_data_dir(values)
 
 
-def define_tuning(values: flags.FlagValues) -> None:
+def define_ruleset(values: flags.FlagValues, text: str, default: str | None = None) -> None:
+    flags.DEFINE_enum("tuning_ruleset", default, ["external", "self"], text, values)
+
+
+def define_search_space(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "tuning_search_space", None, "A JSON file; by default the submission's own.", values
     )
+
+
+def define_tuning(values: flags.FlagValues) -> None:
+    define_search_space(values)
     flags.DEFINE_multi_string(
         "hparam", [], "KEY=VALUE, set in every trial. VALUE is JSON, or else text.", values
     )
@@ -77,3 +85,10 @@ def _value(text: str) -> Any:
 def refuse_arguments(arguments: Sequence[str]) -> None:
     if arguments:
         raise ShimError(f"Unexpected argument {arguments[0]!r}. Write flags as --name=value.")
+
+
+def one_submission(arguments: Sequence[str]) -> str:
+    if not arguments:
+        raise ShimError("Name a submission: a .py file, an entry's folder, or one of ours.")
+    refuse_arguments(arguments[1:])
+    return arguments[0]

@@ -30,13 +30,7 @@ def define_flags(values: flags.FlagValues) -> None:
     defaults = run_config()
     options.define_subject(values)
     flags.DEFINE_enum("framework", "jax", ["jax"], "The shim runs JAX only.", values)
-    flags.DEFINE_enum(
-        "tuning_ruleset",
-        None,
-        ["external", "self"],
-        "By default external, if there is a search space.",
-        values,
-    )
+    options.define_ruleset(values, "By default external, if there is a search space.")
     options.define_count(
         values, "num_tuning_trials", "Points to take; by default 1.", 1, MAX_TRIALS
     )

@@ -29,7 +29,7 @@ def define_flags(values: flags.FlagValues) -> None:
         values,
     )
     flags.DEFINE_list("workloads", ["suite"], "Names, .py files, or suite for the seven.", values)
-    flags.DEFINE_enum("tuning_ruleset", "self", ["external", "self"], "The ruleset.", values)
+    options.define_ruleset(values, "The ruleset.", "self")
     options.define_tuning(values)
     options.define_data_dir(values)
     flags.DEFINE_integer("num_studies", 3, "Repeats, each with its own seed.", 1, 1000, values)

@@ -1,23 +1,21 @@
 """One trial: the official runner's loop and calls, with a clock that waits for the device."""
 
 import dataclasses
-import inspect
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import jax
 
 from .. import hosts, spec
-from ..errors import ShimError
 from . import checkpoint
+from .calls import Calls
 from .job import Job
 from .logger import MetricsLogger, Row
 from .progress import CountedQueue, Outcome, Progress, outcome_of
 from .restore import restore, with_scalers_for
-from .search_space import Point, as_namedtuple
+from .search_space import Point
 
 # Called between steps, off the clock, with the step count and the evaluation just made, if any.
 OnStep = Callable[[int, dict[str, float] | None], None]
@@ -34,48 +32,26 @@ class TrialLoop:
 
     def __init__(self, job: Job, point: Point | None, folder: Path, preemption_count: int) -> None:
         self._job, self._point, self._folder = job, point, folder
-        self._module, self._workload = job.submission.module, job.workload
-        self._hyperparameters = as_namedtuple(point)
-        self._wants_state = (
-            "train_state" in inspect.signature(self._module.update_params).parameters
-        )
-
+        self._workload = job.workload
         root = jax.random.split(jax.random.PRNGKey(job.seed))[0]
         data_rng, optimizer_rng, model_rng, self._rng = jax.random.split(root, 4)
         queue = self._workload._build_input_queue(
             data_rng, "train", data_dir=job.data_dir, global_batch_size=job.batch_size
         )
-        self.params, self.model_state = self._workload.init_model_fn(model_rng)
-        self._optimizer_state = self._module.init_optimizer_state(
-            self._workload, self.params, self.model_state, self._hyperparameters, optimizer_rng
-        )
-        if not isinstance(self._optimizer_state, (tuple, list)) or len(self._optimizer_state) != 2:
-            raise ShimError(
-                "init_optimizer_state must return a pair, as the official runner requires: the "
-                "state to save, then anything that a fresh call can rebuild."
-            )
-
+        self._calls = Calls(job.submission.module, job.workload, point, model_rng, optimizer_rng)
         self._progress, self._rows = self._resume()
         self._progress.preemption_count = preemption_count
         self._queue = CountedQueue(queue, self._progress)
-        self._eval_results = [(r.values["global_step"], r.values) for r in self._rows if r.is_eval]
-
-    def _trees(self) -> dict[str, Any]:
-        return {
-            "params": self.params,
-            "model_state": self.model_state,
-            "optimizer_state": self._optimizer_state[0],
-        }
+        evaluations = (row.values for row in self._rows if row.is_eval)
+        self._calls.eval_results = [(values["global_step"], values) for values in evaluations]
 
     def _resume(self) -> tuple[Progress, list[Row]]:
         saved = hosts.on_first(checkpoint.load_latest, self._folder)
         if saved is None:
             return Progress(), []
         if self._job.submission.definition is not None:
-            saved = with_scalers_for(self._point, saved, self._optimizer_state[0])
-        trees = restore(saved, self._trees())
-        self.params, self.model_state = trees["params"], trees["model_state"]
-        self._optimizer_state = (trees["optimizer_state"], self._optimizer_state[1])
+            saved = with_scalers_for(self._point, saved, self._calls.optimizer_state[0])
+        self._calls.trees = restore(saved, self._calls.trees)
         progress = Progress(**saved.progress["loop"])
         progress.train_state.update(training_complete=False, last_eval_time=time.time())
         return progress, [Row(*row) for row in saved.progress["rows"]]
@@ -110,8 +86,7 @@ class TrialLoop:
         if not (state["training_complete"] or is_due):
             return None
 
-        if hasattr(self._module, "prepare_for_eval"):
-            self._timed(self._call, self._module.prepare_for_eval, prepare_rng)
+        self._timed(self._calls.prepare_for_eval, progress.global_step, prepare_rng)
         state["is_time_remaining"] = state["accumulated_submission_time"] < self._job.budget
         result = self._evaluate(eval_rng) if state["is_time_remaining"] else None
         started = time.perf_counter()
@@ -127,40 +102,15 @@ class TrialLoop:
         self._progress.train_state["accumulated_submission_time"] += elapsed
 
     def _wait(self) -> None:
-        jax.block_until_ready(self._trees())
+        jax.block_until_ready(self._calls.trees)
 
     def _update(self, data_rng: jax.Array, update_rng: jax.Array) -> None:
-        batch = self._module.data_selection(
-            self._workload,
-            self._queue,
-            self._optimizer_state,
-            self.params,
-            self.model_state,
-            self._hyperparameters,
-            self._progress.global_step,
-            data_rng,
-        )
-        view = MappingProxyType(self._progress.train_state)
-        extra = {"train_state": view} if self._wants_state else {}
+        step = self._progress.global_step
+        batch = self._calls.data_selection(self._queue, step, data_rng)
         try:
-            self._call(self._module.update_params, update_rng, batch=batch, **extra)
+            self._calls.update_params(batch, step, update_rng, self._progress.train_state)
         except spec.TrainingCompleteError as error:
             self._progress.stop_message = str(error)
-
-    def _call(self, function: Callable[..., Any], rng: jax.Array, **extra: Any) -> None:
-        self._optimizer_state, self.params, self.model_state = function(
-            workload=self._workload,
-            current_param_container=self.params,
-            current_params_types=self._workload.model_params_types,
-            model_state=self.model_state,
-            hyperparameters=self._hyperparameters,
-            loss_type=self._workload.loss_type,
-            optimizer_state=self._optimizer_state,
-            eval_results=self._eval_results,
-            global_step=self._progress.global_step,
-            rng=rng,
-            **extra,
-        )
 
     def _is_eval_due(self) -> bool:
         step, state = self._progress.global_step, self._progress.train_state
@@ -175,14 +125,14 @@ class TrialLoop:
         started = time.perf_counter()
         metrics = self._workload.eval_model(
             job.eval_batch_size,
-            self.params,
-            self.model_state,
+            self._calls.params,
+            self._calls.model_state,
             rng,
             job.data_dir,
             None,
             progress.global_step,
         )
-        result = hosts.on_first(dict, jax.device_get(metrics))
+        result: dict[str, Any] = hosts.on_first(dict, jax.device_get(metrics))
         state["validation_goal_reached"] |= bool(
             self._workload.has_reached_validation_target(result)
         )
@@ -194,7 +144,7 @@ class TrialLoop:
         result.update(
             score=state["accumulated_submission_time"], total_duration=progress.total_duration
         )
-        self._eval_results.append((progress.global_step, result))
+        self._calls.eval_results.append((progress.global_step, result))
         return result
 
     def _record(self, result: dict[str, float] | None) -> None:
@@ -209,5 +159,5 @@ class TrialLoop:
                 "rows": self._logger.rows,
                 "hparams": self._point,
             }
-            trees = hosts.gathered(self._trees())
+            trees = hosts.gathered(self._calls.trees)
             hosts.on_first(checkpoint.save, self._folder, progress.global_step, trees, saved)

@@ -6,7 +6,7 @@ import keyword
 import logging
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,6 +31,9 @@ class _Choice:
     def at(self, u: float) -> Any:
         return self.values[int(u * len(self.values))]
 
+    def as_json(self) -> dict[str, Any]:
+        return {"feasible_points": self.values}
+
 
 @dataclasses.dataclass(frozen=True)
 class _Range:
@@ -43,19 +46,51 @@ class _Range:
         value = (1 - u) * low + u * high
         return min(max(math.exp(value) if self.log else value, self.low), self.high)
 
+    def as_json(self) -> dict[str, Any]:
+        return {"min": self.low, "max": self.high, "scaling": "log" if self.log else "linear"}
 
-def load_points(path: Path, count: int, seed: int) -> list[Point]:
-    """Up to `count` points. A larger count keeps the earlier points and adds to them."""
-    space = read_user_json(path)
+
+@dataclasses.dataclass(frozen=True)
+class SearchSpace:
+    content: list[Point] | dict[str, _Choice | _Range]
+    quirks: list[str]  # What the official runner would misread, each with its fix.
+
+    def points(self, count: int, seed: int) -> list[Point]:
+        """Up to `count` points. A larger count keeps the earlier points and adds to them."""
+        if isinstance(self.content, list):
+            return self.content[:count]
+        return _sample(self.content, count, seed)
+
+    def official_form(self, overrides: Point) -> Any:
+        """As JSON that has no quirks."""
+        if isinstance(self.content, list):
+            return [overridden(point, overrides) for point in self.content]
+        fixed = {key: _Choice([value]) for key, value in overrides.items()}
+        return {key: rule.as_json() for key, rule in overridden(self.content, fixed).items()}
+
+
+def read_search_space(path: Path) -> SearchSpace:
+    space, quirks = read_user_json(path), []
+
+    def note(what: str, fix: str) -> None:
+        quirks.append(f"{path} {what}. The official runner would not read that right: {fix}.")
+
     if isinstance(space, list):
-        return _listed(path, space)[:count]
+        return SearchSpace(_listed(path, space), quirks)
     if not isinstance(space, dict):
         raise ShimError(f"{path} must hold a list of points, or an object of hyperparameters.")
     check_keys(space, str(path))
     if not any(_is_dimension(value) for value in space.values()):
-        _warn_upstream(path, "is a single point", "put it in [ ]")
-        return [space]
-    return _sample({key: _dimension(path, key, value) for key, value in space.items()}, count, seed)
+        note("is a single point", "put it in [ ]")
+        return SearchSpace([space], quirks)
+    return SearchSpace({k: _dimension(path, k, rule, note) for k, rule in space.items()}, quirks)
+
+
+def load_points(path: Path, count: int, seed: int) -> list[Point]:
+    space = read_search_space(path)
+    for quirk in space.quirks:
+        _LOG.warning("%s", quirk)
+    return space.points(count, seed)
 
 
 def overridden(point: Point, overrides: Mapping[str, Any]) -> Point:
@@ -105,14 +140,16 @@ def _is_dimension(value: Any) -> bool:
     return isinstance(value, dict) and (not value or any(did_you_mean(k, _WORDS) for k in value))
 
 
-def _dimension(path: Path, key: str, rule: Any) -> _Choice | _Range:
+def _dimension(
+    path: Path, key: str, rule: Any, note: Callable[[str, str], None]
+) -> _Choice | _Range:
     def refuse(problem: str) -> NoReturn:
         raise ShimError(f"{path}, key {key!r}: {problem}")
 
     if isinstance(rule, list):
         refuse('a bare list is ambiguous. Write {"feasible_points": [...]} to choose from it.')
     if not _is_dimension(rule):
-        _warn_upstream(path, f"gives {key!r} a bare value", 'write {"feasible_points": [value]}')
+        note(f"gives {key!r} a bare value", 'write {"feasible_points": [value]}')
         return _Choice([rule])
     for word in rule:
         if word not in _WORDS:
@@ -124,7 +161,7 @@ def _dimension(path: Path, key: str, rule: Any) -> _Choice | _Range:
         if values == []:
             refuse("feasible_points is empty. List at least one value.")
         if not isinstance(values, list):
-            _warn_upstream(path, f"gives {key!r} a bare feasible_points", "put the value in [ ]")
+            note(f"gives {key!r} a bare feasible_points", "put the value in [ ]")
         return _Choice(values if isinstance(values, list) else [values])
     if missing := [word for word in _RANGE if word not in rule]:
         refuse(f"{', '.join(missing)} missing. Write {_FORMS}.")
@@ -138,12 +175,8 @@ def _dimension(path: Path, key: str, rule: Any) -> _Choice | _Range:
     if scaling == "log" and low <= 0:
         refuse(f'log scaling needs a min above 0, not {low}. Raise it, or use "linear".')
     if scaling == "log" and rule["scaling"] != "log":
-        _warn_upstream(path, f"spells the scaling of {key!r} {rule['scaling']!r}", 'write "log"')
+        note(f"spells the scaling of {key!r} {rule['scaling']!r}", 'write "log"')
     return _Range(float(low), float(high), scaling == "log")
-
-
-def _warn_upstream(path: Path, what: str, fix: str) -> None:
-    _LOG.warning("%s %s. The official runner would not read that right: %s.", path, what, fix)
 
 
 def _sample(dimensions: dict[str, _Choice | _Range], count: int, seed: int) -> list[Point]:

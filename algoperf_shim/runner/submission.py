@@ -20,7 +20,7 @@ from ..importing import import_file
 
 _LOG = logging.getLogger(__name__)
 _REQUIRED = ("init_optimizer_state", "update_params", "data_selection", "get_batch_size")
-_PLUGIN = Path(submissions.__file__).resolve().parent
+PLUGIN = Path(submissions.__file__).resolve().parent
 _FALLBACK_BATCH_SIZE = 64
 
 
@@ -33,7 +33,7 @@ class LoadedSubmission:
     @property
     def definition(self) -> Submission[Any] | None:
         """The `Submission` behind the module's functions, if it is built on the shared step."""
-        owner = getattr(self.module.init_optimizer_state, "__self__", None)
+        owner = getattr(getattr(self.module, "init_optimizer_state", None), "__self__", None)
         return owner if isinstance(owner, Submission) else None
 
     def check(self, point: dict[str, Any] | None, source: str) -> Settings | None:
@@ -72,7 +72,7 @@ def check_divisible(size: int, what: str, fix: str) -> None:
 
 
 def builtin_names() -> list[str]:
-    return sorted(m.name for m in pkgutil.iter_modules([str(_PLUGIN)]) if not m.ispkg)
+    return sorted(m.name for m in pkgutil.iter_modules([str(PLUGIN)]) if not m.ispkg)
 
 
 def hparams_dir() -> Path:
@@ -82,20 +82,26 @@ def hparams_dir() -> Path:
 
 
 def load_submission(name_or_path: str) -> LoadedSubmission:
+    loaded = find_submission(name_or_path)
+    missing = [name for name in _REQUIRED if not callable(getattr(loaded.module, name, None))]
+    if missing:
+        raise ShimError(f"{name_or_path} is not a submission: define {', '.join(missing)} in it.")
+    return loaded
+
+
+def find_submission(name_or_path: str) -> LoadedSubmission:
     """Takes a file, or one of ours as `nadamw` or `submissions/nadamw.py` from any folder."""
     path = Path(name_or_path).expanduser()
     if path.is_dir() and (path / "submission.py").is_file():
         path /= "submission.py"
-    if path.is_file() and path.resolve().parent != _PLUGIN:
-        return _checked(_load_file(path.resolve()), path)
+    if path.is_file() and path.resolve().parent != PLUGIN:
+        return _load_file(path.resolve())
     if path.stem in builtin_names() and (
         path.is_file() or str(path.parent) in (".", "submissions")
     ):
         module = importlib.import_module(f"submissions.{path.stem}")
         space = hparams_dir() / f"{path.stem}.json"
-        return _checked(
-            LoadedSubmission(path.stem, module, space if space.is_file() else None), path
-        )
+        return LoadedSubmission(path.stem, module, space if space.is_file() else None)
     raise ShimError(
         f"There is no submission {name_or_path!r}.{did_you_mean(path.stem, builtin_names())} "
         f"Give the path of a .py file, or one of: {', '.join(builtin_names())}."
@@ -107,10 +113,3 @@ def _load_file(path: Path) -> LoadedSubmission:
     space = path.with_name("tuning_search_space.json") if is_entry else path.with_suffix(".json")
     name = path.parent.name if is_entry else path.stem
     return LoadedSubmission(name, import_file(path), space if space.is_file() else None)
-
-
-def _checked(loaded: LoadedSubmission, path: Path) -> LoadedSubmission:
-    missing = [name for name in _REQUIRED if not callable(getattr(loaded.module, name, None))]
-    if missing:
-        raise ShimError(f"{path} is not a submission: define {', '.join(missing)} in it.")
-    return loaded

@@ -19,6 +19,19 @@ def default_ruleset(config: ConfigDict, submission: LoadedSubmission) -> str:
     return "external" if tunable else "self"
 
 
+def self_tuning_point(submission: LoadedSubmission, overrides: Point) -> Point:
+    """The keys that self-tuning sets, where they are known, under those of `--hparam`."""
+    own = submission.definition.settings.SELF_TUNING if submission.definition else {}
+    point = overridden(own, overrides)
+    submission.check(point, "--hparam")
+    return point
+
+
+def search_space_of(config: ConfigDict, submission: LoadedSubmission) -> Path | None:
+    path = config.tuning_search_space or submission.search_space
+    return Path(path).expanduser() if path else None
+
+
 def trial_points(config: ConfigDict, submission: LoadedSubmission) -> dict[int, Point | None]:
     """The hyperparameters by trial number, from 1, all checked."""
     overrides = dict(config.hparams)
@@ -32,10 +45,9 @@ def trial_points(config: ConfigDict, submission: LoadedSubmission) -> dict[int, 
                 f"Self-tuning runs one trial and reads no search space. Remove --{asked[0]}, or "
                 "pass --tuning_ruleset=external with a --tuning_search_space."
             )
-        submission.check(overrides, "--hparam")
-        return {1: overrides or None}
+        return {1: self_tuning_point(submission, overrides) if overrides else None}
 
-    path = config.tuning_search_space or submission.search_space
+    path = search_space_of(config, submission)
     if path is None and not overrides:
         raise ShimError(
             f"External tuning needs a search space, and {submission.name} comes with none. Pass "
@@ -43,7 +55,7 @@ def trial_points(config: ConfigDict, submission: LoadedSubmission) -> dict[int, 
         )
     start, end = config.hparam_start_index or 0, config.hparam_end_index
     count = config.num_tuning_trials or end or start + 1
-    points = load_points(Path(path).expanduser(), count, config.rng_seed) if path else [{}]
+    points = load_points(path, count, config.rng_seed) if path else [{}]
     if len(points) < count:
         _LOG.warning("%d trials were asked for, but %s has only %d.", count, path, len(points))
     chosen: dict[int, Point | None] = {}

@@ -23,12 +23,14 @@ _DEBIAN = "/usr/share/datasets/fashion-mnist"  # Its package dataset-fashion-mni
 
 
 class ResNet(nn.Module):
+    width: int = 16
+
     @nn.compact
     def __call__(self, batch: Batch, train: bool, update_batch_norm: bool, _: Any) -> jax.Array:
         conv = functools.partial(nn.Conv, use_bias=False)
         norm = functools.partial(nn.BatchNorm, not update_batch_norm, momentum=0.9)
-        x = nn.relu(norm()(conv(16, (6, 6), 4)(batch["inputs"])))
-        for features, stride in ((16, 1), (32, 2), (32, 1)):
+        x = nn.relu(norm()(conv(self.width, (6, 6), 4)(batch["inputs"])))
+        for features, stride in ((self.width, 1), (2 * self.width, 2), (2 * self.width, 1)):
             y = nn.relu(norm()(conv(features, (3, 3), stride)(x)))
             y = norm(scale_init=nn.initializers.zeros)(conv(features, (3, 3))(y))
             x = nn.relu(y + (x if stride == 1 else norm()(conv(features, (1, 1), stride)(x))))

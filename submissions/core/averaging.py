@@ -1,6 +1,7 @@
 """Averages of the weights, for evaluation only (Ajroldi et al. 2025, arXiv 2502.06761)."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,14 @@ from .settings import Settings
 
 @dataclasses.dataclass(frozen=True)
 class ExponentialAverage:
-    rate: float | jax.Array  # One minus the decay.
+    rate: Callable[[jax.Array], float | jax.Array]  # One minus the decay, at each step.
 
     def init(self, params: Tree) -> Tree:
         return params
 
     def update(self, average: Tree, params: Tree, step: jax.Array) -> Tree:
         """`step` counts from 1. Early on this is the plain mean, so the start leaves no bias."""
-        rate = jnp.maximum(self.rate, 1 / step)
+        rate = jnp.maximum(self.rate(step), 1 / step)
         return jax.tree.map(lambda a, p: a + rate * (p - a), average, params)
 
     def value(self, average: Tree, step: jax.Array) -> Tree:
@@ -50,9 +51,10 @@ class WindowAverage:
 def average_of(settings: Settings, horizon: float) -> ExponentialAverage | WindowAverage | None:
     span = jnp.maximum(settings.average_span_factor * horizon, 1)
     if settings.weight_average == "ema":
-        return ExponentialAverage(
-            1 / span if settings.average_decay is None else 1 - settings.average_decay
-        )
+        rate = 1 / span if settings.average_decay is None else 1 - settings.average_decay
+        return ExponentialAverage(lambda step: rate)
+    if settings.weight_average == "growing":  # Shamir and Zhang 2013, arXiv 1212.1824.
+        return ExponentialAverage(lambda step: 1 / (1 + settings.average_span_factor * (step - 1)))
     if settings.weight_average == "window":
         interval = jnp.maximum(jnp.round(span / settings.average_snapshots), 1).astype(jnp.int32)
         return WindowAverage(settings.average_snapshots, interval)

@@ -30,6 +30,16 @@ class Algorithm(Generic[S]):
     gradient: Callable[[S, Callable[[Tree], Gradient], Tree], Gradient] | None = None
     eval_params: Callable[[S, Tree, Tree], Tree] | None = None
 
+    def transformation(self, settings: S, context: Context) -> Any:
+        """What `build` returns, made to accept the extra arguments of `update`."""
+        try:
+            return optax.with_extra_args_support(self.build(settings, context))
+        except jax.errors.ConcretizationTypeError as error:
+            raise TypeError(
+                "`build` used a traced value where Python needs a plain one, as in `if s.beta > 0`."
+                " Use `jnp.where`, or declare that field with `setting(..., traced=False)`."
+            ) from error
+
     def result(self, settings: S, optimizer_state: Tree, params: Tree) -> Tree:
         """The weights that the algorithm offers for evaluation."""
         return self.eval_params(settings, optimizer_state, params) if self.eval_params else params

@@ -23,6 +23,7 @@ class Role:
 
     kind: Kind
     fold: tuple[int, int] | None = None
+    shape: tuple[int, ...] = dataclasses.field(default=(), compare=False)  # The parameter's.
 
 
 def roles_of(workload: Workload, params: Tree) -> Tree:
@@ -31,7 +32,8 @@ def roles_of(workload: Workload, params: Tree) -> Tree:
 
     def role(path: Any, leaf: jax.Array) -> Role:
         names = _names(path) or ("",)
-        return _role(names, tuple(leaf.shape), types.get(names, ""), names[0] in heads)
+        found = _role(names, tuple(leaf.shape), types.get(names, ""), names[0] in heads)
+        return dataclasses.replace(found, shape=tuple(leaf.shape))
 
     return jax.tree.map_with_path(role, params)
 

@@ -1,14 +1,14 @@
 """The hyperparameters that every submission has, and those that families of them share."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from ..precision import MODES, LossScale
 from ..precision.loss_scale import parse_loss_scale
 from ..precision.policy import mode_name
 from .fields import HyperparameterError, setting
 
-ScheduleName = Literal["cosine", "linear", "constant", "wsd"]
+ScheduleName = Literal["cosine", "linear", "quadratic", "constant", "wsd"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Settings:
         1.0, "The horizon as a multiple of the workload's step_hint.", above=0
     )
     decay_steps_factor: float = setting(
-        1.0, "Share of the steps after warm-up that a cosine or linear decay takes.", above=0
+        1.0, "Share of the steps after warm-up that the decay takes, but for wsd.", above=0
     )
     cooldown_factor: float = setting(
         0.2, "Share of the steps after warm-up that wsd's decay takes.", above=0, at_most=1
@@ -69,11 +69,11 @@ class Settings:
         "replicated", "What is split over the devices; full is the weights as well."
     )
 
-    weight_average: Literal["none", "ema", "window"] = setting(
+    weight_average: Literal["none", "ema", "growing", "window"] = setting(
         "none", "Evaluate an average of recent weights."
     )
     average_span_factor: float = setting(
-        0.01, "How far back it reaches, as a share of the horizon.", above=0
+        0.01, "Its reach, as a share of the horizon; if growing, of the steps so far.", above=0
     )
     average_decay: float | None = setting(
         None, "The EMA's decay, instead of average_span_factor.", at_least=0, below=1
@@ -100,6 +100,10 @@ class Settings:
     fp8_update_interval: int = setting(
         1, "Steps between its changes of scale.", at_least=1, at_most=1_000_000
     )
+
+    def for_horizon(self, horizon: int) -> Self:
+        """Subclasses fill in here whatever follows from the number of steps in the schedule."""
+        return self
 
     def check(self) -> None:
         """Raises `HyperparameterError` if fields contradict each other. Subclasses extend it."""

@@ -46,7 +46,7 @@ def init_state(program: Program, numbers: jax.Array, params: Tree, roles: Tree =
         "step": zero,
         "skipped": zero,
         "consecutive_skips": zero,
-        "optimizer": program.algorithm.build(settings, context).init(params),
+        "optimizer": program.algorithm.transformation(settings, context).init(params),
         **scalers_of(settings).init(),
     }
     if average := average_of(settings, timeline.horizon):
@@ -102,8 +102,8 @@ def train_step(
         roles = roles_of(program.workload, params)
         context = Context(rate, state["step"], timeline.horizon, roles, layout.spread, settings)
         params = layout.share(params)
-        updates, optimizer = algorithm.build(settings, context).update(
-            grads, state["optimizer"], params
+        updates, optimizer = algorithm.transformation(settings, context).update(
+            grads, state["optimizer"], params, value=gradient.loss
         )
         params = layout.share(optax.apply_updates(params, layout.share(updates)))
         new = {"step": state["step"] + 1, "optimizer": optimizer}

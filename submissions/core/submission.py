@@ -1,12 +1,15 @@
 """The five functions of the AlgoPerf submission API, written once."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .batch_sizes import batch_size
+from .fields import fields_of
 from .harness import Tree, Workload
 from .program import Algorithm, S
+from .settings import Settings
 from .step import State
 from .trial import Trial
 
@@ -31,6 +34,26 @@ class Submission(Algorithm[S]):
     batch_sizes: Mapping[str, int] = dataclasses.field(
         default_factory=dict, kw_only=True, compare=False
     )
+
+    def __post_init__(self) -> None:
+        cls: Any = self.settings
+        if not (isinstance(cls, type) and issubclass(cls, Settings)):
+            raise TypeError(f"Submission takes a subclass of Settings first, not {cls!r}.")
+        if "__dataclass_fields__" not in vars(cls) and inspect.get_annotations(cls):
+            raise TypeError(
+                f"Put @dataclass(frozen=True, kw_only=True) above {cls.__name__}. Without it, "
+                "its fields and defaults have no effect."
+            )
+        if bare := (vars(cls).keys() & fields_of(cls).keys()) - inspect.get_annotations(cls).keys():
+            raise TypeError(
+                f"{cls.__name__}.{min(bare)} needs its type, as in `learning_rate: float = 0.01`. "
+                "Without it, the new default has no effect."
+            )
+        if isinstance(self.build, tuple) or not callable(self.build):
+            raise TypeError(
+                "Submission takes a function second: `build(settings, context)`, which returns "
+                "the optax transformation."
+            )
 
     def get_batch_size(self, workload_name: str) -> int:
         """Returns the global batch size, or raises `ValueError` for an unknown workload."""

@@ -25,10 +25,13 @@ class Timeline(NamedTuple):
     decay: float
 
 
+def horizon_of(settings: Settings, workload: Workload) -> int:
+    return max(int(settings.step_hint_factor * workload.step_hint), 1)
+
+
 def timeline_of(settings: Settings, workload: Workload) -> Timeline:
     """Rounds on the host, in double precision, to get the same counts as the reference does."""
-    horizon = max(int(settings.step_hint_factor * workload.step_hint), 1)
-    warmup = settings.warmup_steps
+    horizon, warmup = horizon_of(settings, workload), settings.warmup_steps
     if warmup is None:
         warmup = int(settings.warmup_factor * horizon)
     if warmup > horizon:
@@ -68,6 +71,8 @@ def learning_rate(
         return optim.warmup_constant(peak, timeline.warmup)(step)
     if settings.schedule == "cosine":
         return optim.warmup_cosine(peak, timeline.warmup, timeline.decay, end)(step)
+    if settings.schedule == "quadratic":
+        return optim.warmup_quadratic(peak, timeline.warmup, timeline.decay, end)(step)
     # A linear decay is wsd without a stable phase.
     schedule = optim.warmup_stable_decay(
         peak, timeline.warmup, timeline.stable, timeline.decay, end

@@ -15,7 +15,7 @@ from .monitor import Monitor
 from .program import Algorithm, split
 from .statistics import RecentBatches, has_statistics
 from .step import State, own_buffers
-from .timeline import deadline_of
+from .timeline import deadline_of, horizon_of
 
 _LOG = logging.getLogger(__name__)
 _PASSED_TO_WORKLOAD = ("dropout_rate", "label_smoothing")
@@ -32,7 +32,8 @@ class Trial:
     """
 
     def __init__(self, algorithm: Algorithm[Any], workload: Workload, hyperparameters: Any) -> None:
-        self.settings = settings = read_settings(algorithm.settings, hyperparameters)
+        given = read_settings(algorithm.settings, hyperparameters)
+        self.settings = settings = given.for_horizon(horizon_of(given, workload))
         self_tuning = hyperparameters is None
         self._definition = (algorithm, workload, settings)
         self._deadline = deadline_of(workload, self_tuning) if settings.finish_by_clock else None

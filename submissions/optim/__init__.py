@@ -5,16 +5,19 @@ from .cautious import cautious
 from .matrices import on_matrices
 from .muon import orthogonalize, scale_by_muon
 from .nadam import scale_by_nadam
+from .qhadam import scale_by_qhadam
 from .schedule_free import schedule_free_adamw, schedule_free_eval_params
 from .schedules import (
     gpt3_schedule,
     warmup_constant,
     warmup_cosine,
     warmup_linear,
+    warmup_quadratic,
     warmup_stable_decay,
 )
 from .shampoo import scale_by_graft, scale_by_shampoo
 from .soap import scale_by_soap
+from .tiled_soap import scale_by_tiled_soap
 
 __all__ = [
     "cautious",
@@ -25,12 +28,15 @@ __all__ = [
     "scale_by_graft",
     "scale_by_muon",
     "scale_by_nadam",
+    "scale_by_qhadam",
     "scale_by_shampoo",
     "scale_by_soap",
+    "scale_by_tiled_soap",
     "schedule_free_adamw",
     "schedule_free_eval_params",
     "warmup_constant",
     "warmup_cosine",
     "warmup_linear",
+    "warmup_quadratic",
     "warmup_stable_decay",
 ]

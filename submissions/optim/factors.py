@@ -35,6 +35,14 @@ def grams(blocks: jax.Array) -> Sides:
     )
 
 
+def into(blocks: jax.Array, basis: Sides) -> jax.Array:
+    return basis.left.mT @ blocks @ basis.right
+
+
+def out_of(blocks: jax.Array, basis: Sides) -> jax.Array:
+    return basis.left @ blocks @ basis.right.mT
+
+
 def _is_finite(matrices: jax.Array) -> jax.Array:
     return jnp.isfinite(matrices).all(axis=(-2, -1), keepdims=True)
 
@@ -77,3 +85,11 @@ def refined_eigenvectors(factor: jax.Array, previous: jax.Array) -> tuple[jax.Ar
     good = usable & _is_finite(vectors)
     unchanged = jnp.arange(factor.shape[-1])
     return jnp.where(good, vectors, previous), jnp.where(good[..., 0], order, unchanged)
+
+
+def turned_basis(factor: jax.Array, basis: jax.Array) -> jax.Array:
+    """One step of subspace iteration, for a factor that is kept in `basis`."""
+    unit, _, usable = _normalized(factor)
+    shifted = unit + _RESOLUTION * jnp.eye(factor.shape[-1])
+    vectors = jnp.linalg.qr(jnp.matmul(basis, shifted, precision=_EXACT))[0]
+    return jnp.where(usable & _is_finite(vectors), vectors, basis)

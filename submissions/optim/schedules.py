@@ -22,6 +22,10 @@ def _linear(progress: jax.Array) -> jax.Array:
     return 1 - progress
 
 
+def _quadratic(progress: jax.Array) -> jax.Array:
+    return (1 - progress) ** 2
+
+
 def _schedule(
     curve: Callable[[jax.Array], jax.Array],
     peak: Scalar,
@@ -56,6 +60,13 @@ def warmup_linear(
 ) -> Schedule:
     """Warm up, then fall linearly to `end_factor * peak` over `decay_steps` more steps."""
     return warmup_stable_decay(peak, warmup_steps, 0, decay_steps, end_factor)
+
+
+def warmup_quadratic(
+    peak: Scalar, warmup_steps: Scalar, decay_steps: Scalar, end_factor: Scalar = 0.0
+) -> Schedule:
+    """Warm up, then fall as the square of the share of `decay_steps` that is left."""
+    return _schedule(_quadratic, peak, end_factor * peak, warmup_steps, warmup_steps, decay_steps)
 
 
 def warmup_stable_decay(

@@ -19,7 +19,7 @@ from ._common import (
     zeros_like,
 )
 from .blocks import Stacks, stack, unstack
-from .factors import Sides, eigenvectors, grams, identities, refined_eigenvectors
+from .factors import Sides, eigenvectors, grams, identities, into, out_of, refined_eigenvectors
 
 
 class ScaleBySoapState(NamedTuple):
@@ -28,14 +28,6 @@ class ScaleBySoapState(NamedTuple):
     nu: Stacks
     factors: dict[str, Sides]
     bases: dict[str, Sides]
-
-
-def _into(blocks: jax.Array, basis: Sides) -> jax.Array:
-    return basis.left.mT @ blocks @ basis.right
-
-
-def _out_of(blocks: jax.Array, basis: Sides) -> jax.Array:
-    return basis.left @ blocks @ basis.right.mT
 
 
 def _first_bases(state: ScaleBySoapState) -> ScaleBySoapState:
@@ -47,7 +39,7 @@ def _refined_bases(state: ScaleBySoapState) -> ScaleBySoapState:
     for key, old in state.bases.items():
         (left, rows), (right, columns) = map(refined_eigenvectors, state.factors[key], old)
         bases[key] = Sides(left, right)
-        mu[key] = _into(_out_of(state.mu[key], old), bases[key])
+        mu[key] = into(out_of(state.mu[key], old), bases[key])
         # A second moment can't be rotated, but it can follow its direction to a new rank.
         by_row = jnp.take_along_axis(state.nu[key], rows[:, :, None], axis=1)
         nu[key] = jnp.take_along_axis(by_row, columns[:, None, :], axis=2)
@@ -88,11 +80,11 @@ def scale_by_soap(
         stacks = jax.tree.map(spread, stack(grads, block_size))
         updates = state.steps  # The first call is no update.
         rotated = jax.tree.map(
-            lambda g, b: jnp.where(updates > 0, _into(g, b), 0), stacks, state.bases
+            lambda g, b: jnp.where(updates > 0, into(g, b), 0), stacks, state.bases
         )
         mu, nu = ema(state.mu, rotated, b1), ema(state.nu, square(rotated), b2)
         direction = adam_direction(mu, nu, b1, b2, eps, jnp.maximum(updates, 1))
-        direction = jax.tree.map(lambda d, b: spread(_out_of(d, b)), direction, state.bases)
+        direction = jax.tree.map(lambda d, b: spread(out_of(d, b)), direction, state.bases)
 
         seen = {key: grams(blocks) for key, blocks in stacks.items()}
         factors = ema(state.factors, seen, b2 if factor_decay is None else factor_decay)

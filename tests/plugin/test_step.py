@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from algoperf_shim import spec
-from benchmarks.measure import compiles
+from algoperf_shim.authoring.compiles import compiles
 from submissions import nadamw
 from submissions.core import guard
 from submissions.core.monitor import Monitor

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
+from algoperf_shim.authoring.compiles import compiles
 from algoperf_shim.runner.submission import builtin_names
 from algoperf_shim.workloads import load_workload
-from benchmarks.measure import compiles
 
 from ..support import ROOT, Run, assert_close, python, training_part
 from ..toy import Toy
@@ -25,6 +25,7 @@ CASES = {name: (name, {}, 1e-5) for name in builtin_names()} | {
     "shampoo": ("shampoo", {"precondition_frequency": 5}, 1e-5),
     # Where the first gradient has no rank, rounding chooses the basis. The bound is one step.
     "soap": ("soap", {"precondition_frequency": 5, "max_preconditioner_dim": 16}, 1.7e-3),
+    "sprint": ("sprint", {}, 1e-5),
     "parts and a window": (
         "adamw",
         {"grad_accumulation_steps": 2, "weight_average": "window"},

@@ -16,7 +16,7 @@ from ..described import Described
 from ..support import python, submission
 
 WORKLOADS = ("criteo1tb", "finewebedu_lm")
-SPREAD = ("muon", "shampoo", "soap")
+SPREAD = ("muon", "shampoo", "soap", "sprint")
 
 
 @pytest.mark.slow

@@ -1,0 +1,85 @@
+"""Looks for the faults in a JAX submission that show only after hours on the official runner."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from ...errors import ShimError
+from ...runner.submission import find_submission
+from ...runner.tuning import default_ruleset, search_space_of
+from . import devices, interface, saving, training
+from .findings import Finding, Findings, Skipped, Subject, summary
+
+Check = Callable[[Any], Findings]
+
+_READING: tuple[Check, ...] = (interface.functions, interface.batch_sizes, interface.search_space)
+_TRAINING: tuple[Check, ...] = (
+    training.learning,
+    training.recompiling,
+    training.batch_norm,
+    training.regularisation,
+    training.masked_batch,
+    training.repeatability,
+    training.evaluation,
+    saving.checkpoints,
+    devices.devices,
+)
+# If one of these fails, the checks that train after it would only repeat its finding.
+_NEEDED = (interface.functions, training.learning, training.repeatability)
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    name: str
+    findings: list[Finding]
+    skipped: str = ""  # Why, if the check could say nothing.
+
+    @property
+    def failed(self) -> bool:
+        return any(finding.is_failure for finding in self.findings)
+
+
+def check(config: ConfigDict) -> Iterator[Result]:
+    """Yields each check's result as it ends."""
+    try:
+        submission = find_submission(config.submission_path)
+    except Exception as error:
+        if not Path(config.submission_path).expanduser().exists():
+            raise
+        problem = str(error) if isinstance(error, ShimError) else f"{summary(error)}."
+        yield Result("import", [Finding(problem, "Make it import on the runner's versions.")])
+        return
+    space = None
+    if (config.tuning_ruleset or default_ruleset(config, submission)) == "external":
+        space = search_space_of(config, submission)
+        if space is None or not space.is_file():
+            raise ShimError(
+                f"There is no search space {space or 'beside the submission'}. Pass "
+                "--tuning_search_space=FILE, or --tuning_ruleset=self."
+            )
+    elif config.tuning_search_space:
+        raise ShimError("Self-tuning reads no search space. Remove --tuning_search_space.")
+
+    subject, blocked = Subject(submission, space), ""
+    plain = training.Plain(subject)
+    for test in (*_READING, *_TRAINING):
+        if test in _READING:
+            result = _run(test, subject, subject)
+        else:
+            result = Result(test.__name__, [], blocked) if blocked else _run(test, plain, subject)
+        if test in _NEEDED and (result.failed or result.skipped):
+            blocked = result.skipped or f"{result.name} failed"
+        yield result
+
+
+def _run(test: Check, argument: Any, subject: Subject) -> Result:
+    try:
+        return Result(test.__name__, list(test(argument)))
+    except Skipped as reason:
+        return Result(test.__name__, [], str(reason))
+    except Exception as error:
+        fix = "Correct that: the official runner would stop there too."
+        return Result(test.__name__, [Finding(f"It stops with {subject.describe(error)}", fix)])

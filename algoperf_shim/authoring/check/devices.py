@@ -1,0 +1,53 @@
+"""Trains on another number of devices, which takes another process."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from ...runner.submission import load_submission
+from .findings import Finding, Findings, Subject
+from .probe import STEPS, Probe, ProbeTrial, flat
+from .training import Plain
+
+_SEVERAL = 4
+_FIX = (
+    "Write the step for the whole batch, under a jit that shards the batch and replicates the "
+    "rest. Sum the loss over all devices before dividing, and let nothing depend on their number."
+)
+
+
+def devices(plain: Plain) -> Findings:
+    count = _SEVERAL if jax.device_count() == 1 else 1
+    task = json.dumps([plain.subject.submission.module.__file__, plain.subject.point])
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        done = subprocess.run(
+            [sys.executable, "-c", f"from {__name__} import serve; serve()", task, result],
+            env={**os.environ, "JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu"},
+            capture_output=True,
+            text=True,
+        )
+        answer = json.loads(result.read_text()) if result.exists() else done.stderr[-400:]
+    if isinstance(answer, str):
+        yield Finding(f"With a device count of {count} it stops with {answer}", _FIX)
+    elif (gap := plain.gap(np.array(answer))) > plain.tolerance:
+        counts = f"{jax.device_count()} and {count}"
+        yield Finding(f"The results on {counts} devices differ by {gap:.0%}.", _FIX)
+
+
+def serve() -> None:
+    """The other process. It answers with the weights, or with what went wrong."""
+    path, point = json.loads(sys.argv[1])
+    submission = load_submission(path)
+    try:
+        trial = ProbeTrial(submission.module, Probe(), point).train(STEPS).evaluated()
+        answer = flat(trial.params).tolist()
+    except Exception as error:
+        answer = Subject(submission, None).describe(error)
+    Path(sys.argv[2]).write_text(json.dumps(answer))

@@ -1,0 +1,58 @@
+"""What a check is given, and what it finds."""
+
+import dataclasses
+import functools
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...errors import ShimError
+from ...runner.search_space import Point, read_search_space
+from ...runner.submission import LoadedSubmission
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    problem: str
+    fix: str
+    is_failure: bool = True  # Or else a warning.
+
+
+Findings = Iterator[Finding]
+
+
+class Skipped(Exception):
+    """The check can say nothing, for the reason given."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A submission, with its search space unless it is self-tuning."""
+
+    submission: LoadedSubmission
+    search_space: Path | None
+
+    @functools.cached_property
+    def point(self) -> Point | None:
+        """The one that the checks train with."""
+        if self.search_space is None:
+            return None
+        try:
+            (point,) = read_search_space(self.search_space).points(1, 0)
+            self.submission.check(point, str(self.search_space))
+        except ShimError:
+            raise Skipped("search_space failed") from None
+        return point
+
+    def describe(self, error: BaseException) -> str:
+        """The error in one line, with the last place that it passed in the submission's folder."""
+        folder = Path(str(self.submission.module.__file__)).parent
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if Path(frame.filename).parent == folder]
+        where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        return f"{summary(error)}{where}."
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {first_line[:400]}"

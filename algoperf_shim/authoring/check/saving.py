@@ -1,0 +1,83 @@
+"""The checks of what the official runner's checkpoints do to a trial."""
+
+import importlib.util
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+
+from .findings import Finding, Findings, summary
+from .probe import STEPS, ProbeTrial, flat
+from .training import Plain
+
+_SAVED_AT = 5
+
+
+def _flaw(leaf: Any) -> str:
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return "a typed random key"
+    if isinstance(leaf, (jax.Array, np.ndarray)):
+        return "" if leaf.size else "an array of size zero"
+    return "" if isinstance(leaf, (int, float, np.number, np.bool_)) else f"a {type(leaf).__name__}"
+
+
+def _flaws(state: Any, path: str) -> list[str]:
+    """`state` is in flax's form, where every container that it can save has become a dict."""
+    if isinstance(state, dict):
+        return [flaw for key, part in state.items() for flaw in _flaws(part, f"{path}/{key}")]
+    return [f"{_flaw(state)} at {path}"] if state is not None and _flaw(state) else []
+
+
+def _imported_anew(module: ModuleType) -> ModuleType:
+    """As after a restart, its globals have their first values."""
+    spec: Any = module.__spec__
+    fresh = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(fresh)
+    return fresh
+
+
+def checkpoints(plain: Plain) -> Findings:
+    whole = plain.new_trial().train(_SAVED_AT).evaluated()
+    if flaws := _flaws(serialization.to_state_dict(whole.optimizer_state[0]), "state"):
+        yield Finding(
+            f"The official runner can't save and restore {'; '.join(flaws[:3])}.",
+            "Keep to arrays, dicts and NamedTuples in the first item of the optimizer state, and "
+            "use jax.random.key_data for keys. All else belongs in the second item.",
+        )
+        return
+    saved = serialization.to_bytes(jax.device_get(whole.trees))
+    module = _imported_anew(whole.module)
+
+    def resumed(arrive: Any) -> np.ndarray:
+        trial = ProbeTrial(module, plain.probe, plain.subject.point)
+        trial.trees = jax.tree.map(arrive, serialization.from_bytes(trial.trees, saved))
+        trial.step = _SAVED_AT
+        for _ in range(_SAVED_AT):
+            next(trial.queue)
+        return flat(trial.train(STEPS - _SAVED_AT).evaluated().params)
+
+    expected = flat(whole.train(STEPS - _SAVED_AT).evaluated().params)
+    fix = "Keep all that changes in the first item of the optimizer state: only that is saved."
+    try:
+        gap = plain.gap(resumed(jnp.asarray), expected)
+    except Exception as error:
+        yield Finding(f"A resumed trial stops with {plain.subject.describe(error)}", fix)
+        return
+    if gap > plain.tolerance:
+        yield Finding(f"A resumed trial differs from an unbroken one by {gap:.0%}.", fix)
+        return
+    try:
+        result = resumed(lambda leaf: jnp.stack([jnp.asarray(leaf)] * jax.device_count()))
+        same = plain.gap(result, expected) <= plain.tolerance
+        outcome = "" if same else "training goes another way"
+    except Exception as error:
+        outcome = f"it stops with {summary(error).partition(':')[0]}"
+    if outcome:  # The runner's own baselines fail here too, and only a preempted run meets it.
+        yield Finding(
+            f"The official resume adds a leading device axis to every array, and then {outcome}.",
+            "If a scalar of your state arrives with axes, take leaf[0] of every leaf first.",
+            is_failure=False,
+        )

@@ -1,0 +1,160 @@
+"""The checks that train the submission on the probe, and compare runs with a plain one."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..compiles import compiles
+from .findings import Finding, Findings, Subject
+from .probe import STEPS, Probe, ProbeTrial, batch_at, flat
+
+_ROUNDING = 0.01  # Of the way that the weights have come. Less than this is never a finding.
+_REGULARISERS = {"dropout_rate": "workload.model_fn", "label_smoothing": "workload.loss_fn"}
+
+
+class Plain:
+    """A run with no evaluation before its end, and what was seen on the way."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.probe, self.tolerance = subject, Probe(), _ROUNDING
+
+    def run(self) -> None:
+        trial = self.new_trial()
+        self.start, self.first_statistics = flat(trial.params), flat(trial.model_state)
+        self.compiled = []
+        for _ in range(STEPS):
+            with compiles() as names:
+                trial.train(1)
+            self.compiled.append(names)
+        self.trained, self.trained_statistics = flat(trial.params), flat(trial.model_state)
+        self.weights, self.statistics = flat(trial.evaluated().params), flat(trial.model_state)
+        jax.effects_barrier()
+
+    def new_trial(self, **changes: Any) -> ProbeTrial:
+        point = None if self.subject.point is None else {**self.subject.point, **changes}
+        return ProbeTrial(self.subject.submission.module, self.probe, point)
+
+    def gap(self, weights: np.ndarray, expected: np.ndarray | None = None) -> float:
+        """From `expected`, or else this run's result, as a share of the way that this run came."""
+        distance = np.linalg.norm(weights - (self.weights if expected is None else expected))
+        return float(np.nan_to_num(distance / np.linalg.norm(self.weights - self.start), nan=1))
+
+
+def learning(plain: Plain) -> Findings:
+    """Makes the plain run, which the checks that follow read."""
+    plain.run()
+    if not np.isfinite(plain.weights).all():
+        yield Finding(
+            f"The weights are not finite after {STEPS} steps on ordinary data.",
+            "Look for a division by zero, such as by a rate or a moment that starts at 0.",
+        )
+    elif np.array_equal(plain.weights, plain.start):
+        yield Finding(
+            f"The weights have not moved after {STEPS} steps.",
+            "Return the updated parameters from update_params, and check the rate.",
+        )
+
+
+def repeatability(plain: Plain) -> Findings:
+    """Also finds how much rounding matters to this algorithm, for the checks that follow."""
+    if (gap := plain.gap(flat(plain.new_trial().train(STEPS).evaluated().params))) > _ROUNDING:
+        yield Finding(
+            f"A second trial with the same seed differs by {gap:.0%}.",
+            "Trials share a process. Keep no state in the module, and draw only from `rng`.",
+        )
+    trial = plain.new_trial()
+    trial.queue = ({**b, "inputs": np.nextafter(b["inputs"], np.float32(9))} for b in trial.queue)
+    noise = plain.gap(flat(trial.train(STEPS).evaluated().params))
+    plain.tolerance = max(_ROUNDING, 3 * noise)
+
+
+def recompiling(plain: Plain) -> Findings:
+    late = plain.compiled[STEPS // 2 :]
+    if sum(map(bool, late)) > len(late) // 2:
+        name = next(names[0] for names in late if names)
+        yield Finding(
+            f"It compiles {name} again at each step.",
+            "Define jitted functions once, outside update_params. Pass the step, the rate and "
+            "all else that changes as ordinary arguments, not static ones.",
+        )
+
+
+def regularisation(plain: Plain) -> Findings:
+    subject = plain.subject
+    for key, function in _REGULARISERS.items():
+        fix, declared = f"Pass {key} to {function}.", _declared(subject, key)
+        if subject.point is not None:
+            plain.new_trial(**{key: 0.125}).train(2)
+            jax.effects_barrier()
+            if 0.125 not in plain.probe.received[key]:
+                what = "The search space sets" if declared else "A search space might set"
+                yield Finding(f"{what} {key}, but the workload never gets it.", fix, bool(declared))
+        elif declared and not any(plain.probe.received[key]):
+            yield Finding(f"It sets {key} to {declared}, but the workload never gets it.", fix)
+
+
+def _declared(subject: Subject, key: str) -> Any:
+    """Self-tuning entries keep their values in a constant, or in a mapping or object of them."""
+    if subject.point is not None:
+        return key in subject.point
+    if settings := subject.submission.check(None, "SELF_TUNING"):
+        return getattr(settings, key)
+    module: Any = vars(subject.submission.module)
+    for holder in (module, *module.values()):
+        if hasattr(holder, "_asdict") and not isinstance(holder, type):
+            holder = holder._asdict()
+        elif dataclasses.is_dataclass(holder) or type(holder).__name__.endswith("Namespace"):
+            holder = vars(holder)
+        elif type(holder).__name__.endswith("ConfigDict"):
+            holder = holder.to_dict()
+        for name, value in holder.items() if isinstance(holder, Mapping) else ():
+            if str(name).lower().strip("_") == key and isinstance(value, float) and value:
+                return value
+    return None
+
+
+def batch_norm(plain: Plain) -> Findings:
+    if plain.probe.gradient_modes == {False}:
+        yield Finding(
+            "Gradients are taken with update_batch_norm=False, so batch norm trains on its running "
+            "statistics and not on the batch's. Deep batch-norm models then barely learn.",
+            "Pass update_batch_norm=True to model_fn, and return the state that it gives.",
+        )
+    if np.array_equal(plain.statistics, plain.first_statistics):
+        yield Finding(
+            "The batch-norm statistics are never updated.",
+            "Return from update_params the state that model_fn gives with update_batch_norm=True.",
+        )
+    elif plain.gap(plain.trained) > _ROUNDING and np.array_equal(
+        plain.statistics, plain.trained_statistics
+    ):
+        yield Finding(
+            "prepare_for_eval changes the weights but not the batch-norm statistics.",
+            "Unless those already belong to the evaluated weights, run a few batches through them.",
+            is_failure=False,
+        )
+
+
+def evaluation(plain: Plain) -> Findings:
+    trial = plain.new_trial().train(STEPS, evaluate_after=(1, 5, 9)).evaluated()
+    if (gap := plain.gap(flat(trial.params))) > plain.tolerance:
+        yield Finding(
+            f"Three evaluations on the way change the result by {gap:.0%}.",
+            "The next update_params gets what prepare_for_eval returned. Keep the training "
+            "weights in the optimizer state, and go on from those.",
+        )
+
+
+def masked_batch(plain: Plain) -> Findings:
+    trial, empty = plain.new_trial().train(3), batch_at(0)
+    empty["weights"][:] = 0
+    trial.queue = itertools.chain([empty], trial.queue)
+    if not np.isfinite(flat(trial.train(3).evaluated().params)).all():
+        yield Finding(
+            "One batch with no valid example turns the weights to NaN for good.",
+            "Divide by jnp.maximum(n_valid_examples, 1), or skip such a step.",
+        )

@@ -1,0 +1,42 @@
+"""Usage: algoperf-shim check SUBMISSION [flags]
+
+Trains a JAX submission, a file or one of ours by name, on a tiny workload, and looks for faults.
+The exit status is 1 if it finds a failure. Warnings alone give 0, or 3 with --strict.
+"""
+
+from collections.abc import Sequence
+
+import jax
+from absl import flags
+
+from ..authoring.check import check
+from ..runner.config import run_config
+from . import options
+from .console import output
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_ruleset(values, "By default external, if there is a search space.")
+    options.define_search_space(values)
+    flags.DEFINE_bool("strict", False, "Exit with 3 if there are warnings and no failure.", values)
+
+
+def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
+    chosen = values.flag_values_dict()
+    strict = chosen.pop("strict")
+    config = run_config(submission_path=options.one_submission(arguments), **chosen)
+    jax.config.update("jax_platforms", "cpu")  # Its runs are compared with simulated devices.
+    failures = warnings = 0
+    for result in check(config):
+        if result.skipped:
+            output.print(f"skipped  {result.name}: {result.skipped}", style="dim")
+        elif not result.findings:
+            output.print(f"ok       {result.name}", style="green")
+        for finding in result.findings:
+            word, style = ("FAILURE", "red") if finding.is_failure else ("warning", "yellow")
+            output.print(f"{word}  {result.name}: {finding.problem}", style=style, soft_wrap=True)
+            output.print(f"         Fix: {finding.fix}", soft_wrap=True)
+            failures += finding.is_failure
+            warnings += not finding.is_failure
+    output.print(f"\nFailures: {failures}. Warnings: {warnings}.", style="bold")
+    return 1 if failures else 3 if warnings and strict else 0

@@ -1,0 +1,37 @@
+"""Usage: algoperf-shim export SUBMISSION --tuning_ruleset=self|external --output_dir=OUT [flags]
+
+Writes a file, or one of ours by name, as a leaderboard entry that needs none of our packages.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from ..authoring.export import Entry, export
+from ..errors import ShimError
+from ..runner.config import run_config
+from . import options
+from .console import output
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_ruleset(values, "Required.")
+    flags.DEFINE_string("output_dir", None, "Gets RULESET_tuning/NAME. Required.", values)
+    options.define_tuning(values)
+    flags.DEFINE_string("name", None, "Of the entry; by default the submission's.", values)
+    flags.DEFINE_string("authors", "", "For submission_info.yml.", values)
+    flags.DEFINE_string("affiliations", "", "For submission_info.yml.", values)
+    flags.DEFINE_bool("overwrite", False, "Replace an earlier export of that name.", values)
+
+
+def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    path, chosen = options.one_submission(arguments), options.options_of(values)
+    if not (chosen["tuning_ruleset"] and chosen["output_dir"]):
+        raise ShimError("Give --tuning_ruleset=self or external, and --output_dir=FOLDER.")
+    entry = Entry(*map(chosen.pop, ("name", "authors", "affiliations")))
+    root = Path(chosen.pop("output_dir")).expanduser()
+    folder = export(run_config(submission_path=path, **chosen), entry, root)
+    output.print(f"Wrote {folder}", soft_wrap=True)
+    if not entry.authors:
+        output.print("Name the authors in its submission_info.yml before you hand it in.")

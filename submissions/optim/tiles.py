@@ -1,0 +1,63 @@
+"""Cuts all of a model's matrices into tiles of one shape, padding with zeros at their edges.
+
+The work on them is then one batched operation, however many shapes the model has. `blocks` wastes
+nothing on padding, but costs a compile for each shape.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from ._common import Tree, matrix_leaves
+
+Shape = tuple[int, ...]
+
+
+def _grid(shape: Shape, tile: Shape) -> tuple[int, int]:
+    return math.ceil(shape[0] / tile[0]), math.ceil(shape[1] / tile[1])
+
+
+def tile_shape(shapes: Sequence[Shape], side: float) -> Shape:
+    """The shape that gives the fewest tiles, for no more work than unpadded squares of `side`."""
+
+    def count(tile: Shape) -> int:
+        return sum(math.prod(_grid(shape, tile)) for shape in shapes)
+
+    def work(tile: Shape) -> float:  # Of products and decompositions; side³ for a square.
+        return count(tile) * (sum(tile) / 2) ** 3
+
+    def lengths(axis: int) -> list[int]:  # Those that cut some matrix into equal parts.
+        whole = {shape[axis] for shape in shapes}
+        return sorted({math.ceil(n / parts) for n in whole for parts in (1, 2, 4, 8, 16, 64, n)})
+
+    budget = max(side, 1) * sum(map(math.prod, shapes))
+    tiles = (tile for tile in itertools.product(lengths(0), lengths(1)) if work(tile) <= budget)
+    return min(tiles, key=lambda tile: (count(tile), work(tile)))
+
+
+def to_tiles(matrices: Tree, tile: Shape) -> jax.Array:
+    def cut(matrix: jax.Array) -> jax.Array:
+        rows, columns = _grid(matrix.shape, tile)
+        padded = jnp.pad(
+            matrix, [(0, -n % size) for n, size in zip(matrix.shape, tile, strict=True)]
+        )
+        return padded.reshape(rows, tile[0], columns, tile[1]).swapaxes(1, 2).reshape(-1, *tile)
+
+    return jnp.concatenate([cut(matrix) for matrix in matrix_leaves(matrices)], dtype=jnp.float32)
+
+
+def from_tiles(tiles: jax.Array, like: Tree) -> Tree:
+    """The inverse of `to_tiles(like, tile)`."""
+    tile, used = tiles.shape[1:], 0
+
+    def join(leaf: jax.Array) -> jax.Array:
+        nonlocal used
+        rows, columns = _grid(leaf.shape, tile)
+        own, used = tiles[used : used + rows * columns], used + rows * columns
+        padded = own.reshape(rows, columns, *tile).swapaxes(1, 2).reshape(rows * tile[0], -1)
+        return padded[: leaf.shape[0], : leaf.shape[1]].astype(leaf.dtype)
+
+    return jax.tree.map(join, like)

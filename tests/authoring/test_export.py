@@ -1,0 +1,123 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from algoperf_shim.runner.submission import builtin_names, hparams_dir, load_submission
+
+from ..support import ROOT, Run, assert_close
+
+EXAMPLE = ROOT / "examples" / "my_optimizer.py"
+SELF, EXTERNAL = (("--output_dir=out", f"--tuning_ruleset={name}") for name in ("self", "external"))
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_every_entry_imports_without_our_packages(shim, tmp_path):
+    for name in (*builtin_names(), EXAMPLE):
+        shim("export", name, *SELF)
+    names = [*builtin_names(), EXAMPLE.stem]
+    assert sorted(path.name for path in (tmp_path / "out" / "self_tuning").iterdir()) == sorted(
+        names
+    )
+    code = "import sys; sys.modules.update(submissions=None, algoperf_shim=None)\n"
+    code += "".join(f"from out.self_tuning.{n}.submission import update_params\n" for n in names)
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == 0
+
+
+def test_an_entry_has_only_what_it_needs(shim, tmp_path):
+    shim("export", "muon", *EXTERNAL, '--authors=A: "B"\n# C', "--hparam=precision=bf16")
+    folder = tmp_path / "out" / "external_tuning" / "muon"
+    files = files_in(folder)
+    assert {"submission.py", "requirements.txt", "optim/muon.py", "core/step.py"} <= files
+    assert not files & {"optim/soap.py", "optim/shampoo.py", "sharding/operators.py", "nadamw.py"}
+    assert (folder / "submission.py").read_text() == (ROOT / "submissions/muon.py").read_text()
+    info = yaml.safe_load((folder / "submission_info.yml").read_text())
+    assert info["authors"] == 'A: "B"\n# C' and info["ruleset"] == "external-tuning"
+    points = json.loads((hparams_dir() / "muon.json").read_text())
+    assert json.loads((folder / "tuning_search_space.json").read_text()) == [
+        {**point, "precision": "bf16"} for point in points
+    ]
+
+
+@pytest.mark.parametrize("name", ["sprint", EXAMPLE])
+def test_frozen_values_give_the_originals_weights(shim, tmp_path, name):
+    keys = {"one_minus_beta1": 0.5, "warmup_steps": 2, "loss_scale": {"initial_scale": 4}}
+    shim("export", name, *SELF, "--name=x", *(f"--hparam={k}={json.dumps(keys[k])}" for k in keys))
+    exported = load_submission(str(tmp_path / "out" / "self_tuning" / "x")).module
+    runs = Run(exported), Run(load_submission(str(name)).module, keys)
+    assert_close(*(run.train(8).prepare_for_eval().params for run in runs))
+
+
+def test_a_users_modules_come_along_however_they_are_imported(shim, tmp_path):
+    sources = {
+        "idea.py": "import math, rich, helper as h  # é\r\n"
+        "import submissions.optim as o\r\n"
+        "from algoperf_shim import spec\r\n"
+        "from parts.deep import (\r\n    B,\r\n)\r\n"
+        "from submissions.adamw import *\r\n"
+        "def late():\r\n    é = 1; from submissions import sam; return h.A, B, o.cautious, sam\r\n",
+        "helper.py": "A = 1\n",
+        "unused.py": "",
+        "parts/__init__.py": "",
+        "parts/deep.py": "from helper import A\nfrom submissions.optim import cautious\nB = A\n",
+    }
+    (tmp_path / "parts").mkdir()
+    for name, text in sources.items():
+        (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
+    shim("export", "idea.py", *SELF)
+    folder = tmp_path / "out" / "self_tuning" / "idea"
+    assert "unused.py" not in files_in(folder)
+    assert (folder / "requirements.txt").read_text().startswith("rich==")
+    code = (
+        "import sys, types; sys.modules.update(submissions=None, helper=None, parts=None, "
+        "algoperf_shim=None, algoperf=types.SimpleNamespace(spec=0))\n"
+        "from out.self_tuning.idea.submission import late; assert late()[:2] == (1, 1)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == 0
+
+
+def test_a_search_space_is_written_as_the_official_runner_reads_it(shim, tmp_path):
+    space = '{"learning_rate": {"min": 0.1, "max": 1, "scaling": "Log"}, "beta1": 0.5, "beta2": 0}'
+    (tmp_path / "space.json").write_bytes(space.encode("utf-16"))
+    flags = "--tuning_search_space=space.json", "--hparam=one_minus_beta2=0.1"
+    shim("export", "adamw", *EXTERNAL, *flags)
+    written = tmp_path / "out/external_tuning/adamw/tuning_search_space.json"
+    assert json.loads(written.read_text("utf-8")) == {
+        "learning_rate": {"min": 0.1, "max": 1, "scaling": "log"},
+        "beta1": {"feasible_points": [0.5]},
+        "one_minus_beta2": {"feasible_points": [0.1]},
+    }
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("import submissions.optim", "line 1: `import submissions.optim` can't be moved"),
+        ("from algoperf_shim import errors", "no such module"),
+        ("from . import core", "two modules named 'core'"),
+    ],
+)
+def test_imports_that_cannot_move_are_explained(shim, tmp_path, line, message):
+    (tmp_path / "core.py").write_text("")
+    (tmp_path / "idea.py").write_text(f"{line}\n{EXAMPLE.read_text()}")
+    assert message in shim("export", "idea.py", *SELF, status=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_nothing_is_lost_to_a_second_export(shim, tmp_path):
+    folder = tmp_path / "out" / "self_tuning" / "lion"
+    shim("export", "lion", *SELF)
+    (folder / "notes.txt").write_text("mine")
+    assert "--overwrite" in shim("export", "lion", *SELF, status=2)
+    assert "nearest" in shim("export", "lion", *SELF, "--overwrite", "--hparam=lr=1", status=2)
+    assert "not an earlier export" in shim("export", folder, *SELF, "--overwrite", status=2)
+    assert "--name" in shim("export", "lion", *SELF, "--name=../x", status=2)
+    assert (folder / "notes.txt").exists()
+    shim("export", "lion", *SELF, "--overwrite")
+    assert not (folder / "notes.txt").exists()
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["self_tuning"]
