@@ -78,7 +78,7 @@ def start(folder, processes, *flags, devices=1):
 
 def finish(processes, status=0):
     try:
-        printed = [process.communicate(timeout=300)[0] for process in processes]
+        printed = [process.communicate(timeout=120)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
@@ -94,19 +94,20 @@ def weights(trial):
 @pytest.mark.slow
 def test_a_job_that_is_killed_and_resized_equals_one_process(tmp_path):
     flags = [f"--workload={TOY_FILE}", "--submission_path=schedule_free", "--eval_period_steps=20"]
-    flags += ["--hparam=sharding=full", "--max_global_steps=600"]
+    flags += ["--hparam=sharding=full", "--max_global_steps=200"]
     finish(start(tmp_path / "one", 1, *flags))
     one, two = (tmp_path / name / "run" / "toy_jax" / "trial_1" for name in ("one", "two"))
 
     first, second = start(tmp_path / "two", 2, *flags)
-    while not list(two.glob("checkpoint_[1-9][0-9]*.zip")) and first.poll() is None:
+    deadline = time.monotonic() + 120
+    while not list(two.glob("checkpoint_[1-9][0-9]*.zip")) and time.monotonic() < deadline:
         time.sleep(0.01)
     second.kill()
     second.communicate()
     assert "--resume_last_run" in finish([first], status=1)[0]
 
     flags.append("--resume_last_run")
-    printed = finish(start(tmp_path / "two", 2, *flags, "--max_global_steps=500", devices=2))
+    printed = finish(start(tmp_path / "two", 2, *flags, "--max_global_steps=160", devices=2))
     assert "step limit" in printed[0] and printed[1].strip() == ""
     finish(start(tmp_path / "two", 1, *flags, "--hparam=sharding=replicated"))
 

@@ -1,0 +1,70 @@
+"""Steps to a validation target, many trials to a process and so to a compile.
+
+A trial here takes the same steps as in a study with the same seed. Finished trials are kept in a
+log, so a script that uses this can be stopped and started again.
+"""
+
+import json
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from algoperf_shim.files import write_json
+from algoperf_shim.runner.config import run_config
+from algoperf_shim.runner.job import make_job
+from algoperf_shim.runner.loop import TrialLoop
+from algoperf_shim.runner.submission import load_submission
+
+Point = dict[str, Any]
+Curve = list[tuple[int, float]]  # The step and the validation metric of each evaluation.
+
+
+class Track:
+    """One workload, with no time limit. Change `workload` before the first trial, if at all."""
+
+    def __init__(self, workload: str, data_dir: str | None, log_dir: Path, name: str = "") -> None:
+        config = run_config(workload=workload, data_dir=data_dir, save_checkpoints=False)
+        self._job = make_job(config, load_submission("nadamw"))
+        self.workload: Any = self._job.workload
+        self.workload.max_allowed_runtime_sec = 1e9
+        self.workload.eval_model = self._validate
+        log_dir.mkdir(parents=True, exist_ok=True)
+        self._log = log_dir / f"{name or workload}.json"
+
+    def _validate(self, size: int, params: Any, state: Any, rng: Any, data: str, *_: Any) -> Point:
+        metrics = self.workload._eval_model_on_split(
+            "validation", 0, size, params, state, rng, data
+        )
+        return {f"validation/{name}": value for name, value in metrics.items()}
+
+    def _finished(self) -> dict[str, Curve]:
+        return json.loads(self._log.read_text()) if self._log.exists() else {}
+
+    def curve(self, submission: str, point: Point | None, seed: int, **limits: int) -> Curve:
+        """`limits` may set `max_global_steps` and `eval_period_steps`."""
+        key = json.dumps([submission, point, seed, limits], sort_keys=True)
+        if key in self._finished():
+            return self._finished()[key]
+        options: Point = {
+            "max_global_steps": self.workload.step_hint,
+            "eval_period_steps": self.workload.eval_period_steps,
+            **limits,
+        }
+        job = replace(self._job, submission=load_submission(submission), seed=seed, **options)
+        metric, curve = f"validation/{self.workload.target_metric_name}", []
+        with tempfile.TemporaryDirectory() as folder:
+            TrialLoop(job, point, Path(folder), 0).run(
+                lambda step, result: curve.append((step, float(result[metric]))) if result else None
+            )
+        with filelock.FileLock(self._log.with_suffix(".lock")):
+            write_json(self._log, {**self._finished(), key: curve})
+        return curve
+
+    def steps(self, curve: Curve) -> float:
+        """To the target, or infinity."""
+        target = self.workload.validation_target_value
+        return next((s for s, value in curve if self.workload._meets(value, target)), math.inf)
