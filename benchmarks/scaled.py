@@ -1,8 +1,8 @@
 """Sprint against NAdamW, tuned again, at ten times the horizon and at four times the width.
 
-NAdamW is tuned at 0.75 of the step hint, from the suite's tuned point, one key at a time. The target
-is its median final result on three more seeds, and its steps are those of the same three runs. That
-favours it, since two of them meet the target by construction.
+NAdamW is tuned at 0.75 of the step hint, from the suite's tuned point, one key at a time. The
+target is its median final result on three more seeds, and its steps are those of the same runs.
+That favours it, since two of them meet the target by construction.
 """
 
 import argparse

@@ -45,7 +45,6 @@ class Scores:
         """For each of `TAUS`, the share of workloads within that factor of the fastest."""
         times = np.array([[self.time(s, w) for w in self.workloads] for s in self.submissions])
         # Where nobody reaches a target the ratios are NaN, which is within no factor.
-        # Where nobody reaches a target the ratios are NaN, which is within no factor.
         with np.errstate(invalid="ignore"):
             shares = ((times / times.min(axis=0))[..., None] <= TAUS).mean(axis=1)
         return dict(zip(self.submissions, shares, strict=True))

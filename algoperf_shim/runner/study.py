@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from submissions.core import AdamSettings
+
 from ..errors import ShimError
 from ..workloads import SUITE, load_workload, prepare_data, workload_name
 from . import records
@@ -111,7 +113,9 @@ def _baseline(name: str, workload: Any) -> dict[str, Any]:
     if not getattr(workload, "baseline", None):
         raise ShimError(f"{BASELINE} has settings for {', '.join(SUITE)}, but not for {name}.")
     one_trial = {"tuning_ruleset": "self", "num_tuning_trials": None, "tuning_search_space": None}
-    return {"submission_path": "nadamw", "hparams": workload.baseline, **one_trial}
+    # It was tuned without what nadamw sets for self-tuning, such as dropout.
+    unset = {key: getattr(AdamSettings, key) for key in AdamSettings.SELF_TUNING}
+    return {"submission_path": "nadamw", "hparams": unset | workload.baseline, **one_trial}
 
 
 def _checked_trials(options: dict[str, Any], folder: Path) -> tuple[int, ...]:
