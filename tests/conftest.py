@@ -20,7 +20,7 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session")
 def test_files():
     if not os.environ.get("ALGOPERF_TEST_FILES"):
-        pytest.skip("ALGOPERF_TEST_FILES is not set; see docs/development.md")
+        pytest.skip("ALGOPERF_TEST_FILES is not set; see docs/architecture.md")
     return Path(os.environ["ALGOPERF_TEST_FILES"])
 
 
@@ -47,5 +47,5 @@ def shim(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def leaderboard():
     if not os.environ.get("ALGOPERF_LEADERBOARD"):
-        pytest.skip("ALGOPERF_LEADERBOARD is not set; see docs/development.md")
+        pytest.skip("ALGOPERF_LEADERBOARD is not set; see docs/architecture.md")
     return Path(os.environ["ALGOPERF_LEADERBOARD"])

@@ -17,4 +17,8 @@ def test_the_wheel_runs_the_main_job_from_another_folder(tmp_path):
     assert str(site / "algoperf_shim/hparams/nadamw.json") in python(
         "-c", start, "list", cwd=tmp_path
     )
+    python(
+        "-c", start, "export", "sprint", "--tuning_ruleset=external", "--output_dir=.", cwd=tmp_path
+    )
+    assert (tmp_path / "external_tuning/sprint/tuning_search_space.json").exists()
     assert "target reached" in python("-c", start, "run", cwd=tmp_path)

@@ -63,6 +63,15 @@ class Layout:
         parts = self._weights(like_params, self.mode != "replicated")
         return jax.lax.with_sharding_constraint(like_params, parts)
 
+    def gather(self, params: Tree) -> Tree:
+        """Inside a step: the weights for a pass over the batch.
+
+        Left to itself, the compiler would keep them split and move the far larger activations.
+        """
+        if self.mode != "full":
+            return params
+        return jax.lax.with_sharding_constraint(params, self.for_evaluation(params))
+
     def spread(self, matrices: jax.Array) -> jax.Array:
         """Inside a step: deals a stack of matrices out to the devices, if the state is split."""
         if self.mode == "replicated":

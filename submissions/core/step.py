@@ -80,7 +80,7 @@ def train_step(
     objective = Objective(program.workload, settings, scale, scalers.fp8_ranges(state))
 
     def gradient_at(point: Tree) -> Gradient:
-        gradient = accumulated_gradient(objective, point, batch, model_state, rng)
+        gradient = accumulated_gradient(objective, layout.gather(point), batch, model_state, rng)
         return gradient._replace(grads=layout.share(gradient.grads))
 
     gradient = (

@@ -9,6 +9,7 @@ from algoperf_shim.runner.submission import builtin_names
 
 from ..support import ROOT
 
+pytestmark = pytest.mark.once
 CORRECT = Path(__file__).with_name("handwritten.py").read_text()
 POINT = {"learning_rate": 0.1, "dropout_rate": 0.1, "label_smoothing": 0.1}
 BOX = "Box = jax.tree_util.register_static(type('Box', (), {}))"
@@ -169,7 +170,6 @@ def test_a_correct_submission_passes_and_warnings_have_their_own_status(shim, tm
 
 
 @pytest.mark.slow
-@pytest.mark.once
 @pytest.mark.parametrize("name", [*builtin_names(), ROOT / "examples" / "my_optimizer.py"])
 def test_all_of_ours_pass(shim, name):
     assert "skipped" not in shim("check", name, "--strict")

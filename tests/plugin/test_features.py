@@ -25,6 +25,11 @@ def combined(history, weights):
     [
         (EMA, 3, [1 / 3] * 3),
         (EMA, 7, [0.2 * 0.8**2] * 5 + [0.2 * 0.8, 0.2]),
+        (
+            {**FAST, "weight_average": "growing", "average_span_factor": 0.5},
+            4,
+            [0.1, 0.2, 0.3, 0.4],
+        ),
         (WINDOW, 4, [0, 0, 1 / 2, 1 / 2]),
         (WINDOW, 11, [0] * 5 + [1 / 3, 0, 0, 1 / 3, 0, 1 / 3]),
     ],

@@ -19,6 +19,7 @@ TRANSFORMS = {
     "muon": optim.scale_by_muon(),
     "shampoo": optim.scale_by_shampoo(root_interval=1),
     "soap": optim.scale_by_soap(basis_interval=1),
+    "tiled_soap": optim.scale_by_tiled_soap(tile_size=4),
 }
 UPDATES = {name: jax.jit(transform.update) for name, transform in TRANSFORMS.items()}
 
@@ -73,6 +74,7 @@ def test_a_failed_block_keeps_its_last_result_and_spares_the_others(bad):
         factors.inverse_root(stack, 0.25, 1e-8, previous),
         factors.eigenvectors(stack, previous),
         refined,
+        factors.turned_basis(stack, previous),
     ):
         assert_close(result[1], previous[1])
         assert np.isfinite(result[0]).all() and abs(result[0] - previous[0]).max() > 0.1

@@ -24,6 +24,13 @@ def test_cosines_match_optax(peak, warmup, decay, end):
         np.testing.assert_allclose(schedule(STEPS), expected, atol=1e-6 * peak)
 
 
+@given(peaks, counts, st.floats(0, 1))
+def test_the_quadratic_decay_matches_optax(peak, decay, end):
+    expected = optax.polynomial_schedule(peak, end * peak, 2, decay, transition_begin=10)(STEPS)
+    found = optim.warmup_quadratic(peak, 10, decay, end)(STEPS)
+    np.testing.assert_allclose(found[10:], expected[10:], atol=1e-6 * peak)
+
+
 @given(peaks, counts, counts, counts, st.floats(0, 1))
 def test_straight_schedules_join_their_corners(peak, warmup, stable, decay, end):
     def check(schedule, corners, rates):

@@ -25,7 +25,9 @@ CASES = {name: (name, {}, 1e-5) for name in builtin_names()} | {
     "shampoo": ("shampoo", {"precondition_frequency": 5}, 1e-5),
     # Where the first gradient has no rank, rounding chooses the basis. The bound is one step.
     "soap": ("soap", {"precondition_frequency": 5, "max_preconditioner_dim": 16}, 1.7e-3),
-    "sprint": ("sprint", {}, 1e-5),
+    # Likewise, and a change in the last bit of the inputs does as much on one device.
+    "sprint": ("sprint", {}, 1.6e-2),
+    "sprint on tiles of full rank": ("sprint", {"max_preconditioner_dim": 2}, 1.6e-3),
     "parts and a window": (
         "adamw",
         {"grad_accumulation_steps": 2, "weight_average": "window"},

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -20,6 +21,7 @@ SPREAD = ("muon", "shampoo", "soap", "sprint")
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_state_and_work_are_shared_out(test_files):
     printed = python("-m", __name__, test_files / "upstream" / "workloads.json", devices=8)
     print(printed)
@@ -45,7 +47,12 @@ def flops(name, workload, mode):
     trial, state = prepared(name, workload, mode)
     batch = {"targets": np.zeros(jax.device_count(), np.float32)}
     traced = trial.trace((state, workload.params, None), batch, jax.random.PRNGKey(0))
-    return traced.lower().compile().cost_analysis()["flops"]
+    compiled = traced.lower().compile()
+    # XLA counts nothing for a call to LAPACK. Ten times the cube is more than any of these takes.
+    stacks = re.findall(r"= \(?f32\[([\d,]+)\].*custom_call_target=\"lapack", compiled.as_text())
+    shapes = [list(map(int, stack.split(","))) for stack in stacks]
+    assert shapes or name == "muon"
+    return compiled.cost_analysis()["flops"] + sum(10.0 * np.prod(s) * s[-1] for s in shapes)
 
 
 def work_share(name, workload):

@@ -7,6 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from algoperf_shim.workloads import adult
+from submissions.core import AdamSettings
+from submissions.core.hyperparameters import read_settings
+
 from ..support import read_csv
 
 # Its hyperparameter `fate` says how each trial ends.
@@ -28,6 +32,8 @@ def update_params(hyperparameters, current_param_container, optimizer_state, **_
 INTERRUPTIBLE = """
 import signal
 from algoperf_shim.cli.main import main
+
+pytestmark = pytest.mark.once
 signal.signal(signal.SIGINT, signal.default_int_handler)
 main()
 """
@@ -102,3 +108,11 @@ def test_an_interrupted_study_goes_on_and_can_be_scored(shim):
 def test_a_bad_plan_is_refused_before_anything_runs(shim, tmp_path, flags, message):
     assert message in shim(*STUDY, *flags.split(), status=2)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_baseline_runs_as_it_was_tuned(shim, tmp_path, data_dir):
+    flags = "--submissions=tuned_nadamw --workloads=adult --num_studies=1 --hparam=beta1=0.5"
+    shim("study", *flags.split(), f"--data_dir={data_dir}")
+    used = json.loads(next(tmp_path.rglob("hparams.json")).read_text())
+    assert read_settings(AdamSettings, used) == read_settings(AdamSettings, adult.Workload.baseline)

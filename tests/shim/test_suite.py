@@ -17,6 +17,7 @@ from algoperf_shim.workloads.batches import size_of
 
 from ..support import Run, assert_close
 
+pytestmark = pytest.mark.once
 KEY = jax.random.PRNGKey(0)
 ENTRIES = json.loads(SUITE_FILE.read_text())
 

@@ -3,7 +3,9 @@
 import copy
 import gc
 import json
+import sys
 from importlib import import_module
+from pathlib import Path
 
 import flax
 import jax
@@ -16,7 +18,7 @@ from algoperf_shim.runner.submission import builtin_names, hparams_dir
 from algoperf_shim.workloads import mnist
 from submissions.core.compiled import compile_program
 
-from ..support import assert_close, distance, read_csv, submission
+from ..support import ROOT, assert_close, distance, read_csv, submission
 from . import official
 
 pytestmark = pytest.mark.slow
@@ -145,3 +147,46 @@ def test_low_precision_survives_a_resume(run, monkeypatch, splits, tmp_path, key
     space = tmp_path / "space.json"
     space.write_text(json.dumps([keys]))
     assert check_resume(run, monkeypatch, splits, "nadamw", space)["optimizer_state"]["step"] == 20
+
+
+@pytest.mark.parametrize("mode", ["optimizer_state", "full"])
+@pytest.mark.parametrize("name", ["nadamw", "schedule_free"])
+def test_split_state_follows_the_whole_and_resumes(run, monkeypatch, splits, tmp_path, name, mode):
+    spaces = {key: tmp_path / f"{key}.json" for key in (mode, "replicated")}
+    for key, path in spaces.items():
+        path.write_text(json.dumps([{"sharding": key, "warmup_steps": 2, "epsilon": 1e-6}]))
+    split = check_resume(run, monkeypatch, splits, name, spaces[mode])
+    path = f"submissions/{name}.py"
+    _, whole = run(path, "whole", 20, orbax=True, tuning_search_space=spaces["replicated"])
+    _, saved = run(path, "orbax", 20, orbax=True, tuning_search_space=spaces[mode])
+    print(f"largest difference {distance(split['model_params'], whole['model_params']):.1e}")
+    for found in (split, saved):
+        assert_close(found["model_params"], whole["model_params"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "path, ruleset",
+    [
+        ("submissions/sprint.py", "self"),
+        ("submissions/nadamw.py", "external"),
+        ("examples/my_optimizer.py", "self"),
+    ],
+)
+def test_an_export_trains_as_its_original_without_our_packages(
+    run, shim, monkeypatch, tmp_path, path, ruleset
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    flags = [f"--tuning_ruleset={ruleset}", "--output_dir=entries", f"--name={Path(path).stem}"]
+    shim("export", ROOT / path, *flags)
+    assert import_module("algorithms.submission_checker").run_checks("entries")
+    folder = f"entries/{ruleset}_tuning/{Path(path).stem}"
+    spaces = hparams_dir() / "nadamw.json", tmp_path / folder / "tuning_search_space.json"
+    first, second = ({"tuning_search_space": s} if ruleset == "external" else {} for s in spaces)
+    _, original = run(path, "original", 100, tuning_ruleset=ruleset, **first)
+    with monkeypatch.context() as hidden:
+        for name in [m for m in sys.modules if m.startswith(("submissions", "algoperf_shim"))]:
+            hidden.setitem(sys.modules, name, None)
+        _, exported = run(f"{folder}/submission.py", "copy", 100, tuning_ruleset=ruleset, **second)
+    for name in [m for m in sys.modules if m.startswith("entries")]:
+        del sys.modules[name]
+    assert_close(exported["model_params"], original["model_params"])

@@ -7,10 +7,12 @@ import pytest
 from algoperf_shim import spec
 from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.runner.submission import builtin_names
-from submissions import nadamw
+from submissions import nadamw, sprint
 from submissions.core.statistics import has_statistics
 from submissions.core.trial import Trial
+from submissions.optim import tiled_soap
 
+from ..lowered import flops_by_type
 from ..support import submission
 from . import official
 
@@ -43,11 +45,35 @@ def test_the_step_traces(name, workload):
 
 
 @pytest.mark.parametrize("workload", official.SCORED)
+def test_the_step_lowers_with_split_weights(workload):
+    text = trace("sprint", workload, {"sharding": "full"})[1].lower().as_text()
+    assert f"mhlo.num_partitions = {jax.device_count()} " in text
+
+
+@pytest.mark.parametrize("workload", official.SCORED)
 def test_accumulation_and_averaging_trace(workload):
     carry, traced = trace(
         "nadamw", workload, {"grad_accumulation_steps": 4, "weight_average": "window"}
     )
     assert jax.tree.structure(traced.out_info[:3]) == jax.tree.structure(carry)
+
+
+@pytest.mark.parametrize("workload", official.SCORED)
+def test_sprints_own_flops_are_under_a_tenth_of_the_steps(workload):
+    def flops(traced):
+        return sum(flops_by_type(traced).values())
+
+    (state, *_), traced = trace("sprint", workload, {})
+    model, soap = flops(trace("nadamw", workload, {})[1]), state["optimizer"][0].matrices
+    turn = flops(jax.jit(tiled_soap._turned).trace(soap))
+    qr = sum(8 / 3 * basis.size * basis.shape[-1] for basis in soap.bases)
+    interval = sprint.rules(official.abstract_model(workload)[0].step_hint)[
+        "precondition_frequency"
+    ]
+    elementwise = 30 * size_in_bytes(state["average"]) / 4
+    own = flops(traced) - model - turn + (turn + qr) / interval + elementwise
+    print(f"{workload}: {own / (own + model):.2%}, on tiles of {soap.moments.mu.shape}")
+    assert 0 < own < 0.1 * model
 
 
 def test_the_variant_that_needs_a_static_dropout_rate_traces():

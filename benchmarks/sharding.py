@@ -1,0 +1,66 @@
+"""Memory and communication of one step in each `sharding` mode, read from the compiled program.
+
+Nothing runs, so JAX_NUM_CPU_DEVICES can simulate any number of devices.
+"""
+
+import argparse
+import functools
+import math
+import re
+from typing import Any
+
+import jax
+
+from algoperf_shim.runner.submission import load_submission
+from submissions.core.trial import Trial
+
+from .driver import transformer
+from .measure import describe_machine, peak_bytes
+
+MODES = ("replicated", "optimizer_state", "full")
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
+)
+_ARRAY = re.compile(r"\b[a-z]+(\d+)\[([\d,]*)\]")
+
+
+def result_bytes(compiled: Any) -> dict[str, int]:
+    """The size on one device of each kind of collective's results, counting every branch once."""
+    totals: dict[str, int] = {}
+    for result, kind in _COLLECTIVE.findall(compiled.as_text()):
+        for bits, shape in _ARRAY.findall(result):
+            size = math.prod(map(int, filter(None, shape.split(",")))) * int(bits) // 8
+            totals[kind] = totals.get(kind, 0) + size
+    return totals
+
+
+def row(name: str, mode: str) -> str:
+    workload, rng = transformer(width=1024, depth=4, context=256), jax.random.PRNGKey(0)
+    params, _ = jax.eval_shape(workload.init_model_fn, rng)
+    trial = Trial(load_submission(name).definition, workload, {"sharding": mode})
+    state = jax.eval_shape(functools.partial(trial.init, model_state=None), params)
+    batch = workload.example_batch(4 * jax.device_count())
+    compiled = trial.trace((state, params, None), batch, rng).lower().compile()
+    moved = result_bytes(compiled)
+    sizes = (
+        compiled.memory_analysis().argument_size_in_bytes,
+        peak_bytes(compiled),
+        moved.pop("all-reduce", 0),
+        moved.pop("all-gather", 0),
+        sum(moved.values()),
+    )
+    return f"| `{name}` | `{mode}` | " + " | ".join(f"{size / 1e6:,.0f}" for size in sizes) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("submissions", nargs="*", default=["nadamw", "sprint"])
+    describe_machine()
+    print("| In MB | Mode | Held | Peak | All-reduce | All-gather | Other |")
+    for name in parser.parse_args().submissions:
+        for mode in MODES:
+            print(row(name, mode), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+import math
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from submissions import optim, sprint
+from submissions.core.trial import Trial
+from submissions.optim import tiles
+
+from ..described import Described
+from ..support import ROOT, Run, assert_close
+from .test_numerics import matrix
+from .test_references import follows, in_optax, in_torch, needs
+
+shape_lists = st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=3)
+
+
+@settings(max_examples=10)
+@given(shape_lists, st.floats(0, 30))
+def test_tiles_hold_each_entry_once_go_back_and_keep_to_the_budget(shapes, side):
+    matrices = [1 + abs(matrix(i, *shape)) for i, shape in enumerate(shapes)]
+    tile = tiles.tile_shape(shapes, side)
+    stack = jax.jit(lambda m: tiles.to_tiles(m, tile))(matrices)
+    entries = sum(m.size for m in matrices)
+    assert np.count_nonzero(stack) == entries
+    assert len(stack) * (sum(tile) / 2) ** 3 <= max(side, 1) * entries
+    assert_close(jax.jit(lambda s: tiles.from_tiles(s, matrices))(stack), matrices)
+
+
+def test_qhadam_follows_pytorch_optimizer():
+    make = needs("pytorch_optimizer").QHAdam
+    expected = in_torch(lambda p: make(p, 0.01, (0.9, 0.99), nus=(0.75, 1.0), eps=1e-8))
+    follows(in_optax(optax.chain(optim.scale_by_qhadam(), optax.scale(-0.01))), expected)
+
+
+def textbook_directions(gradients):
+    """In float64, with the momentum and the factors in the weights' own coordinates."""
+    left = right = np.eye(6)
+    m = v = rows = columns = 0
+    for t, g in enumerate(gradients.astype(float), 1):
+        m = 0.9 * m + 0.1 * g
+        v = 0.95 * v + 0.05 * (left.T @ g @ right) ** 2
+        mixed = left.T @ (0.75 * m / (1 - 0.9**t) + 0.25 * g) @ right
+        yield left @ (mixed / (np.sqrt(v / (1 - 0.95**t)) + 1e-8)) @ right.T
+        rows, columns = 0.97 * rows + 0.03 * g @ g.T, 0.97 * columns + 0.03 * g.T @ g
+        if t <= 20 or t % 4 == 0:
+            new_left, new_right = np.linalg.qr(rows @ left)[0], np.linalg.qr(columns @ right)[0]
+            v = (new_left.T @ left) ** 2 @ v @ (right.T @ new_right) ** 2
+            left, right = new_left, new_right
+
+
+def test_tiled_soap_follows_the_textbook_form_on_each_tile():
+    gradients = np.random.default_rng(0).normal(size=(50, 6, 24)).astype("f")
+    gradients[0] += np.tile(5 * np.eye(6), 4)  # Rounding must not be what picks the first basis.
+    transform = optim.scale_by_tiled_soap()
+    state, update, found = transform.init([gradients[0]]), jax.jit(transform.update), []
+    for g in gradients:
+        (direction,), state = update([g], state)
+        found.append(direction)
+    expected = [list(textbook_directions(part)) for part in np.split(gradients, 4, axis=2)]
+    # Directions are of size 1, and the shift that steadies the iteration is 1e-6 of a factor.
+    assert_close(np.array(found), np.concatenate(expected, axis=2), atol=2e-4)
+
+
+def test_each_role_moves_at_its_own_rate_and_large_tables_stay_out_of_the_tiles():
+    rows = [
+        ("embed/embedding", (5000, 2), "EMBEDDING"),
+        ("narrow/kernel", (8, 8), "WEIGHT"),
+        ("narrow/bias", (8,), "BIAS"),
+        ("wide/kernel", (2048, 2), "WEIGHT"),
+        ("head/kernel", (8, 3), "WEIGHT"),
+    ]
+    workload = Described({"params": rows, "output_keys": ["head"], "step_hint": 700})
+    ones = jax.tree.map(lambda x: np.ones(x.shape, "f"), workload.params)
+    workload.init_model_fn = lambda rng: (ones, None)
+    run = Run("sprint", {"warmup_steps": 0, "weight_decay": 0}, workload).step()
+    moved = [float(np.mean(1 - x)) / 0.013 for x in jax.tree.leaves(run.params)]
+    assert moved == pytest.approx([1, 0.5, 2, 1, 0.5], rel=1e-3)  # Sorted by name.
+    assert [x.shape for x in run.state["optimizer"][0].rest.mu] == [(5000, 2), (8,)]
+
+
+def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
+    workload = Described({"params": [], "output_keys": [], "step_hint": 70_000})
+    keys = {"weight_decay": 0.5, "weight_decay_factor": 2, "learning_rate_factor": 3}
+    found = Trial(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1}).settings
+    assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.039 * 0.1**0.3))
+
+
+def test_the_documented_table_is_what_the_rules_give():
+    page = (ROOT / "docs" / "sprint.md").read_text(encoding="utf-8")
+    horizons = re.search(r"^\| Key \| Rule \|(.*)\| Leaderboard", page, re.MULTILINE)[1].split("|")
+    for key in sprint.rules(1):
+        cells = re.search(rf"^\| `{key}` \|.*?\|(.*)", page, re.MULTILINE)[1].split("|")
+        for horizon, cell in zip(horizons, cells, strict=False):
+            value = sprint.rules(int(horizon.replace(",", "")))[key]
+            assert math.isclose(*(min(x, abs(1 - x)) for x in (float(cell), value)), rel_tol=0.05)
