@@ -154,6 +154,12 @@ def test_an_ignored_key_is_a_failure_only_if_the_search_space_has_it(tmp_path):
     assert [is_failure for is_failure, _ in found] == [True, False]
 
 
+@pytest.mark.slow
+def test_a_submission_that_updates_only_now_and_then_is_given_time(tmp_path):
+    edit = ('h["learning_rate"] * m', '(state["steps"] % 50 == 49) * 0.1 * m')
+    assert findings_of(write(tmp_path, [edit]), "checkpoints") == []
+
+
 def test_a_failure_skips_what_needs_it_and_sets_the_status(shim, tmp_path):
     printed = shim("check", write(tmp_path, [("def update_params", "def update")]), status=1)
     assert "Fix: Define update_params(workload, " in printed

@@ -21,7 +21,7 @@ from algoperf_shim.runner.restore import restore
 from ..support import TOY_FILE, assert_close, read_csv
 from .test_run import tensorboard_steps
 
-pytestmark = pytest.mark.devices
+pytestmark = [pytest.mark.devices, pytest.mark.once]
 
 # The rate is too low to reach the target, so the step limit ends each run.
 RUN = ("run", "--hparam=learning_rate=1e-5", "--eval_period_steps=10", "--rng_seed=7")

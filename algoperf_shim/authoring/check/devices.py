@@ -12,7 +12,7 @@ import numpy as np
 
 from ...runner.submission import load_submission
 from .findings import Finding, Findings, Subject
-from .probe import STEPS, Probe, ProbeTrial, flat
+from .probe import Probe, ProbeTrial, flat
 from .training import Plain
 
 _SEVERAL = 4
@@ -24,7 +24,7 @@ _FIX = (
 
 def devices(plain: Plain) -> Findings:
     count = _SEVERAL if jax.device_count() == 1 else 1
-    task = json.dumps([plain.subject.submission.module.__file__, plain.subject.point])
+    task = json.dumps([plain.subject.submission.module.__file__, plain.subject.point, plain.steps])
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         done = subprocess.run(
@@ -43,10 +43,10 @@ def devices(plain: Plain) -> Findings:
 
 def serve() -> None:
     """The other process. It answers with the weights, or with what went wrong."""
-    path, point = json.loads(sys.argv[1])
+    path, point, steps = json.loads(sys.argv[1])
     submission = load_submission(path)
     try:
-        trial = ProbeTrial(submission.module, Probe(), point).train(STEPS).evaluated()
+        trial = ProbeTrial(submission.module, Probe(), point).train(steps).evaluated()
         answer = flat(trial.params).tolist()
     except Exception as error:
         answer = Subject(submission, None).describe(error)

@@ -10,7 +10,7 @@ import numpy as np
 from flax import serialization
 
 from .findings import Finding, Findings, summary
-from .probe import STEPS, ProbeTrial, flat
+from .probe import ProbeTrial, flat
 from .training import Plain
 
 _SAVED_AT = 5
@@ -57,9 +57,9 @@ def checkpoints(plain: Plain) -> Findings:
         trial.step = _SAVED_AT
         for _ in range(_SAVED_AT):
             next(trial.queue)
-        return flat(trial.train(STEPS - _SAVED_AT).evaluated().params)
+        return flat(trial.train(plain.steps - _SAVED_AT).evaluated().params)
 
-    expected = flat(whole.train(STEPS - _SAVED_AT).evaluated().params)
+    expected = flat(whole.train(plain.steps - _SAVED_AT).evaluated().params)
     fix = "Keep all that changes in the first item of the optimizer state: only that is saved."
     try:
         gap = plain.gap(resumed(jnp.asarray), expected)

@@ -13,6 +13,7 @@ from .findings import Finding, Findings, Subject
 from .probe import STEPS, Probe, ProbeTrial, batch_at, flat
 
 _ROUNDING = 0.01  # Of the way that the weights have come. Less than this is never a finding.
+_PATIENT_STEPS = 300
 _REGULARISERS = {"dropout_rate": "workload.model_fn", "label_smoothing": "workload.loss_fn"}
 
 
@@ -30,6 +31,9 @@ class Plain:
             with compiles() as names:
                 trial.train(1)
             self.compiled.append(names)
+        self.steps = STEPS
+        if np.array_equal(flat(trial.params), self.start):  # It may update only now and then.
+            self.steps = trial.train(_PATIENT_STEPS - STEPS).step
         self.trained, self.trained_statistics = flat(trial.params), flat(trial.model_state)
         self.weights, self.statistics = flat(trial.evaluated().params), flat(trial.model_state)
         jax.effects_barrier()
@@ -49,26 +53,28 @@ def learning(plain: Plain) -> Findings:
     plain.run()
     if not np.isfinite(plain.weights).all():
         yield Finding(
-            f"The weights are not finite after {STEPS} steps on ordinary data.",
+            f"The weights are not finite after {plain.steps} steps on ordinary data.",
             "Look for a division by zero, such as by a rate or a moment that starts at 0.",
         )
     elif np.array_equal(plain.weights, plain.start):
         yield Finding(
-            f"The weights have not moved after {STEPS} steps.",
+            f"The weights have not moved after {plain.steps} steps.",
             "Return the updated parameters from update_params, and check the rate.",
         )
 
 
 def repeatability(plain: Plain) -> Findings:
     """Also finds how much rounding matters to this algorithm, for the checks that follow."""
-    if (gap := plain.gap(flat(plain.new_trial().train(STEPS).evaluated().params))) > _ROUNDING:
+    if (
+        gap := plain.gap(flat(plain.new_trial().train(plain.steps).evaluated().params))
+    ) > _ROUNDING:
         yield Finding(
             f"A second trial with the same seed differs by {gap:.0%}.",
             "Trials share a process. Keep no state in the module, and draw only from `rng`.",
         )
     trial = plain.new_trial()
     trial.queue = ({**b, "inputs": np.nextafter(b["inputs"], np.float32(9))} for b in trial.queue)
-    noise = plain.gap(flat(trial.train(STEPS).evaluated().params))
+    noise = plain.gap(flat(trial.train(plain.steps).evaluated().params))
     plain.tolerance = max(_ROUNDING, 3 * noise)
 
 
@@ -140,7 +146,7 @@ def batch_norm(plain: Plain) -> Findings:
 
 
 def evaluation(plain: Plain) -> Findings:
-    trial = plain.new_trial().train(STEPS, evaluate_after=(1, 5, 9)).evaluated()
+    trial = plain.new_trial().train(plain.steps, evaluate_after=(1, 5, 9)).evaluated()
     if (gap := plain.gap(flat(trial.params))) > plain.tolerance:
         yield Finding(
             f"Three evaluations on the way change the result by {gap:.0%}.",
@@ -153,7 +159,7 @@ def masked_batch(plain: Plain) -> Findings:
     trial, empty = plain.new_trial().train(3), batch_at(0)
     empty["weights"][:] = 0
     trial.queue = itertools.chain([empty], trial.queue)
-    if not np.isfinite(flat(trial.train(3).evaluated().params)).all():
+    if not np.isfinite(flat(trial.train(plain.steps).evaluated().params)).all():
         yield Finding(
             "One batch with no valid example turns the weights to NaN for good.",
             "Divide by jnp.maximum(n_valid_examples, 1), or skip such a step.",
