@@ -19,7 +19,6 @@ from ...runner.search_space import Point
 from ...workloads.base import SmallWorkload
 from ...workloads.batches import Batch
 
-STEPS = 12
 _ROWS, _CLASSES = 64, 12
 
 

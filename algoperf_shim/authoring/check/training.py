@@ -10,10 +10,10 @@ import numpy as np
 
 from ..compiles import compiles
 from .findings import Finding, Findings, Subject
-from .probe import STEPS, Probe, ProbeTrial, batch_at, flat
+from .probe import Probe, ProbeTrial, batch_at, flat
 
 _ROUNDING = 0.01  # Of the way that the weights have come. Less than this is never a finding.
-_PATIENT_STEPS = 300
+_STEPS, _PATIENT_STEPS = 12, 300
 _REGULARISERS = {"dropout_rate": "workload.model_fn", "label_smoothing": "workload.loss_fn"}
 
 
@@ -23,17 +23,14 @@ class Plain:
     def __init__(self, subject: Subject) -> None:
         self.subject, self.probe, self.tolerance = subject, Probe(), _ROUNDING
 
-    def run(self) -> None:
-        trial = self.new_trial()
+    def run(self, steps: int) -> None:
+        self.steps, trial = steps, self.new_trial()
         self.start, self.first_statistics = flat(trial.params), flat(trial.model_state)
         self.compiled = []
-        for _ in range(STEPS):
+        for _ in range(steps):
             with compiles() as names:
                 trial.train(1)
             self.compiled.append(names)
-        self.steps = STEPS
-        if np.array_equal(flat(trial.params), self.start):  # It may update only now and then.
-            self.steps = trial.train(_PATIENT_STEPS - STEPS).step
         self.trained, self.trained_statistics = flat(trial.params), flat(trial.model_state)
         self.weights, self.statistics = flat(trial.evaluated().params), flat(trial.model_state)
         jax.effects_barrier()
@@ -50,7 +47,9 @@ class Plain:
 
 def learning(plain: Plain) -> Findings:
     """Makes the plain run, which the checks that follow read."""
-    plain.run()
+    plain.run(_STEPS)
+    if np.array_equal(plain.weights, plain.start):  # It may update them only now and then.
+        plain.run(_PATIENT_STEPS)
     if not np.isfinite(plain.weights).all():
         yield Finding(
             f"The weights are not finite after {plain.steps} steps on ordinary data.",
@@ -79,7 +78,7 @@ def repeatability(plain: Plain) -> Findings:
 
 
 def recompiling(plain: Plain) -> Findings:
-    late = plain.compiled[STEPS // 2 :]
+    late = plain.compiled[plain.steps // 2 :]
     if sum(map(bool, late)) > len(late) // 2:
         name = next(names[0] for names in late if names)
         yield Finding(
