@@ -65,7 +65,7 @@ def test_oddities_of_published_files_are_accepted(caplog):
         ({"learning_rate": "0.1"}, "without quotes"),
         ({"learning_rate": True}, "must be a number"),
         ({"warmup_steps": 0.1}, "whole number"),
-        ({"schedule": "cos"}, "cosine, linear, constant, wsd"),
+        ({"schedule": "cos"}, "cosine, linear, quadratic, constant, wsd"),
         ({"dropout_rate": 1}, "below 1"),
     ],
 )
