@@ -59,6 +59,7 @@ def test_learns_with_no_hyperparameters(name, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.parametrize("mode", precision.MODES[1:])
 def test_runs_in_every_precision(name, mode):
     exact, low = (

@@ -32,8 +32,6 @@ def update_params(hyperparameters, current_param_container, optimizer_state, **_
 INTERRUPTIBLE = """
 import signal
 from algoperf_shim.cli.main import main
-
-pytestmark = pytest.mark.once
 signal.signal(signal.SIGINT, signal.default_int_handler)
 main()
 """
@@ -48,6 +46,7 @@ def endings(pattern):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_crashes_are_recorded_and_the_rest_go_on(shim):
     Path("fickle.py").write_text(FICKLE)
     Path("fickle.json").write_text(
@@ -69,6 +68,7 @@ def test_crashes_are_recorded_and_the_rest_go_on(shim):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_an_interrupted_study_goes_on_and_can_be_scored(shim):
     command = (*STUDY, "--submissions=nadamw,sgd=nesterov", "--num_studies=2")
     first = Path("logs/nadamw/study_0/digits_jax/trial_1/outcome.json")
@@ -111,6 +111,7 @@ def test_a_bad_plan_is_refused_before_anything_runs(shim, tmp_path, flags, messa
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_the_baseline_runs_as_it_was_tuned(shim, tmp_path, data_dir):
     flags = "--submissions=tuned_nadamw --workloads=adult --num_studies=1 --hparam=beta1=0.5"
     shim("study", *flags.split(), f"--data_dir={data_dir}")
