@@ -69,7 +69,8 @@ def joined(place: Place | None) -> Iterator[None]:
     # Recent JAX pairs CPU collectives by a fingerprint that includes the Python call stack, so
     # processes that come to one by different paths would wait for each other for ever.
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    with contextlib.suppress(AttributeError):  # Older JAX has no such switch.
+        jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         **dataclasses.asdict(place),
         cluster_detection_method="deactivate",
