@@ -49,7 +49,7 @@ class Submission(Algorithm[S]):
                 f"{cls.__name__}.{min(bare)} needs its type, as in `learning_rate: float = 0.01`. "
                 "Without it, the new default has no effect."
             )
-        if isinstance(self.build, tuple) or not callable(self.build):
+        if not callable(self.build):
             raise TypeError(
                 "Submission takes a function second: `build(settings, context)`, which returns "
                 "the optax transformation."

@@ -31,10 +31,8 @@ def functions(subject: Subject) -> Findings:
         fix = f"Define {name}({listed})."
         function = getattr(subject.submission.module, name, None)
         if not callable(function):
-            if name == "prepare_for_eval":  # The runner does without it; the rules list it.
-                yield Finding(f"{name} is missing.", fix, is_failure=False)
-            else:
-                yield Finding(f"{name} is missing.", fix)
+            # The runner does without prepare_for_eval, though the rules list it.
+            yield Finding(f"{name} is missing.", fix, is_failure=name != "prepare_for_eval")
             continue
         signature, names = inspect.signature(function), listed.split(", ")
         if name == "update_params" and "train_state" in signature.parameters:
