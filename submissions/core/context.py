@@ -1,12 +1,12 @@
 """What an algorithm's builder is told besides its settings."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import optax
 
 from .. import optim
+from ..optim.spread import Spread
 from .harness import Tree
 from .settings import Settings
 
@@ -27,7 +27,7 @@ class Context:
     step: jax.Array
     horizon: float
     roles: Tree
-    spread: Callable[[jax.Array], jax.Array]
+    spread: Spread
     _settings: Settings
 
     def add_weight_decay(self) -> optax.GradientTransformation:

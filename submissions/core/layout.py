@@ -6,8 +6,10 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from ..optim.spread import UNSPREAD, Spread
 from ..sharding.mesh import BATCH_AXIS, batch_sharded, make_mesh, replicated, split, split_stack
 from .harness import Tree
+from .spread import MeshSpread
 
 Path = tuple[Any, ...]
 
@@ -72,11 +74,10 @@ class Layout:
             return params
         return jax.lax.with_sharding_constraint(params, self.for_evaluation(params))
 
-    def spread(self, matrices: jax.Array) -> jax.Array:
-        """Inside a step: deals a stack of matrices out to the devices, if the state is split."""
-        if self.mode == "replicated":
-            return matrices
-        return jax.lax.with_sharding_constraint(matrices, split_stack(matrices.shape, self.mesh))
+    @property
+    def spread(self) -> Spread:
+        """Inside a step: deals stacks of matrices out to the devices, if the state is split."""
+        return UNSPREAD if self.mode == "replicated" else MeshSpread(self.mesh)
 
     def _weights(self, params: Tree, splits: bool) -> Tree:
         return jax.tree.map_with_path(lambda at, x: self._weight(at, x.shape, splits), params)

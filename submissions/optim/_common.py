@@ -1,6 +1,5 @@
 """Types and moment arithmetic that the transformations share."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,12 +7,6 @@ import jax.numpy as jnp
 
 Scalar = float | jax.Array
 Tree = Any
-# Takes a stack of matrices and returns it, under a sharding constraint if the work is to be shared.
-Spread = Callable[[jax.Array], jax.Array]
-
-
-def unspread(matrices: jax.Array) -> jax.Array:
-    return matrices
 
 
 def matrix_leaves(tree: Tree) -> list[jax.Array]:

@@ -1,6 +1,7 @@
 """The two Kronecker factors of a stack of blocks, and their roots and eigenvectors.
 
-A decomposition that fails, or whose input is not finite, gives the previous result for that block.
+The decompositions take a tree of stacks, so that devices can share them all. One
+that fails, or whose input is not finite, gives the previous result for that block.
 """
 
 from typing import NamedTuple
@@ -9,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ._common import Scalar
+from ._common import Scalar, Tree
+from .spread import UNSPREAD, Spread
 
 # Below this share of the largest eigenvalue, float32 resolves only noise, of either sign.
 _RESOLUTION = 1e-6
@@ -54,42 +56,71 @@ def _normalized(factor: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return jnp.where(usable, factor / scale, jnp.eye(factor.shape[-1])), scale, usable
 
 
-def inverse_root(
-    factor: jax.Array, power: Scalar, epsilon: Scalar, previous: jax.Array
-) -> jax.Array:
+def _unit(factor: jax.Array) -> jax.Array:
+    return _normalized(factor)[0]
+
+
+def _if_good(vectors: jax.Array, factor: jax.Array, previous: jax.Array) -> jax.Array:
+    return jnp.where(_normalized(factor)[2] & _is_finite(vectors), vectors, previous)
+
+
+def _orthonormal(images: Tree, spread: Spread) -> Tree:
+    return spread.map(lambda image: jnp.linalg.qr(image)[0], images)
+
+
+def inverse_roots(
+    factors: Tree, power: Scalar, epsilon: Scalar, previous: Tree, spread: Spread = UNSPREAD
+) -> Tree:
     """`(factor + epsilon I) ** -power`, scaled so that its largest eigenvalue is 1."""
-    unit, scale, usable = _normalized(factor)
-    values, vectors = jnp.linalg.eigh(unit)
-    values = jnp.maximum(values, _RESOLUTION * values[..., -1:]) + jnp.minimum(
-        epsilon / scale[..., 0], 1e30
-    )
-    weights = (values[..., :1] / values) ** power
-    root = jnp.matmul(vectors * weights[..., None, :], vectors.mT, precision=_EXACT)
-    return jnp.where(usable & _is_finite(root), root, previous)
+
+    def root(factor: jax.Array, previous: jax.Array, decomposed: Tree) -> jax.Array:
+        (values, vectors), scale = decomposed, _normalized(factor)[1][..., 0]
+        values = jnp.maximum(values, _RESOLUTION * values[..., -1:])
+        values += jnp.minimum(epsilon / scale, 1e30)
+        weights = (values[..., :1] / values) ** power
+        found = jnp.matmul(vectors * weights[..., None, :], vectors.mT, precision=_EXACT)
+        return _if_good(found, factor, previous)
+
+    decomposed = spread.map(jnp.linalg.eigh, jax.tree.map(_unit, factors))
+    return jax.tree.map(root, factors, previous, decomposed)
 
 
-def eigenvectors(factor: jax.Array, previous: jax.Array) -> jax.Array:
+def eigenvectors(factors: Tree, previous: Tree, spread: Spread = UNSPREAD) -> Tree:
     """As columns, from the largest eigenvalue down."""
-    unit, _, usable = _normalized(factor)
-    vectors = jnp.linalg.eigh(unit)[1][..., ::-1]
-    return jnp.where(usable & _is_finite(vectors), vectors, previous)
+    units = jax.tree.map(_unit, factors)
+    vectors = spread.map(lambda unit: jnp.linalg.eigh(unit)[1][..., ::-1], units)
+    return jax.tree.map(_if_good, vectors, factors, previous)
 
 
-def refined_eigenvectors(factor: jax.Array, previous: jax.Array) -> tuple[jax.Array, jax.Array]:
+def refined_eigenvectors(
+    factors: Tree, previous: Tree, spread: Spread = UNSPREAD
+) -> tuple[Tree, Tree]:
     """One step of subspace iteration. Also returns which old column each new one continues."""
-    unit, _, usable = _normalized(factor)
-    # The shift gives directions that the factor has never seen a reason to stay where they are.
-    image = jnp.matmul(unit, previous, precision=_EXACT) + _RESOLUTION * previous
-    order = jnp.argsort(-jnp.sum(previous * image, axis=-2))
-    vectors = jnp.linalg.qr(jnp.take_along_axis(image, order[..., None, :], axis=-1))[0]
-    good = usable & _is_finite(vectors)
-    unchanged = jnp.arange(factor.shape[-1])
-    return jnp.where(good, vectors, previous), jnp.where(good[..., 0], order, unchanged)
+
+    def image(factor: jax.Array, previous: jax.Array) -> jax.Array:
+        # The shift gives directions that the factor has never seen a reason to stay where they are.
+        return jnp.matmul(_unit(factor), previous, precision=_EXACT) + _RESOLUTION * previous
+
+    def kept_order(order: jax.Array, vectors: jax.Array, factor: jax.Array) -> jax.Array:
+        good = _normalized(factor)[2] & _is_finite(vectors)
+        return jnp.where(good[..., 0], order, jnp.arange(factor.shape[-1]))
+
+    images = jax.tree.map(image, factors, previous)
+    orders = jax.tree.map(lambda x, old: jnp.argsort(-jnp.sum(old * x, axis=-2)), images, previous)
+    images = jax.tree.map(lambda x, o: jnp.take_along_axis(x, o[..., None, :], -1), images, orders)
+    vectors = _orthonormal(images, spread)
+    return (
+        jax.tree.map(_if_good, vectors, factors, previous),
+        jax.tree.map(kept_order, orders, vectors, factors),
+    )
 
 
-def turned_basis(factor: jax.Array, basis: jax.Array) -> jax.Array:
-    """One step of subspace iteration, for a factor that is kept in `basis`."""
-    unit, _, usable = _normalized(factor)
-    shifted = unit + _RESOLUTION * jnp.eye(factor.shape[-1])
-    vectors = jnp.linalg.qr(jnp.matmul(basis, shifted, precision=_EXACT))[0]
-    return jnp.where(usable & _is_finite(vectors), vectors, basis)
+def turned_bases(factors: Tree, bases: Tree, spread: Spread = UNSPREAD) -> Tree:
+    """One step of subspace iteration, for factors that are kept in `bases`."""
+
+    def image(factor: jax.Array, basis: jax.Array) -> jax.Array:
+        shifted = _unit(factor) + _RESOLUTION * jnp.eye(factor.shape[-1])
+        return jnp.matmul(basis, shifted, precision=_EXACT)
+
+    vectors = _orthonormal(jax.tree.map(image, factors, bases), spread)
+    return jax.tree.map(_if_good, vectors, factors, bases)

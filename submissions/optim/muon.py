@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ._common import Scalar, Spread, Tree, ema, unspread, zeros_like
+from ._common import Scalar, Tree, ema, zeros_like
 from .blocks import block_norms, stack, unstack
+from .spread import UNSPREAD, Spread
 
 # An odd quintic that is as steep at 0 as it can be while keeping [0, 1] within about [0, 1.2].
 # It does not converge; five steps put all singular values above 0.002 between 0.68 and 1.21.
@@ -22,7 +23,7 @@ class ScaleByMuonState(NamedTuple):
 
 
 def orthogonalize(
-    x: jax.Array, steps: int = 5, dtype: Any = jnp.float32, *, spread: Spread = unspread
+    x: jax.Array, steps: int = 5, dtype: Any = jnp.float32, *, spread: Spread = UNSPREAD
 ) -> jax.Array:
     """Pushes the singular values of each matrix in `x` towards 1. Zero stays zero.
 
@@ -56,7 +57,7 @@ def scale_by_muon(
     scaling: Literal["match_rms", "spectral"] = "match_rms",
     dtype: Any = jnp.float32,
     *,
-    spread: Spread = unspread,
+    spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformation:
     """Muon (Jordan et al. 2024), for leaves of shape (fan-in, fan-out); see `on_matrices`.
 

@@ -9,18 +9,17 @@ from jax import lax
 
 from ._common import (
     Scalar,
-    Spread,
     Tree,
     adam_direction,
     ema,
     ema_weight,
     square,
-    unspread,
     zero_count,
     zeros_like,
 )
 from .blocks import block_norms, stack, unstack
-from .factors import Sides, grams, identities, inverse_root
+from .factors import Sides, grams, identities, inverse_roots
+from .spread import UNSPREAD, Spread
 
 
 class GraftState(NamedTuple):
@@ -71,7 +70,7 @@ def scale_by_shampoo(
     power: Scalar = 0.25,
     grafting: Literal["adam", "sgd"] = "adam",
     grafting_eps: Scalar = 1e-8,
-    spread: Spread = unspread,
+    spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformation:
     """Shampoo (Gupta et al. 2018, arXiv 1802.09568) as in Shi et al. 2023, arXiv 2309.06497.
 
@@ -109,7 +108,7 @@ def scale_by_shampoo(
         epsilon = eps * ema_weight(b2, steps)  # The same as removing the factors' bias.
 
         def recompute(roots: Tree) -> Tree:
-            return jax.tree.map(lambda f, r: inverse_root(f, power, epsilon, r), factors, roots)
+            return inverse_roots(factors, power, epsilon, roots, spread)
 
         due = (steps == start) | ((steps > start) & (steps % root_interval == 0))
         roots = lax.cond(due, recompute, lambda roots: roots, state.roots)

@@ -1,5 +1,6 @@
 """Adam in the eigenbasis of Shampoo's factors."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -9,17 +10,16 @@ from jax import lax
 
 from ._common import (
     Scalar,
-    Spread,
     Tree,
     adam_direction,
     ema,
     square,
-    unspread,
     zero_count,
     zeros_like,
 )
 from .blocks import Stacks, stack, unstack
 from .factors import Sides, eigenvectors, grams, identities, into, out_of, refined_eigenvectors
+from .spread import UNSPREAD, Spread
 
 
 class ScaleBySoapState(NamedTuple):
@@ -30,16 +30,15 @@ class ScaleBySoapState(NamedTuple):
     bases: dict[str, Sides]
 
 
-def _first_bases(state: ScaleBySoapState) -> ScaleBySoapState:
-    return state._replace(bases=jax.tree.map(eigenvectors, state.factors, state.bases))
+def _first_bases(state: ScaleBySoapState, spread: Spread) -> ScaleBySoapState:
+    return state._replace(bases=eigenvectors(state.factors, state.bases, spread))
 
 
-def _refined_bases(state: ScaleBySoapState) -> ScaleBySoapState:
-    mu, nu, bases = {}, {}, {}
-    for key, old in state.bases.items():
-        (left, rows), (right, columns) = map(refined_eigenvectors, state.factors[key], old)
-        bases[key] = Sides(left, right)
-        mu[key] = into(out_of(state.mu[key], old), bases[key])
+def _refined_bases(state: ScaleBySoapState, spread: Spread) -> ScaleBySoapState:
+    bases, orders = refined_eigenvectors(state.factors, state.bases, spread)
+    mu, nu = {}, {}
+    for key, (rows, columns) in orders.items():
+        mu[key] = into(out_of(state.mu[key], state.bases[key]), bases[key])
         # A second moment can't be rotated, but it can follow its direction to a new rank.
         by_row = jnp.take_along_axis(state.nu[key], rows[:, :, None], axis=1)
         nu[key] = jnp.take_along_axis(by_row, columns[:, None, :], axis=2)
@@ -54,7 +53,7 @@ def scale_by_soap(
     factor_decay: Scalar | None = None,
     block_size: int = 1024,
     basis_interval: Scalar = 10,
-    spread: Spread = unspread,
+    spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformation:
     """SOAP (Vyas et al. 2024, arXiv 2409.11321), for leaves of rank 2; see `on_matrices`.
 
@@ -90,7 +89,8 @@ def scale_by_soap(
         factors = ema(state.factors, seen, b2 if factor_decay is None else factor_decay)
         state = ScaleBySoapState(updates + 1, mu, nu, factors, state.bases)
         work = jnp.where(updates == 0, 0, jnp.where(updates % basis_interval == 0, 1, 2))
-        state = lax.switch(work, (_first_bases, _refined_bases, lambda state: state), state)
+        branches = [functools.partial(f, spread=spread) for f in (_first_bases, _refined_bases)]
+        state = lax.switch(work, (*branches, lambda state: state), state)
         return unstack(direction, grads, block_size), state
 
     return optax.GradientTransformation(init, update)

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ._common import Scalar, Spread, Tree, ema, matrix_leaves, unspread, zeros_like
-from .factors import Sides, grams, identities, into, out_of, turned_basis
+from ._common import Scalar, Tree, ema, matrix_leaves, zeros_like
+from .factors import Sides, grams, identities, into, out_of, turned_bases
 from .qhadam import ScaleByQhadamState, scale_by_qhadam
+from .spread import UNSPREAD, Spread
 from .tiles import from_tiles, tile_shape, to_tiles
 
 _EARLY_STEPS = 20  # The bases start as the identity, and turn at each of these.
@@ -23,8 +24,8 @@ class ScaleByTiledSoapState(NamedTuple):
     bases: Sides
 
 
-def _turned(state: ScaleByTiledSoapState) -> ScaleByTiledSoapState:
-    bases = Sides(*map(turned_basis, state.factors, state.bases))
+def _turned(state: ScaleByTiledSoapState, spread: Spread) -> ScaleByTiledSoapState:
+    bases = turned_bases(state.factors, state.bases, spread)
     turn = Sides(*(old.mT @ new for old, new in zip(state.bases, bases, strict=True)))
     # Variances follow the squares of the rotation, if the old coordinates were uncorrelated.
     nu = into(state.moments.nu, Sides(*map(jnp.square, turn)))
@@ -42,7 +43,7 @@ def scale_by_tiled_soap(
     factor_decay: Scalar = 0.97,
     tile_size: int = 512,
     basis_interval: Scalar = 4,
-    spread: Spread = unspread,
+    spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformation:
     """`scale_by_qhadam` in the eigenbasis of each tile, for leaves of rank 2; see `on_matrices`.
 
@@ -70,6 +71,7 @@ def scale_by_tiled_soap(
         factors = ema(state.factors, grams(rotated), factor_decay)
         state = ScaleByTiledSoapState(moments, factors, state.bases)
         is_due = (moments.steps <= _EARLY_STEPS) | (moments.steps % basis_interval == 0)
-        return from_tiles(direction, grads), lax.cond(is_due, _turned, lambda state: state, state)
+        state = lax.cond(is_due, lambda state: _turned(state, spread), lambda state: state, state)
+        return from_tiles(direction, grads), state
 
     return optax.GradientTransformation(init, update)

@@ -58,7 +58,7 @@ def test_roots_match_scipy_at_any_scale(seed, exponent, power):
     g = matrix(seed).astype(float)
     factor = g @ g.T + np.eye(6)
     expected = scipy.linalg.fractional_matrix_power(factor, -power)
-    root = jax.jit(factors.inverse_root)(
+    root = jax.jit(factors.inverse_roots)(
         (factor * 100**exponent).astype("f")[None], power, 0.0, np.zeros((1, 6, 6), "f")
     )
     assert_close(root[0], expected / np.linalg.norm(expected, 2), atol=2e-4)
@@ -71,10 +71,10 @@ def test_a_failed_block_keeps_its_last_result_and_spares_the_others(bad):
     previous = jnp.stack([np.eye(6, dtype="f")[::-1]] * 2)
     refined, order = factors.refined_eigenvectors(stack, previous)
     for result in (
-        factors.inverse_root(stack, 0.25, 1e-8, previous),
+        factors.inverse_roots(stack, 0.25, 1e-8, previous),
         factors.eigenvectors(stack, previous),
         refined,
-        factors.turned_basis(stack, previous),
+        factors.turned_bases(stack, previous),
     ):
         assert_close(result[1], previous[1])
         assert np.isfinite(result[0]).all() and abs(result[0] - previous[0]).max() > 0.1

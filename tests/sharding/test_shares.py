@@ -1,7 +1,9 @@
 """What one device holds and computes at the official shapes. As a module, it prints both shares."""
 
+import collections
 import functools
 import json
+import math
 import re
 import sys
 from pathlib import Path
@@ -18,6 +20,7 @@ from ..support import python, submission
 
 WORKLOADS = ("criteo1tb", "finewebedu_lm")
 SPREAD = ("muon", "shampoo", "soap", "sprint")
+LAPACK_CALL = re.compile(r'= \(?f32\[(\d+),(\d+),.*custom_call_target="lapack_(\w+)')
 
 
 @pytest.mark.slow
@@ -25,9 +28,9 @@ SPREAD = ("muon", "shampoo", "soap", "sprint")
 def test_state_and_work_are_shared_out(test_files):
     printed = python("-m", __name__, test_files / "upstream" / "workloads.json", devices=8)
     print(printed)
-    memory, work = map(json.loads, printed.splitlines())
+    memory, spread = map(json.loads, printed.splitlines())
     assert len(memory) == 2 * len(builtin_names()) and max(memory.values()) <= 1.15
-    assert len(work) == 2 * len(SPREAD) and max(work.values()) <= 1.5
+    assert len(spread) == 2 * len(SPREAD) and max(flops for flops, _ in spread.values()) <= 1.5
 
 
 def prepared(name, workload, mode):
@@ -43,28 +46,34 @@ def memory_share(name, workload):
     return own / sum(map(np.prod, shapes))
 
 
-def flops(name, workload, mode):
+def work(name, workload, mode):
+    """The FLOPs that XLA counts, and how many matrices of each size each LAPACK routine gets."""
     trial, state = prepared(name, workload, mode)
     batch = {"targets": np.zeros(jax.device_count(), np.float32)}
     traced = trial.trace((state, workload.params, None), batch, jax.random.PRNGKey(0))
-    compiled = traced.lower().compile()
-    # XLA counts nothing for a call to LAPACK. Ten times the cube is more than any of these takes.
-    stacks = re.findall(r"= \(?f32\[([\d,]+)\].*custom_call_target=\"lapack", compiled.as_text())
-    shapes = [list(map(int, stack.split(","))) for stack in stacks]
-    assert shapes or name == "muon"
-    return compiled.cost_analysis()["flops"] + sum(10.0 * np.prod(s) * s[-1] for s in shapes)
+    compiled, matrices = traced.lower().compile(), collections.Counter()
+    for count, size, routine in LAPACK_CALL.findall(compiled.as_text()):
+        matrices[routine, int(size)] += int(count)
+    assert matrices or name == "muon"
+    return compiled.cost_analysis()["flops"], matrices
 
 
-def work_share(name, workload):
-    return flops(name, workload, "optimizer_state") / flops(name, workload, "replicated")
+def work_shares(name, workload):
+    """XLA counts nothing for a decomposition, so those are weighed apart, by their size cubed."""
+    flops, matrices = work(name, workload, "optimizer_state")
+    all_flops, all_matrices = work(name, workload, "replicated")
+    assert matrices == {key: math.ceil(n / jax.device_count()) for key, n in all_matrices.items()}
+    own, whole = (sum(n * key[1] ** 3 for key, n in m.items()) for m in (matrices, all_matrices))
+    return flops / all_flops, own / whole if whole else 0
 
 
 if __name__ == "__main__":
     facts = json.loads(Path(sys.argv[1]).read_text())
-    for share, names in ((memory_share, builtin_names()), (work_share, SPREAD)):
-        times_devices = {
-            f"{name} on {key}": round(share(name, Described(facts[key])) * jax.device_count(), 3)
+    for share, names in ((memory_share, builtin_names()), (work_shares, SPREAD)):
+        shares = {
+            f"{name} on {key}": share(name, Described(facts[key]))
             for name in names
             for key in WORKLOADS
         }
-        print(json.dumps(times_devices))
+        n = jax.device_count()
+        print(json.dumps({case: np.multiply(x, n).round(3).tolist() for case, x in shares.items()}))
