@@ -45,12 +45,15 @@ class LoadedSubmission:
         except HyperparameterError as error:
             raise ShimError(f"{source}: {error}") from None
 
-    def batch_size(self, workload_name: str, workload: spec.Workload) -> int:
+    def own_batch_size(self, workload_name: str) -> Any:
+        """What the module answers, or `None` if it does not know the workload."""
         try:
-            size = self.module.get_batch_size(workload_name)
+            return self.module.get_batch_size(workload_name)
         except (ValueError, KeyError):
-            size = None
-        if size is None:
+            return None
+
+    def batch_size(self, workload_name: str, workload: spec.Workload) -> int:
+        if (size := self.own_batch_size(workload_name)) is None:
             size = getattr(workload, "default_batch_size", _FALLBACK_BATCH_SIZE)
             _LOG.warning("%s has no batch size for %s; using %d.", self.name, workload_name, size)
         return size

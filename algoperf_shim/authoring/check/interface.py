@@ -52,11 +52,7 @@ def batch_sizes(subject: Subject) -> Findings:
         raise Skipped("there is no get_batch_size")
     missing, uneven = [], []
     for name in OFFICIAL:
-        try:
-            size = subject.submission.module.get_batch_size(name)
-        except (ValueError, KeyError):
-            size = None
-        if size is None:
+        if (size := subject.submission.own_batch_size(name)) is None:
             missing.append(name)
         elif not isinstance(size, numbers.Integral) or int(size) < 1 or size % _GPUS:
             uneven.append(f"{size!r} for {name}")
