@@ -1,13 +1,15 @@
 """What each part of sprint is worth, in steps to target on the workloads that it was made on."""
 
 import argparse
-import statistics
 from pathlib import Path
+
+import numpy as np
+from scipy import stats
 
 from .race import Point, Track
 
 WORKLOADS = ("adult", "mri", "fashion", "fsdd", "shakespeare")
-_SEEDS = (0, 1, 2)
+_SEEDS = range(20, 26)
 _NADAM = {"learning_rate": 0.013, "weight_decay": 0.3, "beta1": 0.88, "beta2": 0.93}
 _AROUND_IT = {
     "schedule": "quadratic",
@@ -24,11 +26,6 @@ VARIANTS: dict[str, tuple[str, Point]] = {
     "Cosine decay": ("sprint", {"schedule": "cosine"}),
     "Gradients as they come": ("sprint", {"grad_clip": None}),
     "Nesterov's share of the gradient": ("sprint", {"gradient_share": 0.12}),
-    "A new basis every 20 steps": ("sprint", {"precondition_frequency": 20}),
-    "One rate for heads, biases and gains": (
-        "sprint",
-        {"head_rate_factor": 1, "rest_rate_factor": 1},
-    ),
 }
 
 
@@ -37,16 +34,18 @@ def main() -> None:
     parser.add_argument("--data_dir")
     parser.add_argument("--log_dir", type=Path, default=Path("experiments/ablation"))
     args = parser.parse_args()
-    steps: dict[str, list[float]] = {name: [] for name in VARIANTS}
-    for workload in WORKLOADS:
+    steps = np.zeros((len(VARIANTS), len(WORKLOADS), len(_SEEDS)))
+    for column, workload in enumerate(WORKLOADS):
         track = Track(workload, args.data_dir, args.log_dir)
-        for name, variant in VARIANTS.items():
-            curves = (track.curve(*variant, seed) for seed in _SEEDS)
-            steps[name].append(statistics.median(map(track.steps, curves)))
+        for row, variant in enumerate(VARIANTS.values()):
+            found = [track.steps(track.curve(*variant, seed)) for seed in _SEEDS]
+            steps[row, column] = np.minimum(found, track.workload.step_hint)  # If it missed.
     print("| |", " | ".join(WORKLOADS), "| Steps against sprint |")
-    for name, row in steps.items():
-        ratio = statistics.geometric_mean(a / b for a, b in zip(row, steps["Sprint"], strict=True))
-        print(f"| {name} |", " | ".join(f"{x:g}" for x in row), f"| {ratio:.2f}× |")
+    for name, own in zip(VARIANTS, steps, strict=True):
+        logs = np.log(own / steps[0]).ravel()
+        ratio = np.exp(logs.mean())
+        cells = (f"{x:.0f}" for x in stats.gmean(own, axis=1))
+        print(f"| {name} |", " | ".join(cells), f"| {ratio:.2f} ± {ratio * stats.sem(logs):.2f} |")
 
 
 if __name__ == "__main__":

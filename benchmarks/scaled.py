@@ -2,17 +2,22 @@
 
 NAdamW is tuned at 0.75 of the step hint, from the suite's tuned point, one key at a time. The
 target is its median final result on three more seeds, and its steps are those of the same runs.
-That favours it, since two of them meet the target by construction.
+That favours it, since two of them meet the target by construction. The results are kept in
+scaled.json; remove a case from that file to tune it again.
 """
 
 import argparse
+import json
 import math
 import statistics
 from pathlib import Path
 
+from algoperf_shim.files import write_json
+
 from .race import Point, Track
 from .targets import HORIZON
 
+_BASELINES = Path(__file__).with_suffix(".json")
 CASES = ("fashion_long", "shakespeare_long", "fashion_wide", "shakespeare_wide")
 # Each key is multiplied by its factor for as long as that helps. If it never does, it is divided.
 _MOVES = {"learning_rate": 0.5, "weight_decay": 0.4, "one_minus_beta1": 0.5, "warmup_factor": 0.4}
@@ -54,13 +59,17 @@ def tuned(track: Track, steps: int) -> Point:
     return best
 
 
-def set_target(track: Track) -> tuple[Point, float]:
-    """Returns NAdamW's tuned point and its median steps to the target."""
+def baseline(track: Track) -> Point:
+    """NAdamW's tuned point, the target that it sets, and its median steps to that."""
     steps = int(HORIZON * track.workload.step_hint)
     point = tuned(track, steps)
     curves = [track.curve("nadamw", point, seed, max_global_steps=steps) for seed in _TARGET_SEEDS]
-    track.workload.validation_target_value = statistics.median(curve[-1][1] for curve in curves)
-    return point, statistics.median(map(track.steps, curves))
+    track.workload.validation_target_value = target = statistics.median(c[-1][1] for c in curves)
+    return {
+        "hparams": point,
+        "target": target,
+        "steps": statistics.median(map(track.steps, curves)),
+    }
 
 
 def main() -> None:
@@ -69,15 +78,17 @@ def main() -> None:
     parser.add_argument("--data_dir")
     parser.add_argument("--log_dir", type=Path, default=Path("experiments/scaled"))
     args = parser.parse_args()
+    baselines = json.loads(_BASELINES.read_text())
     for case in args.cases:
         track = track_of(case, args.data_dir, args.log_dir)
-        point, theirs = set_target(track)
+        if case not in baselines:
+            baselines[case] = baseline(track)
+            write_json(_BASELINES, baselines)
+        track.workload.validation_target_value = baselines[case]["target"]
+        theirs = baselines[case]["steps"]
         ours = [track.steps(track.curve("sprint", None, seed)) for seed in _SEEDS]
-        print(
-            f"{case}: target {track.workload.validation_target_value:.4g}, NAdamW {theirs} steps "
-            f"with {point}, sprint {ours}: {theirs / statistics.median(ours):.2f}×",
-            flush=True,
-        )
+        ratio = theirs / statistics.median(ours)
+        print(f"{case}: NAdamW {theirs} steps, sprint {ours}: {ratio:.2f}×", flush=True)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def rules(horizon: int) -> dict[str, float]:
         "gradient_share": 0.27 * ratio ** (1 / 6),
         "beta2": 1 - 0.07 * ratio ** (1 / 2),
         "factor_decay": 1 - 0.03 * ratio ** (1 / 2),
-        "precondition_frequency": round(4 / ratio ** (1 / 2)),
+        "precondition_frequency": round(10 / ratio ** (1 / 3)),
         "average_span_factor": 0.12 * ratio ** (1 / 3),
     }
 
@@ -52,8 +52,6 @@ class SprintSettings(Settings):
     max_preconditioner_dim: int = setting(512, "The side of a tile, were it square.", at_least=1)
     learning_rate_factor: float = setting(1.0, "Multiplies the rate.", at_least=0)
     weight_decay_factor: float = setting(1.0, "Multiplies the weight decay.", at_least=0)
-    head_rate_factor: float = setting(0.5, "Multiplies the output layer's rate.", at_least=0)
-    rest_rate_factor: float = setting(2.0, "Multiplies that of biases and gains.", at_least=0)
     width_power: float = setting(
         0.25, "A hidden matrix's rate falls with its fan-in, by this power.", at_least=0
     )
@@ -86,19 +84,14 @@ def build(s: Any, context: Context) -> optax.GradientTransformation:
         spread=context.spread,
     )
 
-    def rate_factor(role: Role) -> Any:
-        if role.fold:
-            return min(_NARROW / role.fold[0], 1) ** s.width_power
-        return {"head": s.head_rate_factor, "embedding": 1, "depthwise": 1}.get(
-            role.kind, s.rest_rate_factor
-        )
-
-    def by_role(updates: Any, params: Any) -> Any:
-        return jax.tree.map(lambda u, role: u * rate_factor(role), updates, context.roles)
+    def slowed_if_wide(update: jax.Array, role: Role) -> jax.Array:
+        fan_in = role.fold[0] if role.fold else 0
+        return update * (_NARROW / fan_in) ** s.width_power if fan_in > _NARROW else update
 
     folds = jax.tree.map(_fold, context.roles)
     direction = optim.on_matrices(soap, optim.scale_by_qhadam(*moments), folds)
-    return context.descend(direction, optax.stateless(by_role))
+    by_width = optax.stateless(lambda u, _: jax.tree.map(slowed_if_wide, u, context.roles))
+    return context.descend(direction, by_width)
 
 
 SUBMISSION = Submission(SprintSettings, build)

@@ -64,6 +64,11 @@ def _if_good(vectors: jax.Array, factor: jax.Array, previous: jax.Array) -> jax.
     return jnp.where(_normalized(factor)[2] & _is_finite(vectors), vectors, previous)
 
 
+def _image(factor: jax.Array, basis: jax.Array) -> jax.Array:
+    # The shift gives directions that the factor has never seen a reason to stay where they are.
+    return jnp.matmul(_unit(factor), basis, precision=_EXACT) + _RESOLUTION * basis
+
+
 def _orthonormal(images: Tree, spread: Spread) -> Tree:
     return spread.map(lambda image: jnp.linalg.qr(image)[0], images)
 
@@ -97,15 +102,11 @@ def refined_eigenvectors(
 ) -> tuple[Tree, Tree]:
     """One step of subspace iteration. Also returns which old column each new one continues."""
 
-    def image(factor: jax.Array, previous: jax.Array) -> jax.Array:
-        # The shift gives directions that the factor has never seen a reason to stay where they are.
-        return jnp.matmul(_unit(factor), previous, precision=_EXACT) + _RESOLUTION * previous
-
     def kept_order(order: jax.Array, vectors: jax.Array, factor: jax.Array) -> jax.Array:
         good = _normalized(factor)[2] & _is_finite(vectors)
         return jnp.where(good[..., 0], order, jnp.arange(factor.shape[-1]))
 
-    images = jax.tree.map(image, factors, previous)
+    images = jax.tree.map(_image, factors, previous)
     orders = jax.tree.map(lambda x, old: jnp.argsort(-jnp.sum(old * x, axis=-2)), images, previous)
     images = jax.tree.map(lambda x, o: jnp.take_along_axis(x, o[..., None, :], -1), images, orders)
     vectors = _orthonormal(images, spread)
@@ -116,11 +117,6 @@ def refined_eigenvectors(
 
 
 def turned_bases(factors: Tree, bases: Tree, spread: Spread = UNSPREAD) -> Tree:
-    """One step of subspace iteration, for factors that are kept in `bases`."""
-
-    def image(factor: jax.Array, basis: jax.Array) -> jax.Array:
-        shifted = _unit(factor) + _RESOLUTION * jnp.eye(factor.shape[-1])
-        return jnp.matmul(basis, shifted, precision=_EXACT)
-
-    vectors = _orthonormal(jax.tree.map(image, factors, bases), spread)
+    """One step of subspace iteration, with the columns left in their order."""
+    vectors = _orthonormal(jax.tree.map(_image, factors, bases), spread)
     return jax.tree.map(_if_good, vectors, factors, bases)

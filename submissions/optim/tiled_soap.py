@@ -17,7 +17,7 @@ _EARLY_STEPS = 20  # The bases start as the identity, and turn at each of these.
 
 
 class ScaleByTiledSoapState(NamedTuple):
-    """The moments and the factors are kept in the bases."""
+    """The moments are kept in the bases."""
 
     moments: ScaleByQhadamState
     factors: Sides
@@ -30,8 +30,7 @@ def _turned(state: ScaleByTiledSoapState, spread: Spread) -> ScaleByTiledSoapSta
     # Variances follow the squares of the rotation, if the old coordinates were uncorrelated.
     nu = into(state.moments.nu, Sides(*map(jnp.square, turn)))
     moments = state.moments._replace(mu=into(state.moments.mu, turn), nu=nu)
-    factors = Sides(*(u.mT @ factor @ u for factor, u in zip(state.factors, turn, strict=True)))
-    return ScaleByTiledSoapState(moments, factors, bases)
+    return state._replace(moments=moments, bases=bases)
 
 
 def scale_by_tiled_soap(
@@ -42,7 +41,7 @@ def scale_by_tiled_soap(
     *,
     factor_decay: Scalar = 0.97,
     tile_size: int = 512,
-    basis_interval: Scalar = 4,
+    basis_interval: Scalar = 10,
     spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformation:
     """`scale_by_qhadam` in the eigenbasis of each tile, for leaves of rank 2; see `on_matrices`.
@@ -65,10 +64,10 @@ def scale_by_tiled_soap(
         return ScaleByTiledSoapState(adam.init(tiles), zeros_like(bases), bases)  # type: ignore
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        rotated = into(spread(to_tiles(grads, state.moments.mu.shape[1:])), state.bases)
-        step: Tree = adam.update(rotated, state.moments)
+        tiles = spread(to_tiles(grads, state.moments.mu.shape[1:]))
+        step: Tree = adam.update(into(tiles, state.bases), state.moments)
         direction, moments = spread(out_of(step[0], state.bases)), step[1]
-        factors = ema(state.factors, grams(rotated), factor_decay)
+        factors = ema(state.factors, grams(tiles), factor_decay)
         state = ScaleByTiledSoapState(moments, factors, state.bases)
         is_due = (moments.steps <= _EARLY_STEPS) | (moments.steps % basis_interval == 0)
         state = lax.cond(is_due, lambda state: _turned(state, spread), lambda state: state, state)

@@ -48,7 +48,7 @@ def textbook_directions(gradients):
         mixed = left.T @ (0.75 * m / (1 - 0.9**t) + 0.25 * g) @ right
         yield left @ (mixed / (np.sqrt(v / (1 - 0.95**t)) + 1e-8)) @ right.T
         rows, columns = 0.97 * rows + 0.03 * g @ g.T, 0.97 * columns + 0.03 * g.T @ g
-        if t <= 20 or t % 4 == 0:
+        if t <= 20 or t % 10 == 0:
             new_left, new_right = np.linalg.qr(rows @ left)[0], np.linalg.qr(columns @ right)[0]
             v = (new_left.T @ left) ** 2 @ v @ (right.T @ new_right) ** 2
             left, right = new_left, new_right
@@ -67,7 +67,7 @@ def test_tiled_soap_follows_the_textbook_form_on_each_tile():
     assert_close(np.array(found), np.concatenate(expected, axis=2), atol=2e-4)
 
 
-def test_each_role_moves_at_its_own_rate_and_large_tables_stay_out_of_the_tiles():
+def test_wide_matrices_move_slower_and_large_tables_stay_out_of_the_tiles():
     rows = [
         ("embed/embedding", (5000, 2), "EMBEDDING"),
         ("narrow/kernel", (8, 8), "WEIGHT"),
@@ -80,7 +80,7 @@ def test_each_role_moves_at_its_own_rate_and_large_tables_stay_out_of_the_tiles(
     workload.init_model_fn = lambda rng: (ones, None)
     run = Run("sprint", {"warmup_steps": 0, "weight_decay": 0}, workload).step()
     moved = [float(np.mean(1 - x)) / 0.013 for x in jax.tree.leaves(run.params)]
-    assert moved == pytest.approx([1, 0.5, 2, 1, 0.5], rel=1e-3)  # Sorted by name.
+    assert moved == pytest.approx([1, 1, 1, 1, 0.5], rel=1e-3)  # Sorted by name.
     assert [x.shape for x in run.state["optimizer"][0].rest.mu] == [(5000, 2), (8,)]
 
 
