@@ -24,7 +24,7 @@ class ScaleByTiledSoapState(NamedTuple):
     bases: Sides
 
 
-def _turned(state: ScaleByTiledSoapState, spread: Spread) -> ScaleByTiledSoapState:
+def _turned(state: ScaleByTiledSoapState, spread: Spread = UNSPREAD) -> ScaleByTiledSoapState:
     bases = turned_bases(state.factors, state.bases, spread)
     turn = Sides(*(old.mT @ new for old, new in zip(state.bases, bases, strict=True)))
     # Variances follow the squares of the rotation, if the old coordinates were uncorrelated.
