@@ -24,7 +24,7 @@ class MeshSpread(Spread):
     def map(self, decompose: Callable[[jax.Array], Tree], stacks: Tree) -> Tree:
         """A decomposition can't be split, so devices that share a matrix would each repeat it.
 
-        Stacks that don't divide among the devices are therefore joined by their matrices' shape,
+        Stacks that don't divide among the devices are therefore joined by their matrices' size,
         and filled up with identities until they do.
         """
         leaves, structure = jax.tree.flatten(stacks)
@@ -35,8 +35,8 @@ class MeshSpread(Spread):
         results = {}
         for members in pools.values():
             parts = [leaves[index] for index in members]
-            missing, shape = -sum(map(len, parts)) % self.mesh.size, parts[0].shape[1:]
-            filler = jnp.broadcast_to(jnp.eye(*shape, dtype=parts[0].dtype), (missing, *shape))
+            missing, size = -sum(map(len, parts)) % self.mesh.size, parts[0].shape[-1]
+            filler = jnp.broadcast_to(jnp.eye(size, dtype=parts[0].dtype), (missing, size, size))
             pooled, start = decompose(self(jnp.concatenate([*parts, filler]))), 0
             for index, part in zip(members, parts, strict=True):
                 own = operator.itemgetter(slice(start, start + len(part)))

@@ -15,7 +15,7 @@ class Spread:
         return matrices
 
     def map(self, decompose: Callable[[jax.Array], Tree], stacks: Tree) -> Tree:
-        """`jax.tree.map`, for a function that needs each matrix whole on one device."""
+        """`jax.tree.map`, for a function that needs each square matrix whole on one device."""
         return jax.tree.map(decompose, stacks)
 
 
