@@ -60,8 +60,12 @@ def _unit(factor: jax.Array) -> jax.Array:
     return _normalized(factor)[0]
 
 
-def _if_good(vectors: jax.Array, factor: jax.Array, previous: jax.Array) -> jax.Array:
-    return jnp.where(_normalized(factor)[2] & _is_finite(vectors), vectors, previous)
+def _is_good(result: jax.Array, factor: jax.Array) -> jax.Array:
+    return _normalized(factor)[2] & _is_finite(result)
+
+
+def _if_good(result: jax.Array, factor: jax.Array, previous: jax.Array) -> jax.Array:
+    return jnp.where(_is_good(result, factor), result, previous)
 
 
 def _image(factor: jax.Array, basis: jax.Array) -> jax.Array:
@@ -103,8 +107,7 @@ def refined_eigenvectors(
     """One step of subspace iteration. Also returns which old column each new one continues."""
 
     def kept_order(order: jax.Array, vectors: jax.Array, factor: jax.Array) -> jax.Array:
-        good = _normalized(factor)[2] & _is_finite(vectors)
-        return jnp.where(good[..., 0], order, jnp.arange(factor.shape[-1]))
+        return jnp.where(_is_good(vectors, factor)[..., 0], order, jnp.arange(factor.shape[-1]))
 
     images = jax.tree.map(_image, factors, previous)
     orders = jax.tree.map(lambda x, old: jnp.argsort(-jnp.sum(old * x, axis=-2)), images, previous)
