@@ -1,0 +1,100 @@
+"""Records what a release promises: its interface, and a short run of each kind of state.
+
+Run it with the release's checkout first on the path, and commit the new folder:
+
+    PYTHONPATH=CHECKOUT python -P tests/released/record.py tests/released/COMMIT
+
+Each archive holds a trial that was stopped at step 24, its state as the official runner would
+save it, and the weights and losses that the release itself went on to at step 36.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+WORKLOAD = Path(__file__).resolve().parents[1] / "full_rank.py"
+STOP, END = 24, 36
+
+_PLAIN = "adafactor adamw ademamix cautious_nadamw lamb lion momentum muon nadamw nesterov sam"
+_OFTEN = {"precondition_frequency": 5, "max_preconditioner_dim": 8}
+# Sprint's defaults may improve, so its keys are spelled out.
+_SPRINT = {
+    **_OFTEN,
+    **{"learning_rate": 0.01, "weight_decay": 0.3, "average_span_factor": 0.15, "beta1": 0.9},
+    **{"gradient_share": 0.25, "beta2": 0.95, "factor_decay": 0.97, "schedule": "quadratic"},
+}
+# By name: the submission, its keys and the number of devices.
+CASES = {name: (name, {}, 1) for name in (*_PLAIN.split(), "schedule_free")} | {
+    "shampoo": ("shampoo", _OFTEN, 1),
+    "soap": ("soap", _OFTEN, 1),
+    "sprint": ("sprint", _SPRINT, 1),
+    "ema": ("nadamw", {"weight_average": "ema", "average_decay": 0.8}, 1),
+    "window": ("nadamw", {"weight_average": "window", "average_span_factor": 0.3}, 1),
+    "fp16": ("momentum", {"precision": "fp16", "loss_scale": {"growth_interval": 9}}, 1),
+    "fp8": ("momentum", {"precision": "fp8", "fp8_scaling": "delayed"}, 1),
+    "split_state": ("sprint", {**_SPRINT, "sharding": "optimizer_state"}, 4),
+    "split_weights": ("schedule_free", {"sharding": "full"}, 4),
+}
+
+
+def record_case(case, archive):
+    import jax
+    import numpy as np
+    from flax import serialization
+
+    from algoperf_shim.cli.main import run_command
+    from algoperf_shim.runner import checkpoint
+
+    name, keys, _ = CASES[case]
+    trial = Path("experiments", name, "full_rank_jax", "trial_1")
+    command = ["run", f"--submission_path={name}", "--workload=full_rank.py"]
+    save, saved = checkpoint.save, {}
+
+    def keep(folder, step, trees, progress):
+        saved[step] = jax.tree.map(np.array, trees)
+        save(folder, step, trees, progress)
+
+    checkpoint.save = keep
+    hparams = [f"--hparam={key}={json.dumps(value)}" for key, value in keys.items()]
+    assert run_command([*command, *hparams, f"--max_global_steps={STOP}"]) == 0
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as zf:
+        for path in sorted(trial.iterdir()):
+            if path.suffix in (".csv", ".json") or path.name == f"checkpoint_{STOP}.zip":
+                zf.write(path)
+        zf.writestr("official.msgpack", serialization.to_bytes(saved[STOP]))
+        assert run_command([*command, "--resume_last_run", f"--max_global_steps={END}"]) == 0
+        zf.write(trial / f"checkpoint_{END}.zip", "expected.zip")
+        zf.write(trial / "measurements.csv", "expected.csv")
+
+
+def record_interface(path):
+    sys.path.append(str(Path(__file__).parent))
+    import interface
+
+    parts = {
+        "names": interface.names(),
+        "flags": interface.command_flags(),
+        "keys": interface.keys(),
+    }
+    rows = ([part, key, value] for part, found in parts.items() for key, value in found.items())
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).resolve()
+    if sys.argv[2:]:
+        record_case(sys.argv[2], folder / f"{sys.argv[2]}.zip")
+        sys.exit()
+    folder.mkdir()
+    record_interface(folder / "interface.jsonl")
+    for case, (*_, devices) in CASES.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            shutil.copy(WORKLOAD, scratch)
+            environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices)}
+            command = [sys.executable, "-P", Path(__file__).resolve(), folder, case]
+            subprocess.run(command, cwd=scratch, env=environment, check=True)
