@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -32,7 +32,7 @@ def agree(*numbers: float) -> tuple[float, ...]:
     return tuple(np.frombuffer(_broadcast(np.array(numbers, float).tobytes())).tolist())
 
 
-def on_first(function: Callable[..., T], *arguments: Any) -> T:
+def on_first(function: Callable[..., T], *arguments: object) -> T:
     """Calls `function` on the first process alone, and gives all its result or its complaint.
 
     Every use of the experiment's files goes through this, so the others need not see them.
@@ -53,10 +53,10 @@ def on_first(function: Callable[..., T], *arguments: Any) -> T:
     return result
 
 
-def gathered(tree: Any) -> Any:
+def gathered(tree: T) -> T:
     """With a whole copy of each leaf on this host. All processes must call it together."""
 
-    def gather(leaf: Any) -> Any:
+    def gather(leaf: object) -> object:
         if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
             return leaf
         return jax.device_put(leaf, sharding.replicated()).addressable_data(0)
@@ -64,13 +64,13 @@ def gathered(tree: Any) -> Any:
     return jax.tree.map(gather, tree)
 
 
-def own_rows(array: Any) -> Any:
+def own_rows(array: np.ndarray) -> np.ndarray:
     """This process's equal share of the leading axis."""
     size = len(array) // jax.process_count()
     return array[jax.process_index() * size :][:size]
 
 
-def from_own_rows(share: Any) -> Any:
+def from_own_rows(share: T) -> T:
     """The global batch, of which `share` is this process's part."""
     if jax.process_count() == 1:
         return share
@@ -78,10 +78,10 @@ def from_own_rows(share: Any) -> Any:
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(layout, x), share)
 
 
-def global_batch(batch: Any) -> Any:
+def global_batch(batch: T) -> T:
     """Keeps this process's rows of each leaf that its queue has not already spread over all."""
 
-    def spread(leaf: Any) -> Any:
+    def spread(leaf: object) -> object:
         is_global = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
         return leaf if is_global else from_own_rows(own_rows(np.asarray(leaf)))
 

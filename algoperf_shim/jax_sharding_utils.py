@@ -1,21 +1,23 @@
 """The names of the official `algoperf.jax_sharding_utils`."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 
 from submissions import sharding
 
+T = TypeVar("T")
+
 get_replicate_sharding = sharding.replicated
 get_batch_dim_sharding = sharding.batch_sharded
 
 
-def replicate(x: Any) -> Any:
+def replicate(x: T) -> T:
     """Puts a whole copy of each leaf on every device."""
     return jax.device_put(x, sharding.replicated())
 
 
-def shard_along_batch_dim(x: Any) -> Any:
+def shard_along_batch_dim(x: T) -> T:
     """Splits each leaf's leading axis over the devices."""
     return jax.device_put(x, sharding.batch_sharded())
 

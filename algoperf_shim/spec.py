@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+from submissions.core.workload import MetricsLogger
+
 Tensor = Any
 RandomState = Any
 Hyperparameters = Any
@@ -75,7 +77,7 @@ class TrainingCompleteError(Exception):
 def _required(doc: str) -> Any:
     """An abstract property. A subclass may supply a property or a plain class attribute."""
 
-    def getter(self: Any) -> Any:
+    def getter(self: object) -> object:
         raise NotImplementedError
 
     return property(abc.abstractmethod(getter), doc=doc)
@@ -93,17 +95,17 @@ class Workload(abc.ABC):
     num_validation_examples: int = _required("Examples in the validation split.")
     num_test_examples: int | None = _required("Examples in the test split, if there is one.")
     eval_batch_size: int = _required("Examples in one evaluation batch.")
-    train_mean: Any = _required("Mean of the raw training inputs.")
-    train_stddev: Any = _required("Standard deviation of the raw training inputs.")
+    train_mean: Tensor = _required("Mean of the raw training inputs.")
+    train_stddev: Tensor = _required("Standard deviation of the raw training inputs.")
     max_allowed_runtime_sec: float = _required("The time budget under external tuning.")
     eval_period_time_sec: float = _required("Wall-clock time between evaluations.")
     step_hint: int = _required("About how many steps the baseline takes within the budget.")
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         self._param_shapes: ParameterShapeTree = None
         self._param_types: ParameterTypeTree = None
-        self._eval_iters: dict[str, Iterator[Any]] = {}
-        self.metrics_logger: Any = None
+        self._eval_iters: dict[str, Iterator[dict[str, Tensor]]] = {}
+        self.metrics_logger: MetricsLogger | None = None
 
     @property
     def param_shapes(self) -> ParameterShapeTree:
@@ -115,7 +117,7 @@ class Workload(abc.ABC):
         """A `ParameterType` for each parameter, under lower-cased keys."""
         return self._after_init("_param_types")
 
-    def _after_init(self, name: str) -> Any:
+    def _after_init(self, name: str) -> object:
         if getattr(self, name, None) is None:
             raise ValueError(
                 f"{type(self).__name__}.{name} is not set. Call init_model_fn first; it must set "
@@ -123,7 +125,7 @@ class Workload(abc.ABC):
             )
         return getattr(self, name)
 
-    def attach_metrics_logger(self, metrics_logger: Any) -> None:
+    def attach_metrics_logger(self, metrics_logger: MetricsLogger | None) -> None:
         self.metrics_logger = metrics_logger
 
     @abc.abstractmethod
@@ -175,7 +177,7 @@ class Workload(abc.ABC):
         cache: bool | None = None,
         repeat_final_dataset: bool | None = None,
         num_batches: int | None = None,
-    ) -> Iterator[dict[str, Any]]:
+    ) -> Iterator[dict[str, Tensor]]:
         """Yields dicts of `inputs`, `targets` and, optionally, `weights`. For the runner only."""
 
     @abc.abstractmethod

@@ -42,11 +42,8 @@ def tuned(track: Track, steps: int) -> Point:
     def loss(point: Point) -> float:
         if point["warmup_factor"] >= 1:
             return math.inf
-        limits = {"max_global_steps": steps, "eval_period_steps": steps}
-        value = track.curve("nadamw", point, _TUNING_SEED, **limits)[-1][1]
-        return (
-            math.inf if math.isnan(value) else -value if track.workload.higher_is_better else value
-        )
+        value = track.final(point, _TUNING_SEED, steps)
+        return -value if track.workload.higher_is_better else value
 
     best = {**track.workload.baseline, "step_hint_factor": HORIZON}
     for key, move in _MOVES.items():

@@ -37,7 +37,7 @@ def result_bytes(compiled: Any) -> dict[str, int]:
 def row(name: str, mode: str) -> str:
     workload, rng = transformer(width=1024, depth=4, context=256), jax.random.PRNGKey(0)
     params, _ = jax.eval_shape(workload.init_model_fn, rng)
-    trial = Trial(load_submission(name).definition, workload, {"sharding": mode})
+    trial = Trial(load_submission(name).definition, workload, {"sharding": mode}, params, None)
     state = jax.eval_shape(functools.partial(trial.init, model_state=None), params)
     batch = workload.example_batch(4 * jax.device_count())
     compiled = trial.trace((state, params, None), batch, rng).lower().compile()

@@ -9,10 +9,7 @@ import argparse
 import json
 import math
 import statistics
-import tempfile
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
@@ -20,11 +17,9 @@ from scipy.stats import qmc
 
 from algoperf_shim.files import write_json
 from algoperf_shim.results.targets import SUITE_FILE
-from algoperf_shim.runner.config import run_config
-from algoperf_shim.runner.job import make_job
-from algoperf_shim.runner.loop import TrialLoop
-from algoperf_shim.runner.submission import load_submission
 from algoperf_shim.workloads import SUITE
+
+from .race import Track
 
 HORIZON = 0.75
 RANGES = {  # All on a log scale.
@@ -45,43 +40,18 @@ def point_at(unit: np.ndarray) -> dict[str, float]:
     return {key: float(f"{low * (high / low) ** u:.3g}") for (key, (low, high)), u in pairs}
 
 
-class Trials:
-    def __init__(self, name: str, data_dir: str | None, log_dir: Path) -> None:
-        config = run_config(workload=name, data_dir=data_dir, save_checkpoints=False)
-        job = make_job(config, load_submission("nadamw"))
-        self.workload: Any = job.workload
-        self.steps = int(HORIZON * job.workload.step_hint)
-        self._job = replace(job, max_global_steps=self.steps, eval_period_steps=self.steps)
-        self._log = log_dir / f"{name}.json"
-        self._done = json.loads(self._log.read_text()) if self._log.exists() else {}
-
-    def result(self, point: dict[str, float], seed: int) -> dict[str, float]:
-        """The final validation and test results. A trial that diverges gets the worst possible."""
-        if (key := json.dumps([point, seed])) not in self._done:
-            with tempfile.TemporaryDirectory() as folder:
-                keys = {**point, "step_hint_factor": HORIZON}
-                loop = TrialLoop(replace(self._job, seed=seed), keys, Path(folder), 0)
-                results: list[Any] = []
-                loop.run(lambda step, result: results.append(result))
-            last, worst = (
-                results[-1] or {},
-                -math.inf if self.workload.higher_is_better else math.inf,
-            )
-            metric = self.workload.target_metric_name
-            values = {s: last.get(f"{s}/{metric}", worst) for s in ("train", "validation", "test")}
-            self._done[key] = {s: worst if math.isnan(v) else v for s, v in values.items()}
-            write_json(self._log, self._done)
-            print(key, self._done[key], flush=True)
-        return self._done[key]
+def final(track: Track, point: dict[str, float], seed: int, split: str = "validation") -> float:
+    steps = int(HORIZON * track.workload.step_hint)
+    return track.final({**point, "step_hint_factor": HORIZON}, seed, steps, split)
 
 
-def tune(trials: Trials) -> tuple[dict[str, float], list[dict[str, float]]]:
+def tune(track: Track) -> tuple[dict[str, float], list[dict[str, float]]]:
     """Goes on until every key of the best point has tried values on both sides of it."""
     sequence = qmc.Halton(len(RANGES), rng=0)
-    choose = max if trials.workload.higher_is_better else min
+    choose = max if track.workload.higher_is_better else min
     tried = sequence.random(_BROAD)
     while True:
-        best = choose(tried, key=lambda u: trials.result(point_at(u), _TUNING_SEED)["validation"])
+        best = choose(tried, key=lambda u: final(track, point_at(u), _TUNING_SEED))
         inside = ((tried.min(axis=0) < best) & (best < tried.max(axis=0))).all()
         if inside and len(tried) > _BROAD:
             return point_at(best), [point_at(unit) for unit in tried]
@@ -91,19 +61,22 @@ def tune(trials: Trials) -> tuple[dict[str, float], list[dict[str, float]]]:
 
 
 def set_target(name: str, data_dir: str | None, log_dir: Path) -> None:
-    trials = Trials(name, data_dir, log_dir)
-    trials.workload.validation_target_value = math.nan  # No earlier target may end a trial.
-    best, tried = tune(trials)
-    results = [trials.result(best, seed) for seed in _SEEDS]
+    track = Track(name, data_dir, log_dir)
+    track.workload.validation_target_value = math.nan  # No earlier target may end a trial.
+    best, tried = tune(track)
+    results = {
+        split: [final(track, best, seed, split) for seed in _SEEDS]
+        for split in ("validation", "test")
+    }
     entry = {
-        "metric": trials.workload.target_metric_name,
-        "higher_is_better": trials.workload.higher_is_better,
-        **{f"{s}_target": statistics.median(r[s] for r in results) for s in ("validation", "test")},
+        "metric": track.workload.target_metric_name,
+        "higher_is_better": track.workload.higher_is_better,
+        **{f"{split}_target": statistics.median(found) for split, found in results.items()},
         "hparams": best,
-        "steps": trials.steps,
+        "steps": int(HORIZON * track.workload.step_hint),
         "tuning_trials": len(tried),
         "ranges_tried": {k: [min(p[k] for p in tried), max(p[k] for p in tried)] for k in RANGES},
-        "validation_by_seed": [result["validation"] for result in results],
+        "validation_by_seed": results["validation"],
     }
     with filelock.FileLock(log_dir / ".lock"):  # Workloads may be tuned side by side.
         write_json(
@@ -118,7 +91,6 @@ def main() -> None:
     parser.add_argument("--data_dir")
     parser.add_argument("--log_dir", type=Path, default=Path("experiments/targets"))
     args = parser.parse_args()
-    args.log_dir.mkdir(parents=True, exist_ok=True)
     for name in args.workloads:
         set_target(name, args.data_dir, args.log_dir)
 

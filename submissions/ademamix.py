@@ -1,7 +1,7 @@
 """AdEMAMix: AdamW with a second, much slower momentum (arXiv 2409.03137)."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import optax
 
@@ -11,7 +11,7 @@ from .core import AdamSettings, Context, Settings, Submission, setting
 
 @dataclass(frozen=True, kw_only=True)
 class AdemamixSettings(AdamSettings):
-    SELF_TUNING: ClassVar[dict[str, Any]] = Settings.SELF_TUNING
+    SELF_TUNING: ClassVar[dict[str, object]] = Settings.SELF_TUNING
 
     learning_rate: float = 2e-3
     beta1: float = 0.8

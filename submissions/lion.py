@@ -1,7 +1,7 @@
 """Lion: the sign of an interpolated momentum (arXiv 2302.06675)."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import optax
 
@@ -10,7 +10,7 @@ from .core import AdamSettings, Context, Settings, Submission, setting
 
 @dataclass(frozen=True, kw_only=True)
 class LionSettings(Settings):
-    SELF_TUNING: ClassVar[dict[str, Any]] = AdamSettings.SELF_TUNING
+    SELF_TUNING: ClassVar[dict[str, object]] = AdamSettings.SELF_TUNING
 
     learning_rate: float = 2e-4
     weight_decay: float = 0.5

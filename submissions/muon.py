@@ -6,13 +6,14 @@ from typing import Literal
 import optax
 
 from . import optim
-from .core import AdamSettings, Context, Submission, setting
+from .core import AdamSettings, Context, ShardingName, Submission, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class MuonSettings(AdamSettings):
     """`beta1`, `beta2` and `epsilon` belong to the Adam side."""
 
+    sharding: ShardingName = "optimizer_state"
     momentum: float = setting(0.95, "Decay of Muon's momentum.", at_least=0, below=1)
     nesterov: bool = setting(True, "Whether that momentum looks ahead.")
     scaling: Literal["match_rms", "spectral"] = setting(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,9 @@ class SamSettings(AdamSettings):
     rho: float = setting(0.02, "Length of the step uphill.", at_least=0)
 
 
-def gradient(s: SamSettings, gradient_at: Callable[[Any], Gradient], params: Any) -> Gradient:
+def gradient(
+    s: SamSettings, gradient_at: Callable[[optax.Params], Gradient], params: optax.Params
+) -> Gradient:
     """The logged loss and the batch-norm statistics are those of the unmoved weights."""
     here = gradient_at(params)
     norm = here.norm()

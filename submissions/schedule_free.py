@@ -1,7 +1,7 @@
 """Schedule-free AdamW: it averages the weights instead of decaying the rate (arXiv 2405.15682)."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import optax
 
@@ -11,7 +11,7 @@ from .core import AdamSettings, Context, ScheduleName, Submission, setting
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleFreeSettings(AdamSettings):
-    SELF_TUNING: ClassVar[dict[str, Any]] = {"label_smoothing": 0.2}
+    SELF_TUNING: ClassVar[dict[str, object]] = {"label_smoothing": 0.2}
 
     learning_rate: float = 2.5e-3
     schedule: ScheduleName = "constant"
@@ -26,7 +26,9 @@ def build(s: ScheduleFreeSettings, context: Context) -> optax.GradientTransforma
     return optim.schedule_free_adamw(context.learning_rate, s.beta1, s.beta2, s.epsilon, decay)
 
 
-def eval_params(s: ScheduleFreeSettings, state: Any, params: Any) -> Any:
+def eval_params(
+    s: ScheduleFreeSettings, state: optax.OptState, params: optax.Params
+) -> optax.Params:
     return optim.schedule_free_eval_params(state, params, s.beta1)
 
 

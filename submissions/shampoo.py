@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from . import optim
-from .core import AdamSettings, Context, HyperparameterError, Submission, setting
+from .core import AdamSettings, Context, HyperparameterError, ShardingName, Submission, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,7 @@ class ShampooSettings(AdamSettings):
         **dict.fromkeys(("communication_dtype", "communicate_params"), "JAX lays out the work"),
     }
 
+    sharding: ShardingName = "optimizer_state"
     epsilon: float = setting(1e-8, "Added to the factors' eigenvalues.", above=0)
     max_preconditioner_dim: int = setting(1024, "The block size.", at_least=2)
     precondition_frequency: int = setting(100, "Steps between roots.", at_least=1, traced=True)

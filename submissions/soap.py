@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import optax
 
 from . import optim
-from .core import AdamSettings, Context, Submission, setting
+from .core import AdamSettings, Context, ShardingName, Submission, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class SoapSettings(AdamSettings):
+    sharding: ShardingName = "optimizer_state"
     beta1: float = 0.95
     beta2: float = 0.99
     factor_decay: float | None = setting(

@@ -1,10 +1,15 @@
 import os
 from pathlib import Path
 
+import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
 from algoperf_shim.cli.main import run_command
+
+# Code that needs either has to ask for it, so that no broadcast or cast happens by accident.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 settings.register_profile(
     "quick",

@@ -67,7 +67,9 @@ class FullRank(spec.Workload):
     def _build_input_queue(self, data_rng, split, data_dir, global_batch_size, **_):
         return (make_batch(index, global_batch_size) for index in itertools.count())
 
-    def _eval_model_on_split(self, split, size, batch_size, params, model_state, rng, *_, **__):
+    def _eval_model_on_split(
+        self, split, num_examples, global_batch_size, params, model_state, *_, **__
+    ):
         return {"loss": float(_validation_loss(params, model_state))}
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 
@@ -10,7 +9,7 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _compiles: list[str] = []
 
 
-def _listen(event: str, duration_secs: float, **details: Any) -> None:
+def _listen(event: str, duration_secs: float, **details: object) -> None:
     if event == _COMPILE_EVENT:
         _compiles.append(str(details.get("fun_name")))
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import re
-from typing import Any
 
 import jax
 from ml_collections import ConfigDict
@@ -11,9 +10,10 @@ from ml_collections import ConfigDict
 from submissions import precision
 from submissions.core import Role, Settings
 from submissions.core.gradients import Objective
-from submissions.core.roles import roles_of
+from submissions.core.layout import layout_of
 from submissions.core.step import init_state
-from submissions.core.trial import Trial
+from submissions.core.step_config import StepConfig, configure, trial_settings
+from submissions.core.workload import Batch, ModelState, Params
 from submissions.optim.matrices import OnMatricesState
 
 from ..errors import ShimError
@@ -54,33 +54,34 @@ def explain(config: ConfigDict) -> Explanation:
     rng = jax.random.PRNGKey(0)
     params, model_state = jax.eval_shape(workload.init_model_fn, rng)
     batch = example_batch(workload, size, config.data_dir)
-    trial = Trial(submission.definition, workload, point)
-    state = jax.eval_shape(trial.init, params, model_state)
+    settings = trial_settings(submission.definition, workload, point)
+    step_config = configure(
+        submission.definition, workload, settings, layout_of("replicated", params)
+    )
     return Explanation(
         title=f"{submission.name} on {name}, at batch size {size}",
-        settings=trial.settings,
-        operations=list_operations(Objective(workload, trial.settings), params, batch, model_state),
-        parameters=list_parameters(trial, params, submission.name),
+        settings=settings,
+        operations=list_operations(Objective(workload, settings), params, batch, model_state),
+        parameters=list_parameters(step_config, params, submission.name),
         weight_bytes=size_in_bytes(params),
-        state_bytes=size_in_bytes(state),
+        state_bytes=size_in_bytes(jax.eval_shape(init_state, step_config, params)),
     )
 
 
-def size_in_bytes(tree: Any) -> int:
+def size_in_bytes(tree: object) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def list_parameters(trial: Trial, params: Any, submission_name: str) -> list[Parameter]:
+def list_parameters(config: StepConfig, params: Params, submission_name: str) -> list[Parameter]:
     """Finds each leaf's share of the state by initialising the optimizer for that leaf alone."""
 
     @functools.cache
-    def state_of(leaf: jax.ShapeDtypeStruct, role: Role) -> Any:
-        init = functools.partial(init_state, trial.program, roles=[role])
-        return jax.eval_shape(init, trial.numbers, [leaf])["optimizer"]
+    def state_of(leaf: jax.ShapeDtypeStruct, role: Role) -> object:
+        alone = dataclasses.replace(config, layout=layout_of("replicated", [leaf]), roles=(role,))
+        return jax.eval_shape(init_state, alone, [leaf])["optimizer"]
 
     found = []
-    roles = jax.tree.leaves(roles_of(trial.program.workload, params))
-    for (path, leaf), role in zip(jax.tree.leaves_with_path(params), roles, strict=True):
+    for (path, leaf), role in zip(jax.tree.leaves_with_path(params), config.roles, strict=True):
         state = state_of(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), role)
         size = size_in_bytes([x for x in jax.tree.leaves(state) if x.ndim or not leaf.ndim])
         name = jax.tree_util.keystr(path, simple=True, separator="/")
@@ -88,7 +89,7 @@ def list_parameters(trial: Trial, params: Any, submission_name: str) -> list[Par
     return found
 
 
-def _side_name(state: Any) -> str:
+def _side_name(state: object) -> str:
     """If `by_role` splits the parameters: the name in the state of the leaf's side."""
     splits = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, OnMatricesState))
     sides = [tuple(node) for node in splits if isinstance(node, OnMatricesState)]
@@ -97,12 +98,12 @@ def _side_name(state: Any) -> str:
 
 
 def list_operations(
-    objective: Objective, params: Any, batch: Any, model_state: Any
+    objective: Objective, params: Params, batch: Batch, model_state: ModelState
 ) -> list[precision.Operation]:
     """Those of the model and those of the loss. Shapes can stand in for the arrays."""
     found: list[precision.Operation] = []
 
-    def trace(params: Any, batch: Any, model_state: Any) -> None:
+    def trace(params: Params, batch: Batch, model_state: ModelState) -> None:
         arguments = (params, batch, model_state, jax.random.PRNGKey(0))
         found.extend(precision.explain(objective.forward, objective.settings.precision)(*arguments))
         in_loss = precision.explain(objective.loss, "float32")(

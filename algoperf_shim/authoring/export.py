@@ -8,7 +8,6 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -97,12 +96,14 @@ def _requirements(libraries: set[str]) -> str:
 
 def _info(submission: LoadedSubmission, entry: Entry, ruleset: str) -> str:
     summary = (inspect.getdoc(submission.module) or "").partition("\n\n")[0]
+    # The leaderboard's workflow files any ruleset but "external" under self-tuning, and puts the
+    # ruleset's folder before `submission_folder` itself.
     fields = {
         "submission_name": entry.name,
-        "submission_folder": f"submissions/{ruleset}_tuning/{entry.name}",
+        "submission_folder": entry.name,
         "authors": entry.authors,
         "affiliations": entry.affiliations,
-        "ruleset": f"{ruleset}-tuning",
+        "ruleset": "external" if ruleset == "external" else "self-tuning",
         "framework": "JAX",
         "description": " ".join(summary.split()),
     }
@@ -133,7 +134,7 @@ def _frozen_values(submission: LoadedSubmission, overrides: Point) -> str:
         return ""
     point = self_tuning_point(submission, overrides)
     settings, given = submission.check(point, "--hparam"), {field_name(k): point[k] for k in point}
-    values: dict[str, Any] = {}
+    values: dict[str, object] = {}
     for key in fields_of(definition.settings):
         if _is_literal(value := getattr(settings, key)):
             values[key] = value
@@ -151,12 +152,12 @@ def _frozen_values(submission: LoadedSubmission, overrides: Point) -> str:
     )
 
 
-def _is_literal(value: Any) -> bool:
+def _is_literal(value: object) -> bool:
     if isinstance(value, (list, tuple, dict)):
         items = value.items() if isinstance(value, dict) else value
         return type(value) in (list, tuple, dict) and all(map(_is_literal, items))
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _source(value: Any) -> str:
+def _source(value: object) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

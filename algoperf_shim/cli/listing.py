@@ -55,7 +55,7 @@ def _describe(submission: LoadedSubmission) -> None:
     output.print(f"\nSelf-tuning also sets {json.dumps(settings.SELF_TUNING)}.", soft_wrap=True)
 
 
-def _default(value: Any) -> str:
+def _default(value: object) -> str:
     return f"{value:.5g}" if isinstance(value, float) else json.dumps(value, default=str)
 
 

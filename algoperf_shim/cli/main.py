@@ -20,6 +20,7 @@ _COMMANDS = {
     "fetch": ("fetch", "Download the workloads' data."),
     "explain": ("explain", "Show what a submission would do on a workload."),
     "check": ("check", "Look for faults in a submission."),
+    "cost": ("cost", "Estimate a submission's memory and time on the official workloads."),
     "export": ("export", "Write a submission as a leaderboard entry."),
     "list": ("listing", "Show the submissions, their hyperparameters, and the workloads."),
 }

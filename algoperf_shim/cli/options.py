@@ -39,6 +39,10 @@ def define_search_space(values: flags.FlagValues) -> None:
 
 def define_tuning(values: flags.FlagValues) -> None:
     define_search_space(values)
+    define_overrides(values)
+
+
+def define_overrides(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string(
         "hparam", [], "KEY=VALUE, set in every trial. VALUE is JSON, or else text.", values
     )
@@ -73,7 +77,7 @@ def options_of(values: flags.FlagValues) -> dict[str, Any]:
     return options
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     for parse in (json.loads, float):  # `float` also reads .5, which JSON does not.
         try:
             return parse(text)

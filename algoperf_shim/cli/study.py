@@ -8,6 +8,7 @@ import collections
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 from absl import flags
 from rich import progress as bars
 
@@ -63,6 +64,7 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     grid = [
         given.pop(name) for name in ("submissions", "workloads", "num_studies", "max_steps_factor")
     ]
+    jax.config.update("jax_platforms", "cpu")  # Planning must leave the GPUs to the workers.
     tasks = plan(grid[0], grid[1], grid[2], grid[3], given)
     if not tasks:
         raise ShimError("There is nothing to run. Name at least one submission and one workload.")

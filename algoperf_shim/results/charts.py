@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .scoring import TAUS
@@ -33,7 +34,7 @@ def style_of(rank: int) -> tuple[str, str]:
     return _COLOURS[colour], _DASHES[turn % len(_DASHES)]
 
 
-def _axes(curves: Curves, size: tuple[float, float], **options: Any) -> Any:
+def _axes(curves: Curves, size: tuple[float, float], **options: Any) -> Axes:
     axes = Figure(size, layout="constrained").add_subplot()
     for rank in sorted(curves, reverse=True):  # The leader is drawn last, on top.
         colour, dash = style_of(rank)
@@ -44,9 +45,13 @@ def _axes(curves: Curves, size: tuple[float, float], **options: Any) -> Any:
     return axes
 
 
-def _svg(axes: Any) -> str:
+def _figure(axes: Axes) -> Figure:
+    return axes.figure.figure  # The first may be a subfigure, as far as its type says.
+
+
+def _svg(axes: Axes) -> str:
     text = io.StringIO()
-    axes.figure.savefig(
+    _figure(axes).savefig(
         text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
     )
     svg = text.getvalue()
@@ -55,7 +60,7 @@ def _svg(axes: Any) -> str:
     return re.sub(r'(?<=<g) id="[^"]*"|<style.*?</style>', "", svg, flags=re.DOTALL)
 
 
-def _profile_axes(profiles: Sequence[np.ndarray], by: str) -> Any:
+def _profile_axes(profiles: Sequence[np.ndarray], by: str) -> Axes:
     axes = _axes(
         {rank: (TAUS, p) for rank, p in enumerate(profiles)}, (8, 3.6), drawstyle="steps-post"
     )
@@ -74,7 +79,7 @@ def save_profile(path: Path, profiles: Mapping[str, np.ndarray], by: str) -> Non
     """With a legend of its own, for use outside the report."""
     axes = _profile_axes(list(profiles.values()), by)
     axes.figure.legend(axes.lines[::-1], list(profiles), loc="outside right center", frameon=False)
-    axes.figure.savefig(path, dpi=120)
+    _figure(axes).savefig(path, dpi=120)
 
 
 @matplotlib.rc_context(_STYLE)

@@ -6,9 +6,10 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import ShimError
+from ..files import JsonObject
 from .tables import STEP, read_columns
 from .targets import Target, known_targets, target_from
 
@@ -34,7 +35,7 @@ class Trial:
     folder: Path
     target: Target
     evaluations: list[Evaluation]
-    outcome: dict[str, Any]  # Empty for a trial of the official runner.
+    outcome: JsonObject  # Empty for a trial of the official runner.
 
     def to_target(self, by: str) -> float:
         """The "time" or "steps" at the first evaluation that meets the target, or infinity."""
@@ -54,7 +55,7 @@ class Logs:
     def note(self, path: Path, problem: str) -> None:
         self.problems.append(f"{path.relative_to(self.root)} {problem}.")
 
-    def read_json(self, path: Path) -> dict[str, Any]:
+    def read_json(self, path: Path) -> JsonObject:
         try:
             value = json.loads(path.read_bytes())
         except FileNotFoundError:

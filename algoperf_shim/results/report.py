@@ -3,7 +3,6 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -39,7 +38,7 @@ def render(logs: Logs, scores: Scores, baseline: str | None) -> str:
     )
 
 
-def _workload(logs: Logs, scores: Scores, ranked: list[str], workload: str) -> dict[str, Any]:
+def _workload(logs: Logs, scores: Scores, ranked: list[str], workload: str) -> dict[str, object]:
     shown = {}
     for rank, submission in enumerate(ranked):
         if trials := sorted(
@@ -117,5 +116,5 @@ def _row(logs: Logs, trial: Trial) -> list[str]:
     ]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)

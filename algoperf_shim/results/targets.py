@@ -3,7 +3,8 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+
+from ..files import JsonObject
 
 # Written by `python -m benchmarks.targets`.
 SUITE_FILE = Path(__file__).resolve().parents[1] / "workloads" / "targets.json"
@@ -58,7 +59,7 @@ def known_targets() -> dict[str, Target]:
     return {**OFFICIAL, **suite, "mnist": Target("accuracy", 0.97, True)}
 
 
-def target_from(meta_data: dict[str, Any]) -> Target | None:
+def target_from(meta_data: JsonObject) -> Target | None:
     """From `meta_data_0.json`. The official one leaves the direction to the metric's name."""
     metric = meta_data.get("workload.target_metric_name")
     value = meta_data.get("workload.validation_target_value")

@@ -7,6 +7,8 @@ from typing import Any
 
 from .. import spec
 from ..errors import ShimError
+from ..workloads.batches import Batch
+from .checkpoint import Trees
 from .search_space import Point, as_namedtuple
 
 
@@ -20,8 +22,10 @@ class Calls:
         point: Point | None,
         model_rng: spec.RandomState,
         optimizer_rng: spec.RandomState,
+        self_tuning: bool = False,
     ) -> None:
-        self.module, self.workload, self.hyperparameters = module, workload, as_namedtuple(point)
+        self.module, self.workload = module, workload
+        self.hyperparameters = as_namedtuple(point, self_tuning)
         self.eval_results: list[tuple[int, dict[str, float]]] = []
         self._wants_state = "train_state" in inspect.signature(module.update_params).parameters
         self.params, self.model_state = workload.init_model_fn(model_rng)
@@ -35,7 +39,7 @@ class Calls:
             )
 
     @property
-    def trees(self) -> dict[str, Any]:
+    def trees(self) -> Trees:
         """What a checkpoint holds."""
         return {
             "params": self.params,
@@ -44,18 +48,18 @@ class Calls:
         }
 
     @trees.setter
-    def trees(self, trees: dict[str, Any]) -> None:
+    def trees(self, trees: Trees) -> None:
         self.params, self.model_state = trees["params"], trees["model_state"]
         self.optimizer_state = (trees["optimizer_state"], self.optimizer_state[1])
 
-    def data_selection(self, queue: Iterator[Any], step: int, rng: spec.RandomState) -> Any:
+    def data_selection(self, queue: Iterator[Batch], step: int, rng: spec.RandomState) -> Batch:
         states = (self.optimizer_state, self.params, self.model_state)
         return self.module.data_selection(
             self.workload, queue, *states, self.hyperparameters, step, rng
         )
 
     def update_params(
-        self, batch: Any, step: int, rng: spec.RandomState, train_state: Mapping[str, Any]
+        self, batch: Batch, step: int, rng: spec.RandomState, train_state: Mapping[str, object]
     ) -> None:
         extra = {"train_state": MappingProxyType(train_state)} if self._wants_state else {}
         self._call(self.module.update_params, step, rng, batch=batch, **extra)
@@ -64,7 +68,9 @@ class Calls:
         if hasattr(self.module, "prepare_for_eval"):
             self._call(self.module.prepare_for_eval, step, rng)
 
-    def _call(self, function: Callable[..., Any], step: int, rng: Any, **extra: Any) -> None:
+    def _call(
+        self, function: Callable[..., Any], step: int, rng: spec.RandomState, **extra: object
+    ) -> None:
         self.optimizer_state, self.params, self.model_state = function(
             workload=self.workload,
             current_param_container=self.params,

@@ -14,11 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..errors import ShimError
-from ..files import atomic_write
+from ..files import JsonObject, atomic_write
 
 FORMAT_VERSION = 1
 
 LeafPath = tuple[str, ...]
+Leaves = dict[LeafPath, Any]  # Arrays, Python numbers and strings; `None` for a function.
+Trees = dict[str, Any]  # The parameters, the model's state and the optimizer's, by name.
 
 _LOG = logging.getLogger(__name__)
 _KEPT = 2  # The newest, and one to fall back to.
@@ -38,18 +40,18 @@ _DAMAGE = (
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    progress: dict[str, Any]
-    leaves: dict[LeafPath, Any]
+    progress: JsonObject
+    leaves: Leaves
 
 
-def leaves_by_path(tree: Any) -> dict[LeafPath, Any]:
+def leaves_by_path(tree: object) -> Leaves:
     return {
         tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
 
-def save(folder: Path, step: int, trees: dict[str, Any], progress: dict[str, Any]) -> None:
+def save(folder: Path, step: int, trees: Trees, progress: JsonObject) -> None:
     entries = []
     with atomic_write(folder / f"checkpoint_{step}.zip") as file, zipfile.ZipFile(file, "w") as zf:
         for number, (path, leaf) in enumerate(leaves_by_path(trees).items()):
@@ -105,7 +107,7 @@ def _saved(folder: Path) -> list[tuple[int, Path]]:
     return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
 
 
-def _encode(leaf: Any) -> tuple[dict[str, Any], bytes | None]:
+def _encode(leaf: object) -> tuple[JsonObject, bytes | None]:
     if isinstance(leaf, (jax.Array, np.ndarray, np.generic)):
         entry = {"kind": "jax" if isinstance(leaf, jax.Array) else "numpy"}
         if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -124,7 +126,7 @@ def _encode(leaf: Any) -> tuple[dict[str, Any], bytes | None]:
     )
 
 
-def _decode(entry: dict[str, Any], zf: zipfile.ZipFile, member: str) -> Any:
+def _decode(entry: JsonObject, zf: zipfile.ZipFile, member: str) -> object:
     """Gives `None` for a function, which comes from a fresh state."""
     if entry["kind"] in ("value", "fresh"):
         return entry.get("value")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import jax
 
 from ..errors import ShimError
+from .gpus import equal_share, visible_gpus
 
 _PATIENCE_SECONDS = 30  # How long a process may be silent before it counts as lost.
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\]):\d+")
@@ -25,6 +26,7 @@ class Place:
     coordinator_address: str
     num_processes: int
     process_id: int
+    local_device_ids: list[int] | None = None  # Its GPUs, among those that it can see.
 
 
 def find_place(
@@ -51,7 +53,32 @@ def find_place(
         )
     if index >= count:
         raise ShimError(f"--process_id counts from 0, so it must be below {count}, not {index}.")
-    return Place(address, count, index)
+    return Place(address, count, index, _own_gpus(address, count, index, environment))
+
+
+def _own_gpus(
+    address: str, count: int, index: int, environment: Mapping[str, str]
+) -> list[int] | None:
+    """Returns `None` if this process may open every GPU that it sees."""
+    if "JAX_LOCAL_DEVICE_IDS" in environment:
+        return None
+    gpus = len(visible_gpus(environment))
+    if "SLURM_LOCALID" in environment and int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        if gpus < int(environment.get("SLURM_GPUS_ON_NODE", 0)):
+            return None  # Slurm shows each task only its own.
+        count = tasks_by_node(environment["SLURM_STEP_TASKS_PER_NODE"])[
+            int(environment["SLURM_NODEID"])
+        ]
+        index = int(environment["SLURM_LOCALID"])
+    elif not _LOOPBACK.fullmatch(address) or "CUDA_VISIBLE_DEVICES" in environment:
+        return None  # The processes may be on different machines, or the user has chosen.
+    return equal_share(gpus, count, index) or None
+
+
+def tasks_by_node(counts: str) -> list[int]:
+    """Expands Slurm's short form, such as `4(x2),1`."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    return [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
 
 
 def first_host(nodes: str) -> str:

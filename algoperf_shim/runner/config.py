@@ -1,11 +1,9 @@
 """The options of a run. Those that the official runner has keep its names."""
 
-from typing import Any
-
 from ml_collections import ConfigDict
 
 
-def run_config(**options: Any) -> ConfigDict:
+def run_config(**options: object) -> ConfigDict:
     """The defaults with `options` laid over them. `None` means decided later, or not used."""
     config = ConfigDict(
         {

@@ -6,7 +6,6 @@ import math
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -14,6 +13,7 @@ from submissions.core import HyperparameterError
 
 from .. import hosts
 from ..errors import ShimError
+from ..files import JsonObject
 from ..workloads import workload_name
 from . import records
 from .folders import claim, workload_folder
@@ -90,7 +90,7 @@ def run_experiment(
 
 def _plan(
     config: ConfigDict, submission: LoadedSubmission
-) -> tuple[tuple[str, str], dict[str, Any], Path, dict[int, Point | None]]:
+) -> tuple[tuple[str, str], JsonObject, Path, dict[int, Point | None]]:
     """What is run, with which options, where, and with which hyperparameters."""
     subject = submission.name, workload_name(config.workload)
     folder = workload_folder(config, *subject)

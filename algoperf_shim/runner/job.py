@@ -4,7 +4,7 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
-from submissions.core.timeline import SELF_TUNING_BUDGET
+from submissions.core.trial import SELF_TUNING_BUDGET
 
 from .. import spec
 from ..workloads import load_workload, prepare_data

@@ -4,9 +4,9 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 from ..errors import ShimError
+from ..files import JsonObject
 
 MAX_BYTES = 1 << 20
 
@@ -20,7 +20,7 @@ _HABITS = (
 )
 
 
-def read_user_json(path: Path) -> Any:
+def read_user_json(path: Path) -> object:
     """Accepts UTF-8, -16 and -32, with or without a byte-order mark, and any line ending."""
     try:
         with path.open("rb") as file:
@@ -50,8 +50,8 @@ def read_user_json(path: Path) -> Any:
         raise ShimError(f"{path}: {error}.") from None
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
+def _object(pairs: list[tuple[str, object]]) -> JsonObject:
+    result: JsonObject = {}
     for key, value in pairs:
         if key in result:
             raise ValueError(f"the key {key!r} appears twice in one object. Keep one")

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import logging
 import multiprocessing
 import os
 import signal
@@ -16,8 +17,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..errors import ShimError
+from ..files import JsonObject
+from .gpus import equal_share, visible_gpus, worker_variables
 from .study import Task
 
+_LOG = logging.getLogger(__name__)
 _PRELOADED = ["algoperf_shim.runner.study", "sklearn.metrics"]
 _SQUEUE_SECONDS = 10
 _RESULT_SECONDS = 30  # A shared file system may show a result some time after its job ends.
@@ -68,7 +72,7 @@ def run_tasks(
     return refusals
 
 
-def _work(task: Task, cores: list[int], parent: Connection) -> None:
+def _work(task: Task, cores: list[int], variables: dict[str, str], parent: Connection) -> None:
     def leave_with_parent() -> None:
         parent.poll(None)  # It never writes, so this returns only when its end has closed.
         os._exit(1)
@@ -77,13 +81,16 @@ def _work(task: Task, cores: list[int], parent: Connection) -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
     if cores and sys.platform == "linux":
         os.sched_setaffinity(0, cores)
+    os.environ.update(variables)  # JAX reads them when it first asks for a device.
     parent.send(task.run())
 
 
 class _LocalHandle:
-    def __init__(self, context: Any, task: Task, cores: list[int]) -> None:
+    def __init__(
+        self, context: Any, task: Task, cores: list[int], variables: dict[str, str]
+    ) -> None:
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_work, args=(task, cores, theirs))
+        self._process = context.Process(target=_work, args=(task, cores, variables, theirs))
         self._process.start()
         theirs.close()
 
@@ -104,21 +111,30 @@ class _LocalHandle:
 
 
 class LocalLauncher:
-    """Tasks that run side by side get cores of their own, so that their clocks stay comparable."""
+    """Tasks that run side by side get cores and GPUs of their own, so their clocks compare."""
 
     poll_seconds = 0.1
 
     def __init__(self, slots: int) -> None:
         self.slots = slots
         self._cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+        self._gpus = visible_gpus(os.environ)
+        if 0 < len(self._gpus) < slots:
+            _LOG.warning(
+                "%d jobs will share %d GPUs, so their times can't be compared. Lower --jobs if you "
+                "score by time.",
+                slots,
+                len(self._gpus),
+            )
         # A fork server imports once for all tasks. It runs no JAX code, so forking it is safe.
         forks = "forkserver" in multiprocessing.get_all_start_methods()
         self._context = multiprocessing.get_context("forkserver" if forks else "spawn")
         self._context.set_forkserver_preload(_PRELOADED)
 
     def start(self, task: Task, slot: int) -> Handle:
-        share = len(self._cores) // self.slots
-        return _LocalHandle(self._context, task, self._cores[slot * share : (slot + 1) * share])
+        cores = [self._cores[i] for i in equal_share(len(self._cores), self.slots, slot)]
+        variables = worker_variables(self._gpus, self.slots, slot)
+        return _LocalHandle(self._context, task, cores, variables)
 
 
 @functools.lru_cache(maxsize=1)
@@ -161,7 +177,7 @@ class SlurmLauncher:
 
     poll_seconds = 2.0
 
-    def __init__(self, slots: int, log_dir: Path, parameters: dict[str, Any]) -> None:
+    def __init__(self, slots: int, log_dir: Path, parameters: JsonObject) -> None:
         self.slots = slots
         try:
             import submitit

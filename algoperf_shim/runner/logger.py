@@ -11,11 +11,11 @@ from tensorboardX import SummaryWriter
 
 from submissions.core.fields import is_number, plain
 
-from ..files import atomic_write
+from ..files import JsonObject, atomic_write
 
 
 class Row(NamedTuple):
-    values: dict[str, Any]
+    values: JsonObject
     is_eval: bool
     wall_time: float
 
@@ -23,7 +23,7 @@ class Row(NamedTuple):
 class _Table:
     """A CSV file that is appended to, and rewritten only when it gains a column."""
 
-    def __init__(self, path: Path, rows: list[dict[str, Any]]) -> None:
+    def __init__(self, path: Path, rows: list[JsonObject]) -> None:
         self._path, self._rows = path, rows
         self._columns = list(dict.fromkeys(name for row in rows for name in sorted(row)))
         if rows:
@@ -31,7 +31,7 @@ class _Table:
         else:
             path.unlink(missing_ok=True)
 
-    def append(self, row: dict[str, Any]) -> None:
+    def append(self, row: JsonObject) -> None:
         self._rows.append(row)
         if new := sorted(row.keys() - set(self._columns)):
             self._columns += new
@@ -44,7 +44,7 @@ class _Table:
         with atomic_write(self._path) as file:
             file.write(self._encode([{name: name for name in self._columns}, *self._rows]))
 
-    def _encode(self, rows: Iterable[dict[str, Any]]) -> bytes:
+    def _encode(self, rows: Iterable[JsonObject]) -> bytes:
         text = io.StringIO()
         csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
         return text.getvalue().encode()
@@ -73,7 +73,7 @@ class MetricsLogger:
 
     def append_scalar_metrics(
         self,
-        metrics: Mapping[str, Any],
+        metrics: Mapping[str, object],
         global_step: int,
         preemption_count: int | None = None,
         is_eval: bool = False,
@@ -101,6 +101,6 @@ class MetricsLogger:
                 self._events.add_scalar(name, value, row.values["global_step"], row.wall_time)
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any) -> float | str | None:
     value = plain(value.reshape(()) if getattr(value, "size", None) == 1 else value)
     return value if value is None or isinstance(value, (int, float, str)) else str(value)

@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -38,7 +37,14 @@ class TrialLoop:
         queue = self._workload._build_input_queue(
             data_rng, "train", data_dir=job.data_dir, global_batch_size=job.batch_size
         )
-        self._calls = Calls(job.submission.module, job.workload, point, model_rng, optimizer_rng)
+        self._calls = Calls(
+            job.submission.module,
+            job.workload,
+            point,
+            model_rng,
+            optimizer_rng,
+            job.tuning_ruleset == "self",
+        )
         self._progress, self._rows = self._resume()
         self._progress.preemption_count = preemption_count
         self._queue = CountedQueue(queue, self._progress)
@@ -94,7 +100,7 @@ class TrialLoop:
         state["accumulated_logging_time"] += time.perf_counter() - started
         return result
 
-    def _timed(self, function: Callable[..., None], *args: Any) -> None:
+    def _timed(self, function: Callable[..., None], *args: object) -> None:
         started = time.perf_counter()
         function(*args)
         self._wait()
@@ -132,7 +138,7 @@ class TrialLoop:
             None,
             progress.global_step,
         )
-        result: dict[str, Any] = hosts.on_first(dict, jax.device_get(metrics))
+        result: dict[str, float] = hosts.on_first(dict, jax.device_get(metrics))
         state["validation_goal_reached"] |= bool(
             self._workload.has_reached_validation_target(result)
         )

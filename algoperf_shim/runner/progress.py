@@ -3,9 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from .. import hosts, spec
+from ..files import JsonObject
+from ..workloads.batches import Batch
 from .logger import Row
 
 TARGET_REACHED = "target reached"
@@ -15,7 +16,7 @@ CRASHED = "crashed"
 STOPPED = "stopped by the submission"
 
 
-def _new_train_state() -> dict[str, Any]:
+def _new_train_state() -> JsonObject:
     """The official runner's bookkeeping, which a submission may read."""
     return {
         "validation_goal_reached": False,
@@ -39,7 +40,7 @@ class Progress:
     preemption_count: int = 0
     total_duration: float = 0.0
     stop_message: str | None = None  # Set when the submission ends the trial.
-    train_state: dict[str, Any] = dataclasses.field(default_factory=_new_train_state)
+    train_state: JsonObject = dataclasses.field(default_factory=_new_train_state)
 
     def ending(self, max_global_steps: int | None) -> str | None:
         """Why the trial is over, or `None` while it is not."""
@@ -86,10 +87,10 @@ def outcome_of(
     )
 
 
-class CountedQueue(Iterator[Any]):
+class CountedQueue(Iterator[Batch]):
     """An input queue that starts at, and keeps up to date, the progress's data position."""
 
-    def __init__(self, queue: Any, progress: Progress) -> None:
+    def __init__(self, queue: Iterator[Batch], progress: Progress) -> None:
         self._queue, self._progress = iter(queue), progress
         if hasattr(queue, "seek"):
             queue.seek(progress.batches_read)
@@ -97,6 +98,6 @@ class CountedQueue(Iterator[Any]):
             for _ in range(progress.batches_read):
                 next(self._queue)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Batch:
         self._progress.batches_read += 1
         return hosts.global_batch(next(self._queue))

@@ -6,16 +6,16 @@ import logging
 import math
 import platform
 from pathlib import Path
-from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 from submissions.core.fields import plain
-from submissions.core.mixed import PRECISION_KEYS
+from submissions.core.scalers import PRECISION_KEYS
 
+from .. import spec
 from ..errors import ShimError
-from ..files import read_json, write_json
+from ..files import JsonObject, read_json, write_json
 from .job import Job
 from .progress import Outcome
 from .search_space import Point, overridden
@@ -48,7 +48,7 @@ _WORKLOAD_FACTS = (
 )
 
 
-def last_flags(folder: Path) -> dict[str, Any] | None:
+def last_flags(folder: Path) -> JsonObject | None:
     """Those of the latest start of any trial in a workload's folder."""
     starts = folder.glob("trial_*/flags_*.json")
     latest = max(starts, key=lambda path: (path.stat().st_mtime_ns, path.name), default=None)
@@ -118,7 +118,7 @@ def write_start(folder: Path, job: Job, point: Point | None, config: ConfigDict)
     (folder / "outcome.json").unlink(missing_ok=True)
 
 
-def _meta_data(job: Job) -> dict[str, Any]:
+def _meta_data(job: Job) -> JsonObject:
     facts = {f"workload.{name}": plain(getattr(job.workload, name)) for name in _WORKLOAD_FACTS}
     return {
         **facts,
@@ -135,7 +135,7 @@ def _meta_data(job: Job) -> dict[str, Any]:
     }
 
 
-def _direction(workload: Any) -> dict[str, bool]:
+def _direction(workload: spec.Workload) -> dict[str, bool]:
     """Scoring needs it, and a workload shows it only by how it judges a result."""
     column = f"validation/{workload.target_metric_name}"
     try:

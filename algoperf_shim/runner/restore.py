@@ -1,19 +1,20 @@
 """Pours a checkpoint's leaves into the containers of a freshly initialised trial."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 
 from submissions import sharding
-from submissions.core.mixed import PRECISION_KEYS, SCALER_STATE
+from submissions.core.scalers import PRECISION_KEYS, SCALER_STATE
+from submissions.core.state import TrainState
 
 from ..errors import ShimError
-from .checkpoint import Checkpoint, LeafPath, leaves_by_path
+from .checkpoint import Checkpoint, LeafPath, Leaves, Trees, leaves_by_path
+from .search_space import Point
 
 
-def restore(checkpoint: Checkpoint, fresh: dict[str, Any]) -> dict[str, Any]:
+def restore(checkpoint: Checkpoint, fresh: Trees) -> Trees:
     """Returns `fresh`, a dict of named trees, with the saved values in it."""
     restored = {}
     for name, tree in fresh.items():
@@ -33,9 +34,7 @@ def restore(checkpoint: Checkpoint, fresh: dict[str, Any]) -> dict[str, Any]:
     return restored
 
 
-def with_scalers_for(
-    point: dict[str, Any] | None, saved: Checkpoint, fresh: dict[str, Any]
-) -> Checkpoint:
+def with_scalers_for(point: Point | None, saved: Checkpoint, fresh: TrainState) -> Checkpoint:
     """If the precision has changed since the checkpoint, its scalers start afresh."""
     before, now = saved.progress["hparams"] or {}, point or {}
     if all(before.get(key) == now.get(key) for key in PRECISION_KEYS):
@@ -47,22 +46,24 @@ def with_scalers_for(
     return dataclasses.replace(saved, leaves=leaves)
 
 
-def _reshaped(saved: dict[LeafPath, Any], wanted: dict[LeafPath, Any]) -> list[LeafPath]:
+def _reshaped(saved: Leaves, wanted: Leaves) -> list[LeafPath]:
     return [path for path, leaf in wanted.items() if np.shape(leaf) != np.shape(saved[path])]
 
 
-def _like(saved: Any, fresh: Any) -> Any:
+def _like(saved: object, fresh: object) -> object:
     if saved is None:
         return fresh
     if not isinstance(saved, jax.Array):
         return saved
-    spread = isinstance(fresh, jax.Array) and len(fresh.sharding.device_set) > 1
+    place: jax.sharding.Sharding = sharding.replicated()
+    if isinstance(fresh, jax.Array) and len(fresh.sharding.device_set) > 1:
+        place = fresh.sharding
     is_key = jax.dtypes.issubdtype(saved.dtype, jax.dtypes.prng_key)
     values = saved if is_key else np.asarray(saved)  # From the host, they can go to any process.
-    return jax.device_put(values, fresh.sharding if spread else sharding.replicated())
+    return jax.device_put(values, place)
 
 
-def _nested(leaves: dict[LeafPath, Any]) -> Any:
+def _nested(leaves: Leaves) -> object:
     if not leaves or () in leaves:
         return _like(leaves.get(()), None)
     heads = dict.fromkeys(path[0] for path in leaves)

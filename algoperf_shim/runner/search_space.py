@@ -26,12 +26,12 @@ _FORMS = '{"min": 0.1, "max": 1, "scaling": "log"} or {"feasible_points": [0.1, 
 
 @dataclasses.dataclass(frozen=True)
 class _Choice:
-    values: list[Any]
+    values: list[object]
 
-    def at(self, u: float) -> Any:
+    def at(self, u: float) -> object:
         return self.values[int(u * len(self.values))]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {"feasible_points": self.values}
 
 
@@ -46,7 +46,7 @@ class _Range:
         value = (1 - u) * low + u * high
         return min(max(math.exp(value) if self.log else value, self.low), self.high)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {"min": self.low, "max": self.high, "scaling": "log" if self.log else "linear"}
 
 
@@ -61,7 +61,7 @@ class SearchSpace:
             return self.content[:count]
         return _sample(self.content, count, seed)
 
-    def official_form(self, overrides: Point) -> Any:
+    def official_form(self, overrides: Point) -> object:
         """As JSON that has no quirks."""
         if isinstance(self.content, list):
             return [overridden(point, overrides) for point in self.content]
@@ -93,19 +93,25 @@ def load_points(path: Path, count: int, seed: int) -> list[Point]:
     return space.points(count, seed)
 
 
-def overridden(point: Point, overrides: Mapping[str, Any]) -> Point:
+def overridden(point: Point, overrides: Mapping[str, object]) -> Point:
     """An override replaces its key under any spelling: `beta1` displaces `one_minus_beta1`."""
     kept = {k: v for k, v in point.items() if not any(same_setting(k, o) for o in overrides)}
     return {**kept, **overrides}
 
 
-def as_namedtuple(point: Point | None) -> Any:
-    """The form in which the official runner passes hyperparameters."""
-    make: Any = collections.namedtuple
-    return None if point is None else make("Hyperparameters", point)(**point)
+def as_namedtuple(point: Point | None, self_tuning: bool = False) -> tuple[object, ...] | None:
+    """Returns the form in which the official runner passes hyperparameters.
+
+    That runner passes `None` when self-tuning. Values that a user lays over that are marked, so
+    that the plugin still plans for self-tuning's longer budget.
+    """
+    if point is None:
+        return None
+    fields = collections.namedtuple("Hyperparameters", point)  # type: ignore[misc]
+    return type("Hyperparameters", (fields,), {"SELF_TUNED": self_tuning})(**point)
 
 
-def check_keys(point: Mapping[str, Any], source: str) -> None:
+def check_keys(point: Mapping[str, object], source: str) -> None:
     for key in point:
         if not key.isidentifier() or keyword.iskeyword(key) or key.startswith("_"):
             raise ShimError(
@@ -114,7 +120,7 @@ def check_keys(point: Mapping[str, Any], source: str) -> None:
             )
 
 
-def _listed(path: Path, points: list[Any]) -> list[Point]:
+def _listed(path: Path, points: list[Point]) -> list[Point]:
     if not points:
         raise ShimError(f'{path}: the list is empty. Add a point: [{{"learning_rate": 0.001}}].')
     for number, point in enumerate(points, 1):
@@ -135,7 +141,7 @@ def _listed(path: Path, points: list[Any]) -> list[Point]:
     return points
 
 
-def _is_dimension(value: Any) -> bool:
+def _is_dimension(value: object) -> bool:
     """Tells a range, even a misspelled one, from a value that is itself a mapping."""
     return isinstance(value, dict) and (not value or any(did_you_mean(k, _WORDS) for k in value))
 

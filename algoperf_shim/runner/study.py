@@ -4,11 +4,12 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from submissions.core import AdamSettings
 
+from .. import spec
 from ..errors import ShimError
+from ..files import JsonObject
 from ..workloads import SUITE, load_workload, prepare_data, workload_name
 from . import records
 from .config import run_config
@@ -27,7 +28,7 @@ class Task:
     title: str
     folder: Path
     trials: tuple[int, ...]
-    options: dict[str, Any]
+    options: JsonObject
 
     def outcomes(self) -> dict[int, Outcome]:
         """Of the trials that need not run again."""
@@ -57,7 +58,7 @@ def plan(
     workloads: Sequence[str],
     num_studies: int,
     max_steps_factor: float,
-    options: dict[str, Any],
+    options: JsonObject,
 ) -> list[Task]:
     """Checks every submission, hyperparameter and data file, and writes nothing.
 
@@ -108,17 +109,17 @@ def _labelled(submissions: Sequence[str]) -> dict[str, str]:
     return entries
 
 
-def _baseline(name: str, workload: Any) -> dict[str, Any]:
+def _baseline(name: str, workload: spec.Workload) -> JsonObject:
     """Already tuned, so it runs one trial under either ruleset."""
-    if not getattr(workload, "baseline", None):
+    if not (tuned := getattr(workload, "baseline", None)):
         raise ShimError(f"{BASELINE} has settings for {', '.join(SUITE)}, but not for {name}.")
     one_trial = {"tuning_ruleset": "self", "num_tuning_trials": None, "tuning_search_space": None}
     # It was tuned without what nadamw sets for self-tuning, such as dropout.
     unset = {key: getattr(AdamSettings, key) for key in AdamSettings.SELF_TUNING}
-    return {"submission_path": "nadamw", "hparams": unset | workload.baseline, **one_trial}
+    return {"submission_path": "nadamw", "hparams": unset | tuned, **one_trial}
 
 
-def _checked_trials(options: dict[str, Any], folder: Path) -> tuple[int, ...]:
+def _checked_trials(options: JsonObject, folder: Path) -> tuple[int, ...]:
     config = run_config(**options)
     submission = load_submission(config.submission_path)
     if earlier := records.last_flags(folder):

@@ -17,6 +17,7 @@ from submissions.core.hyperparameters import read_settings
 from .. import spec
 from ..errors import ShimError, did_you_mean
 from ..importing import import_file
+from .search_space import Point
 
 _LOG = logging.getLogger(__name__)
 _REQUIRED = ("init_optimizer_state", "update_params", "data_selection", "get_batch_size")
@@ -36,7 +37,7 @@ class LoadedSubmission:
         owner = getattr(getattr(self.module, "init_optimizer_state", None), "__self__", None)
         return owner if isinstance(owner, Submission) else None
 
-    def check(self, point: dict[str, Any] | None, source: str) -> Settings | None:
+    def check(self, point: Point | None, source: str) -> Settings | None:
         """Refuses bad hyperparameters before anything is trained, where the keys are known."""
         if self.definition is None:
             return None
@@ -45,7 +46,7 @@ class LoadedSubmission:
         except HyperparameterError as error:
             raise ShimError(f"{source}: {error}") from None
 
-    def own_batch_size(self, workload_name: str) -> Any:
+    def own_batch_size(self, workload_name: str) -> int | None:
         """What the module answers, or `None` if it does not know the workload."""
         try:
             return self.module.get_batch_size(workload_name)

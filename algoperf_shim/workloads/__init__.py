@@ -3,7 +3,6 @@
 import importlib
 import inspect
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -11,6 +10,7 @@ from .. import spec
 from ..errors import ShimError, did_you_mean
 from ..importing import import_file
 from .base import SmallWorkload
+from .batches import Batch
 
 # Each is the class `Workload` in the module of that name, imported when it is asked for.
 SUITE = ("adult", "mri", "fashion", "fsdd", "tox21", "cmudict", "shakespeare")
@@ -43,7 +43,7 @@ def load_workload(reference: str) -> tuple[str, spec.Workload]:
     return name, cls()
 
 
-def prepare_data(workload: Any, data_dir: str | None) -> str:
+def prepare_data(workload: spec.Workload, data_dir: str | None) -> str:
     """Returns the `data_dir` to pass to the workload. For ours, "" means the download cache.
 
     It reads and verifies the data of one of ours, so that a problem shows before training.
@@ -54,7 +54,7 @@ def prepare_data(workload: Any, data_dir: str | None) -> str:
     return data_dir or ""
 
 
-def example_batch(workload: Any, batch_size: int, data_dir: str | None) -> Any:
+def example_batch(workload: spec.Workload, batch_size: int, data_dir: str | None) -> Batch:
     """A batch to trace with. Ours need no data for that."""
     if hasattr(workload, "example_batch"):
         return workload.example_batch(batch_size)

@@ -1,7 +1,5 @@
 """A likeness of criteo1tb: DLRM on the Adult census data (Becker and Kohavi, UCI)."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -23,7 +21,7 @@ _TABLE_ROWS, _WIDTH = 512, 16
 
 class Dlrm(nn.Module):
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: Any) -> jax.Array:
+    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: float) -> jax.Array:
         dense, ids = jnp.split(batch["inputs"], [len(_NUMERIC)], axis=1)
         for width in (64, _WIDTH):
             dense = nn.relu(nn.Dense(width)(dense))
@@ -94,8 +92,10 @@ class Workload(SuiteWorkload, name="adult"):
         inputs = np.zeros((batch_size, len(_NUMERIC) + len(_CATEGORICAL)), np.float32)
         return {"inputs": inputs, "targets": np.zeros(batch_size, np.float32)}
 
-    def _losses(self, labels: Any, logits: Any, label_smoothing: float) -> jax.Array:
+    def _losses(self, labels: jax.Array, logits: jax.Array, label_smoothing: float) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(logits[:, 0], labels)  # Criteo's does not smooth.
 
-    def _measure(self, logits: spec.Tensor, batch: Batch, params: Any) -> dict[str, Any]:
+    def _measure(
+        self, logits: spec.Tensor, batch: Batch, params: spec.ParameterContainer
+    ) -> dict[str, jax.Array]:
         return {}

@@ -4,8 +4,8 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -20,7 +20,7 @@ from .batches import Batch, ShuffledQueue, Split, in_order, size_of, take
 from .data import DataFile
 
 
-def _summed(per_example: jax.Array, mask: jax.Array | None) -> dict[str, Any]:
+def _summed(per_example: jax.Array, mask: jax.Array | None) -> dict[str, jax.Array]:
     mask = jnp.ones(per_example.shape) if mask is None else mask
     masked = per_example * mask
     return {"summed": masked.sum(), "n_valid_examples": mask.sum(), "per_example": masked}
@@ -49,7 +49,7 @@ class SmallWorkload(spec.Workload):
     def __init__(self) -> None:
         super().__init__()
         self._splits: dict[str | None, dict[str, Split]] = {}
-        self._eval_batches: dict[tuple[Any, ...], list[Batch]] = {}
+        self._eval_batches: dict[tuple[str, int, str], list[Batch]] = {}
         # Optimising the random-number code of each layer takes ten times as long as running it.
         quick = {"xla_backend_optimization_level": 0}
         self._init = jax.jit(
@@ -96,7 +96,7 @@ class SmallWorkload(spec.Workload):
         batches = map(self._collate, in_order(examples, global_batch_size))
         return itertools.cycle(batches) if repeat_final_dataset else batches
 
-    def _init_variables(self, rng: spec.RandomState) -> Any:
+    def _init_variables(self, rng: spec.RandomState) -> Mapping[str, object]:
         return self.model.init(rng, self.example_batch(1), False, False, 0.0)
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
@@ -141,11 +141,13 @@ class SmallWorkload(spec.Workload):
     ) -> dict[str, spec.Tensor]:
         return _summed(self._losses(label_batch, logits_batch, label_smoothing), mask_batch)
 
-    def _losses(self, labels: Any, logits: Any, label_smoothing: float) -> jax.Array:
+    def _losses(self, labels: jax.Array, logits: jax.Array, label_smoothing: float) -> jax.Array:
         targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), label_smoothing)
         return -jnp.sum(targets * jax.nn.log_softmax(logits), axis=-1)
 
-    def _measure(self, logits: spec.Tensor, batch: Batch, params: Any) -> dict[str, Any]:
+    def _measure(
+        self, logits: spec.Tensor, batch: Batch, params: spec.ParameterContainer
+    ) -> dict[str, jax.Array]:
         """What `_summarize` needs of one batch besides the loss; by default, sums."""
         correct = logits.argmax(-1) == batch["targets"]
         return {"accuracy": _summed(correct, batch["weights"])["summed"]}
@@ -155,7 +157,13 @@ class SmallWorkload(spec.Workload):
         count = measured.pop("count").sum(dtype=float)
         return {name: float(sums.sum(dtype=float) / count) for name, sums in measured.items()}
 
-    def _predict_and_measure(self, params: Any, model_state: Any, batch: Batch, rng: Any) -> Any:
+    def _predict_and_measure(
+        self,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        batch: Batch,
+        rng: spec.RandomState,
+    ) -> dict[str, jax.Array]:
         logits, _ = self.model_fn(params, batch, model_state, spec.ForwardPassMode.EVAL, rng, False)
         loss = self.loss_fn(batch["targets"], logits, batch["weights"])
         return {

@@ -16,7 +16,7 @@ def size_of(split: Split) -> int:
     return len(jax.tree.leaves(split)[0])
 
 
-def take(split: Split, index: Any) -> Split:
+def take(split: Split, index: np.ndarray | slice) -> Split:
     return jax.tree.map(lambda column: column[index], split)
 
 

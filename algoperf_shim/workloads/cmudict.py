@@ -1,6 +1,7 @@
 """A likeness of wmt: spelling to sound, on the CMU Pronouncing Dictionary (Carnegie Mellon)."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -19,6 +20,9 @@ LENGTH = 12  # With the end mark. Longer words, 5% of all, are left out.
 _END, _VOCABULARY, _WIDTH = 1, 68, 64  # 0 pads; letters and sounds share the table, as in wmt.
 
 
+_Cache = Mapping[str, Any]  # Flax's variables, with the keys and values decoded so far.
+
+
 class Translator(nn.Module):
     decode: bool = False  # One position at a call, with a cache.
 
@@ -28,37 +32,44 @@ class Translator(nn.Module):
         self.encoder, self.encoder_layernorm = TransformerBlock(2), nn.LayerNorm()
         self.decoder, self.decoder_layernorm = TransformerBlock(2, self.decode), nn.LayerNorm()
 
-    def encode(self, letters: jax.Array, train: bool, rate: Any) -> tuple[jax.Array, jax.Array]:
+    def encode(self, letters: jax.Array, train: bool, rate: float) -> tuple[jax.Array, jax.Array]:
         x = self.shared_embedding(letters) + self.position(jnp.arange(LENGTH))[None]
         mask = (letters > 0)[:, None, None]
         return self.encoder_layernorm(self.encoder(x, mask, train, rate)), mask
 
     def continue_from(
-        self, sounds: jax.Array, start: Any, memory: Any, train: bool, rate: Any
-    ) -> Any:
+        self,
+        sounds: jax.Array,
+        start: int | jax.Array,
+        memory: tuple[jax.Array, jax.Array],
+        train: bool,
+        rate: float,
+    ) -> jax.Array:
         x = self.shared_embedding(sounds) + self.position(start + jnp.arange(sounds.shape[1]))[None]
         mask = None if self.decode else jnp.tri(LENGTH, dtype=bool)[None, None]
         x = self.decoder(x, mask, train, rate, *memory)
         return self.shared_embedding.attend(self.decoder_layernorm(x))
 
-    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: Any) -> jax.Array:
+    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: float) -> jax.Array:
         memory = self.encode(batch["inputs"], train, dropout_rate)
         shifted = jnp.pad(batch["targets"][:, :-1], ((0, 0), (1, 0)))
         return self.continue_from(shifted, 0, memory, train, dropout_rate)
 
 
-def translate(params: Any, letters: jax.Array) -> jax.Array:
+def translate(params: spec.ParameterContainer, letters: jax.Array) -> jax.Array:
     """Greedy decoding."""
     model = Translator(decode=True)
     memory = model.apply({"params": params}, letters, False, 0.0, method="encode")
 
-    def call(cache: Any, sounds: jax.Array, start: Any) -> Any:
+    def call(cache: _Cache, sounds: jax.Array, start: int | jax.Array) -> tuple[jax.Array, _Cache]:
         variables = {"params": params, **cache}
         return model.apply(
             variables, sounds, start, memory, False, 0.0, method="continue_from", mutable="cache"
         )
 
-    def step(carry: Any, position: jax.Array) -> Any:
+    def step(
+        carry: tuple[_Cache, jax.Array], position: jax.Array
+    ) -> tuple[tuple[_Cache, jax.Array], jax.Array]:
         logits, cache = call(carry[0], carry[1], position)
         sound = logits.argmax(-1)
         return (cache, sound), sound[:, 0]
@@ -124,7 +135,9 @@ class Workload(SuiteWorkload, name="cmudict"):
         tokens = np.ones((batch_size, LENGTH), np.int32)
         return self._collate({"inputs": tokens, "targets": tokens, "weights": tokens.astype("f")})
 
-    def _measure(self, logits: spec.Tensor, batch: Batch, params: Any) -> dict[str, Any]:
+    def _measure(
+        self, logits: spec.Tensor, batch: Batch, params: spec.ParameterContainer
+    ) -> dict[str, jax.Array]:
         guess, truth = map(_before_the_end, (translate(params, batch["inputs"]), batch["targets"]))
         counts = jnp.tensordot(batch["weights"][:, 0], ngram_counts(guess, truth), 1)
         return {**super()._measure(logits, batch, params), "ngrams": counts}

@@ -1,7 +1,5 @@
 """An MLP on the 8 × 8 digits that scikit-learn ships (Alpaydin and Kaynak, UCI)."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import numpy as np
@@ -13,7 +11,7 @@ from .layers import Dropout
 
 class Mlp(nn.Module):
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: Any) -> jax.Array:
+    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: float) -> jax.Array:
         x = batch["inputs"].reshape(len(batch["inputs"]), -1)
         for _layer in range(2):
             x = Dropout()(nn.relu(nn.Dense(128)(x)), train, dropout_rate)

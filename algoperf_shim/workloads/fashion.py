@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -26,7 +25,7 @@ class ResNet(nn.Module):
     width: int = 16
 
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, update_batch_norm: bool, _: Any) -> jax.Array:
+    def __call__(self, batch: Batch, train: bool, update_batch_norm: bool, _: object) -> jax.Array:
         conv = functools.partial(nn.Conv, use_bias=False)
         norm = functools.partial(nn.BatchNorm, not update_batch_norm, momentum=0.9)
         x = nn.relu(norm()(conv(self.width, (6, 6), 4)(batch["inputs"])))

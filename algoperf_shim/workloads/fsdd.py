@@ -1,9 +1,9 @@
 """A likeness of librispeech: CTC on the Free Spoken Digit Dataset (Zohar Jackson et al.)."""
 
 import itertools
-from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -25,8 +25,8 @@ _STRIDE = 2
 class SpeechModel(nn.Module):
     @nn.compact
     def __call__(
-        self, batch: Batch, train: bool, update_batch_norm: bool, dropout_rate: Any
-    ) -> Any:
+        self, batch: Batch, train: bool, update_batch_norm: bool, dropout_rate: float
+    ) -> tuple[jax.Array, jax.Array]:
         x, paddings = batch["inputs"]
         for _ in range(2):
             x, paddings = nn.Conv(64, (5,), _STRIDE, use_bias=False)(x), paddings[:, ::_STRIDE]
@@ -112,7 +112,9 @@ class Workload(SuiteWorkload, name="fsdd"):
             "per_example": each,
         }
 
-    def _measure(self, logits: spec.Tensor, batch: Batch, params: Any) -> dict[str, Any]:
+    def _measure(
+        self, logits: spec.Tensor, batch: Batch, params: spec.ParameterContainer
+    ) -> dict[str, jax.Array]:
         real = batch["weights"][:, None] > 0
         frames = jnp.where(real & (logits[1] == 0), logits[0].argmax(-1), 0)
         return {"frames": frames, "words": jnp.where(real, batch["targets"][0], 0)}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import ShimError
+from ..spec import Tensor
 
 NODE_FEATURES, EDGE_FEATURES = 32, 5
 
@@ -18,13 +19,13 @@ _NODES, _EDGES, _SLACK = 21, 44, 8
 class GraphsTuple(NamedTuple):
     """The fields of jraph's. Nodes and edges beyond the counted ones are padding."""
 
-    nodes: Any
-    edges: Any
-    receivers: Any
-    senders: Any
-    globals: Any
-    n_node: Any
-    n_edge: Any
+    nodes: Tensor
+    edges: Tensor
+    receivers: Tensor
+    senders: Tensor
+    globals: Tensor
+    n_node: Tensor
+    n_edge: Tensor
 
 
 def empty_graphs(count: int) -> GraphsTuple:

@@ -1,7 +1,5 @@
 """Layers that the small models share."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ class Dropout(nn.Module):
     """Unlike flax's, it takes a traced rate, as the official models' does."""
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool, rate: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, train: bool, rate: float) -> jax.Array:
         if not train or (isinstance(rate, (int, float)) and rate == 0):
             return x
         keep = jax.random.bernoulli(self.make_rng("dropout"), 1 - rate, x.shape)
@@ -30,7 +28,7 @@ class TransformerBlock(nn.Module):
         x: jax.Array,
         mask: jax.Array | None,
         train: bool,
-        dropout_rate: Any,
+        dropout_rate: float,
         memory: jax.Array | None = None,
         memory_mask: jax.Array | None = None,
     ) -> jax.Array:

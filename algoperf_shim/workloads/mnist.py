@@ -1,7 +1,5 @@
 """The official runner's development model on MNIST (LeCun, Cortes and Burges)."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 
@@ -11,7 +9,7 @@ from .idx import IdxData, idx_files
 
 class SigmoidMlp(nn.Module):
     @nn.compact
-    def __call__(self, batch: Batch, *_: Any) -> jax.Array:
+    def __call__(self, batch: Batch, *_: object) -> jax.Array:
         hidden = nn.sigmoid(nn.Dense(128)(batch["inputs"].reshape(-1, 784)))
         return nn.Dense(10)(hidden)
 

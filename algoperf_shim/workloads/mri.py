@@ -1,7 +1,5 @@
 """A likeness of fastmri: a U-Net on slices of the Colin27 head (Holmes et al., MNI)."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -29,7 +27,7 @@ class ConvBlock(nn.Module):
     features: int
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool, dropout_rate: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, train: bool, dropout_rate: float) -> jax.Array:
         for _ in range(2):
             x = nn.Conv(self.features, (3, 3), use_bias=False)(x)
             x = nn.leaky_relu(nn.standardize(x, axis=(1, 2)), 0.2)
@@ -38,7 +36,7 @@ class ConvBlock(nn.Module):
 
 class UNet(nn.Module):
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: Any) -> jax.Array:
+    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: float) -> jax.Array:
         x, skips = batch["inputs"][..., None], []
         for features in (8, 16):
             skips.append(ConvBlock(features)(x, train, dropout_rate))
@@ -117,10 +115,12 @@ class Workload(SuiteWorkload, name="mri"):
         )
         return {"inputs": images, "targets": images, "mean": ones, "std": ones, "volume_max": ones}
 
-    def _losses(self, labels: Any, logits: Any, label_smoothing: float) -> jax.Array:
+    def _losses(self, labels: jax.Array, logits: jax.Array, label_smoothing: float) -> jax.Array:
         return jnp.abs(logits - labels).mean(axis=(1, 2))
 
-    def _measure(self, logits: spec.Tensor, batch: Batch, params: Any) -> dict[str, Any]:
+    def _measure(
+        self, logits: spec.Tensor, batch: Batch, params: spec.ParameterContainer
+    ) -> dict[str, jax.Array]:
         mean, std = batch["mean"][:, None, None], batch["std"][:, None, None]
         each = ssim(logits * std + mean, batch["targets"] * std + mean, batch["volume_max"])
         return {"ssim": each @ batch["weights"]}

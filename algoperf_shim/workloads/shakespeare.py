@@ -1,7 +1,6 @@
 """A likeness of finewebedu_lm: a decoder on Tiny Shakespeare (compiled by Andrej Karpathy)."""
 
 import math
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -23,7 +22,7 @@ class Decoder(nn.Module):
     heads: int = 2
 
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: Any) -> jax.Array:
+    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: float) -> jax.Array:
         tokens = batch["inputs"]
         length = tokens.shape[1]
         x = nn.Embed(VOCABULARY, self.width, name="embed")(tokens)

@@ -1,7 +1,6 @@
 """What the seven workloads of the suite add: measured targets and a tuned baseline."""
 
 import json
-from typing import Any
 
 from ..results.targets import SUITE_FILE
 from .base import SmallWorkload
@@ -10,7 +9,7 @@ from .base import SmallWorkload
 class SuiteWorkload(SmallWorkload):
     """Declared as `class Workload(SuiteWorkload, name=...)`, with its key in `targets.json`."""
 
-    baseline: dict[str, Any]  # NAdamW's hyperparameters, tuned for this workload.
+    baseline: dict[str, float]  # NAdamW's hyperparameters, tuned for this workload.
     max_allowed_runtime_sec = 60
 
     def __init_subclass__(cls, name: str | None = None) -> None:

@@ -1,7 +1,6 @@
 """A likeness of ogbg: a graph network on Tox21 (NIH, EPA and FDA, through MoleculeNet)."""
 
 import csv
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -21,7 +20,7 @@ TASKS, _WIDTH = 12, 48
 
 class GraphNetwork(nn.Module):
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: Any) -> jax.Array:
+    def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: float) -> jax.Array:
         graph = batch["inputs"]
         nodes = nn.Dense(_WIDTH, name="node_embedding")(graph.nodes)
         edges = nn.Dense(_WIDTH, name="edge_embedding")(graph.edges)
@@ -82,10 +81,12 @@ class Workload(SuiteWorkload, name="tox21"):
         labels = np.zeros((batch_size, TASKS), np.float32)
         return {"inputs": empty_graphs(batch_size), "targets": labels, "weights": labels + 1}
 
-    def _losses(self, labels: Any, logits: Any, label_smoothing: float) -> jax.Array:
+    def _losses(self, labels: jax.Array, logits: jax.Array, label_smoothing: float) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(logits, labels + label_smoothing * (0.5 - labels))
 
-    def _measure(self, logits: spec.Tensor, batch: Batch, params: Any) -> dict[str, Any]:
+    def _measure(
+        self, logits: spec.Tensor, batch: Batch, params: spec.ParameterContainer
+    ) -> dict[str, jax.Array]:
         return {"scored": jnp.stack([batch["targets"], logits, batch["weights"]], axis=-1)}
 
     def _summarize(self, measured: dict[str, np.ndarray]) -> dict[str, float]:

@@ -1,10 +1,20 @@
-"""What an algorithm module needs to become a submission."""
+"""The shared training step, and what an algorithm module needs to become a submission.
 
-from .context import Context
+Start at `step.py`. Each file has one of four jobs, which its docstring names first:
+
+    Authoring   What an author writes against. It touches no device.
+    The step    What runs on the device. It sees traced values only.
+    The trial   What runs on the host, between the runner and the step.
+    Placement   Where arrays live.
+"""
+
+from .algorithm import Context
 from .fields import HyperparameterError, setting
 from .gradients import Gradient
 from .roles import Role
-from .settings import AdamSettings, MomentumSettings, ScheduleName, Settings
+from .settings import AdamSettings, MomentumSettings, ScheduleName, Settings, ShardingName
+from .step import init_state, train_step
+from .step_config import StepConfig
 from .submission import Submission
 
 __all__ = [
@@ -16,6 +26,10 @@ __all__ = [
     "Role",
     "ScheduleName",
     "Settings",
+    "ShardingName",
+    "StepConfig",
     "Submission",
+    "init_state",
     "setting",
+    "train_step",
 ]

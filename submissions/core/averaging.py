@@ -1,4 +1,4 @@
-"""Averages of the weights, for evaluation only (Ajroldi et al. 2025, arXiv 2502.06761)."""
+"""The step: running averages of the weights (Ajroldi et al. 2025, arXiv 2502.06761)."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,23 +6,24 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from .harness import Tree
 from .settings import Settings
+from .workload import Params
 
 
 @dataclasses.dataclass(frozen=True)
 class ExponentialAverage:
     rate: Callable[[jax.Array], float | jax.Array]  # One minus the decay, at each step.
 
-    def init(self, params: Tree) -> Tree:
+    def init(self, params: Params) -> Params:
         return params
 
-    def update(self, average: Tree, params: Tree, step: jax.Array) -> Tree:
+    def update(self, average: Params, params: Params, step: jax.Array) -> Params:
         """`step` counts from 1. Early on this is the plain mean, so the start leaves no bias."""
-        rate = jnp.maximum(self.rate(step), 1 / step)
+        count = step.astype(jnp.float32)
+        rate = jnp.maximum(self.rate(count), 1 / count)
         return jax.tree.map(lambda a, p: a + rate * (p - a), average, params)
 
-    def value(self, average: Tree, step: jax.Array) -> Tree:
+    def value(self, average: Params, step: jax.Array) -> Params:
         return average
 
 
@@ -33,16 +34,18 @@ class WindowAverage:
     snapshots: int
     interval: jax.Array
 
-    def init(self, params: Tree) -> Tree:
+    def init(self, params: Params) -> Params:
         return jax.tree.map(lambda p: jnp.broadcast_to(p, (self.snapshots, *p.shape)), params)
 
-    def update(self, ring: Tree, params: Tree, step: jax.Array) -> Tree:
+    def update(self, ring: Params, params: Params, step: jax.Array) -> Params:
         slot = self._turn(step) % self.snapshots
         return jax.tree.map(lambda r, p: r.at[slot].set(p), ring, params)
 
-    def value(self, ring: Tree, step: jax.Array) -> Tree:
+    def value(self, ring: Params, step: jax.Array) -> Params:
         filled = jnp.arange(self.snapshots) <= self._turn(step)
-        return jax.tree.map(lambda r: jnp.mean(r.T, axis=-1, where=filled).T, ring)
+        return jax.tree.map(
+            lambda r: jnp.mean(r, axis=0, where=filled.reshape(-1, *[1] * (r.ndim - 1))), ring
+        )
 
     def _turn(self, step: jax.Array) -> jax.Array:
         return jnp.maximum(step - 1, 0) // self.interval

@@ -1,4 +1,4 @@
-"""How one hyperparameter is declared, and how a value for it is checked."""
+"""Authoring: how one hyperparameter is declared, and how a value for it is checked."""
 
 import dataclasses
 import numbers
@@ -6,7 +6,7 @@ import operator
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def setting(
     below: float | None = None,
     at_most: float | None = None,
     traced: bool | None = None,
-    parse: Callable[[Any], Any] | None = None,
+    parse: Callable[[Any], object] | None = None,
 ) -> T:
     """Declares a field of a `Settings` class.
 
@@ -58,11 +58,11 @@ class Field:
     name: str
     kind: Any
     optional: bool
-    default: Any
+    default: object
     doc: str
     bounds: Mapping[str, float]
     traced: bool
-    parse: Callable[[Any], Any] | None
+    parse: Callable[[Any], object] | None
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -81,7 +81,7 @@ class Field:
             text = f"{nouns.get(self.kind, 'a value')} {' and '.join(limits)}".strip()
         return text + (", or null" if self.optional else "")
 
-    def read(self, value: Any) -> Any:
+    def read(self, value: object) -> object:
         """Returns `value` in this field's type, or raises `ValueError` with the rule it breaks."""
         if self.parse is not None:
             return self.parse(value)
@@ -115,13 +115,13 @@ class Field:
         )
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any) -> object:
     """Turns a NumPy or JAX scalar into a Python one."""
     is_scalar = not isinstance(value, (type, np.dtype)) and getattr(value, "shape", None) == ()
     return value.item() if is_scalar else value
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 

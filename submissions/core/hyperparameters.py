@@ -1,4 +1,4 @@
-"""Reads the runner's `hyperparameters` argument into typed settings."""
+"""Authoring: how the runner's `hyperparameters` argument becomes typed settings."""
 
 import dataclasses
 import difflib
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from .fields import Field, HyperparameterError, fields_of, is_number, plain
 from .settings import Settings
+from .workload import Hyperparameters
 
 S = TypeVar("S", bound=Settings)
 
@@ -32,12 +33,17 @@ def same_setting(key: str, other: str) -> bool:
     return len(names) == 1 or names == {"warmup_factor", "warmup_steps"}
 
 
-def read_settings(cls: type[S], hyperparameters: Any) -> S:
+def read_settings(cls: type[S], hyperparameters: Hyperparameters) -> S:
     """Checks a namedtuple, mapping, ConfigDict or `None` against `cls`, and fills in defaults."""
     fields = fields_of(cls)
     values: dict[str, Any] = {}
     spelled: dict[str, str] = {}
-    given = cls.SELF_TUNING if hyperparameters is None else _as_dict(hyperparameters)
+    given = cls.SELF_TUNING if hyperparameters is None else as_mapping(hyperparameters)
+    if given is None:
+        raise HyperparameterError(
+            "Hyperparameters must be a namedtuple, a mapping, a ConfigDict or None, "
+            f"not {type(hyperparameters).__name__}."
+        )
     for key, raw in given.items():
         name = field_name(str(key))
         if name in cls.IGNORED:
@@ -62,30 +68,36 @@ def read_settings(cls: type[S], hyperparameters: Any) -> S:
     return settings
 
 
-def _as_dict(source: Any) -> dict[Any, Any]:
+def as_mapping(source: object) -> Mapping[str, object] | None:
+    """Returns the keys and values of a namedtuple, mapping, ConfigDict, dataclass or namespace."""
+    if isinstance(source, type):
+        return None
     if hasattr(source, "_asdict"):
         return source._asdict()
     if hasattr(source, "items"):
         return dict(source.items())
     if dataclasses.is_dataclass(source) or type(source).__name__.endswith("Namespace"):
         return vars(source)
-    raise HyperparameterError(
-        "Hyperparameters must be a namedtuple, a mapping, a ConfigDict or None, "
-        f"not {type(source).__name__}."
-    )
+    return None
 
 
-def _read(field: Field, key: str, raw: Any) -> Any:
+def is_self_tuning(hyperparameters: Hyperparameters) -> bool:
+    """The official runner passes `None`. The shim marks values that a user lays over that."""
+    return hyperparameters is None or getattr(type(hyperparameters), "SELF_TUNED", False)
+
+
+def _read(field: Field, key: str, raw: object) -> object:
     raw = plain(raw)
-    complement = key.startswith(_COMPLEMENT) and key != field.name and is_number(raw)
+    value, meaning = raw, ""
+    if key.startswith(_COMPLEMENT) and key != field.name and is_number(raw):
+        value, meaning = 1 - raw, f", which makes {field.name} {1 - raw}"
     try:
-        return field.read(1 - raw if complement else raw)
+        return field.read(value)
     except ValueError as error:
-        meaning = f", which makes {field.name} {1 - raw}" if complement else ""
         raise HyperparameterError(f"Hyperparameter {key!r} is {raw!r}{meaning}: {error}.") from None
 
 
-def _agree(first: Any, second: Any) -> bool:
+def _agree(first: object, second: object) -> bool:
     if is_number(first) and is_number(second):
         return math.isclose(first, second, rel_tol=1e-9, abs_tol=1e-12)
     return first == second

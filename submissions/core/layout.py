@@ -1,101 +1,212 @@
-"""Where each array of a trial lives, by the key `sharding` and by the workload's own choice."""
+"""Placement: where each array of a trial lives, and how the devices share matrix work."""
 
+import collections
 import dataclasses
-from typing import Any
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Literal, TypeAlias, TypeVar
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ..optim.spread import UNSPREAD, Spread
-from ..sharding.mesh import BATCH_AXIS, batch_sharded, make_mesh, replicated, split, split_stack
-from .harness import Tree
-from .spread import MeshSpread
+from ..optim._common import PyTree, Scalar
+from ..optim.spread import Spread
+from ..sharding.mesh import BATCH_AXIS, make_mesh, split, split_stack
+from .workload import Params
 
-Path = tuple[Any, ...]
+T = TypeVar("T")
+Path: TypeAlias = jax.tree_util.KeyPath
+Shape: TypeAlias = tuple[int, ...]
+Shardings: TypeAlias = PyTree  # A `NamedSharding` for each leaf of some tree.
+
+# What a step does with an optimizer's periodic work, such as a new basis. It can branch on the
+# device; branch, and also announce for how many steps nothing is due; or leave the work out.
+PeriodicWork: TypeAlias = Literal["branch", "announce", "omit"]
+# A leaf with less than this share of the weights is not worth the kernels that splitting it adds.
+_SMALLEST_SPLIT = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A weight that the workload split itself stays as it is in every mode; its state follows."""
+    """The shardings that follow from the key `sharding` and from the workload's own choice.
+
+    A weight that the workload split itself stays as it is in every mode, and its state follows it.
+    """
 
     mode: str
-    mesh: Mesh
-    shapes: tuple[tuple[Path, tuple[int, ...]], ...]  # Of every weight.
-    own: tuple[tuple[Path, NamedSharding], ...]
+    mesh: Mesh | AbstractMesh
+    is_on_cpu: bool
+    structure: jax.tree_util.PyTreeDef  # Of the parameters.
+    shapes: tuple[tuple[Path, Shape], ...]
+    split_by_workload: tuple[tuple[Path, NamedSharding], ...]
 
     @property
-    def whole(self) -> NamedSharding:
-        return replicated(self.mesh)
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
 
     @property
     def batch(self) -> NamedSharding:
-        return batch_sharded(self.mesh)
+        return NamedSharding(self.mesh, PartitionSpec(BATCH_AXIS))
 
     @property
-    def is_whole(self) -> bool:
-        """Whether every device has a whole copy of everything."""
-        return self.mode == "replicated" and not self.own
+    def replicates_all(self) -> bool:
+        return self.mode == "replicated" and not self.split_by_workload
 
-    def for_evaluation(self, params: Tree) -> Tree:
-        """As the workload made them, which is what its evaluation expects."""
-        return self._weights(params, False)
+    @property
+    def abstract_params(self) -> Params:
+        leaves = (jax.ShapeDtypeStruct(shape, jnp.float32) for _, shape in self.shapes)
+        return jax.tree.unflatten(self.structure, leaves)
 
-    def for_training(self, params: Tree) -> Tree:
-        return self._weights(params, self.mode == "full")
+    def for_evaluation(self) -> Shardings:
+        """The weights as the workload made them, which is what its evaluation expects."""
+        return self._weights(splits=False)
 
-    def for_state(self, state: Tree) -> Tree:
+    def for_training(self) -> Shardings:
+        return self._weights(splits=self.mode == "full")
+
+    def for_state(self, state: PyTree) -> Shardings:
+        """A leaf whose path and shape end as a weight's do is split as that weight would be."""
         shapes, splits = dict(self.shapes), self.mode != "replicated"
 
-        def place(path: Path, leaf: Any) -> NamedSharding:
+        def place(path: Path, leaf: jax.Array) -> NamedSharding:
             mirrored = next((path[i:] for i in range(len(path)) if path[i:] in shapes), None)
             if mirrored and leaf.shape[leaf.ndim - len(shapes[mirrored]) :] == shapes[mirrored]:
                 spec = self._weight(mirrored, shapes[mirrored], splits).spec
                 copies = [None] * (leaf.ndim - len(shapes[mirrored]))  # As in a window average.
                 return NamedSharding(self.mesh, PartitionSpec(*copies, *spec))
             if splits:
-                return (split_stack if leaf.ndim == 3 else split)(leaf.shape, self.mesh)
-            return next((own for at, own in self.own if shapes[at] == leaf.shape), self.whole)
+                return (
+                    split_stack(leaf.shape, self.mesh)
+                    if leaf.ndim == 3
+                    else self._split(leaf.shape)
+                )
+            alike = (own for at, own in self.split_by_workload if shapes[at] == leaf.shape)
+            return next(alike, self.replicated)
 
         return jax.tree.map_with_path(place, state)
 
-    def share(self, like_params: Tree) -> Tree:
-        """Inside a step: leaves each device the part of the weights that it has the state for."""
-        if self.is_whole:
+    def constrain(self, like_params: T) -> T:
+        """Inside a step, lays gradients or new weights out as the training weights are."""
+        if self.replicates_all:
             return like_params
-        parts = self._weights(like_params, self.mode != "replicated")
-        return jax.lax.with_sharding_constraint(like_params, parts)
+        return jax.lax.with_sharding_constraint(like_params, self.for_training())
 
-    def gather(self, params: Tree) -> Tree:
-        """Inside a step: the weights for a pass over the batch.
+    def gather(self, params: T) -> T:
+        """Inside a step, joins split weights for a pass over the batch.
 
         Left to itself, the compiler would keep them split and move the far larger activations.
         """
         if self.mode != "full":
             return params
-        return jax.lax.with_sharding_constraint(params, self.for_evaluation(params))
+        return jax.lax.with_sharding_constraint(params, self.for_evaluation())
 
-    @property
-    def spread(self) -> Spread:
-        """Inside a step: deals stacks of matrices out to the devices, if the state is split."""
-        return UNSPREAD if self.mode == "replicated" else MeshSpread(self.mesh)
+    def _weights(self, splits: bool) -> Shardings:
+        leaves = (self._weight(path, shape, splits) for path, shape in self.shapes)
+        return jax.tree.unflatten(self.structure, leaves)
 
-    def _weights(self, params: Tree, splits: bool) -> Tree:
-        return jax.tree.map_with_path(lambda at, x: self._weight(at, x.shape, splits), params)
+    def _weight(self, path: Path, shape: Shape, splits: bool) -> NamedSharding:
+        own = dict(self.split_by_workload).get(path)
+        return own or (self._split(shape) if splits else self.replicated)
 
-    def _weight(self, path: Path, shape: tuple[int, ...], splits: bool) -> NamedSharding:
-        return dict(self.own).get(path) or (split(shape, self.mesh) if splits else self.whole)
+    def _split(self, shape: Shape) -> NamedSharding:
+        is_tiny = math.prod(shape) < _SMALLEST_SPLIT * self._weight_count
+        return self.replicated if is_tiny else split(shape, self.mesh)
+
+    @functools.cached_property
+    def _weight_count(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.shapes)
 
 
-def layout_of(mode: str, params: Tree) -> Layout:
-    """`params` are the workload's initial ones, or their shapes."""
-    leaves = jax.tree.leaves_with_path(params)
+def layout_of(mode: str, params: Params, accelerators: AbstractMesh | None = None) -> Layout:
+    """`params` are the workload's initial ones, or their shapes.
+
+    With `accelerators`, the layout is for those and not for the devices at hand. A step can then
+    be traced but not run.
+    """
+    leaves, structure = jax.tree.flatten_with_path(params)
     placed = ((path, getattr(leaf, "sharding", None)) for path, leaf in leaves)
     own = [(p, s) for p, s in placed if isinstance(s, NamedSharding) and not s.is_fully_replicated]
-    mesh: Any = own[0][1].mesh if own else make_mesh()
+    mesh = accelerators or (own[0][1].mesh if own else make_mesh())
     if BATCH_AXIS not in mesh.axis_names or set(mesh.axis_types) != {AxisType.Auto}:
         raise ValueError(
             f"The workload splits its weights over {mesh}, but the step needs automatic axes, one "
             f"of them named {BATCH_AXIS!r}. Make the mesh with `sharding.make_mesh`."
         )
-    shapes = tuple((path, tuple(leaf.shape)) for path, leaf in leaves)
-    return Layout(mode if mesh.size > 1 else "replicated", mesh, shapes, tuple(own))
+    return Layout(
+        mode=mode if mesh.size > 1 else "replicated",
+        mesh=mesh,
+        is_on_cpu=accelerators is None and jax.default_backend() == "cpu",
+        structure=structure,
+        shapes=tuple((path, tuple(leaf.shape)) for path, leaf in leaves),
+        split_by_workload=tuple(own),
+    )
+
+
+class StepSpread(Spread):
+    """The `Spread` of one trace of the step. It deals out work only if the state is split."""
+
+    def __init__(self, layout: Layout, periodic_work: PeriodicWork) -> None:
+        self._layout, self._periodic_work = layout, periodic_work
+        self._shares = layout.mode != "replicated"
+        self._promises: list[jax.Array] = []
+
+    def __call__(self, matrices: jax.Array) -> jax.Array:
+        if not self._shares:
+            return matrices
+        dealt = split_stack(matrices.shape, self._layout.mesh)
+        return jax.lax.with_sharding_constraint(matrices, dealt)
+
+    def gather(self, tree: T) -> T:
+        if not self._shares:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, self._layout.replicated)
+
+    def map(self, decompose: Callable[..., PyTree], stacks: PyTree, *more: PyTree) -> PyTree:
+        """A decomposition can't be split, so devices that share a matrix would each repeat it.
+
+        Stacks that don't divide among the devices are therefore pooled by their matrices' size,
+        and filled up with identities until they do.
+        """
+        if not self._shares:
+            return super().map(decompose, stacks, *more)
+        mesh, (leaves, structure) = self._layout.mesh, jax.tree.flatten(stacks)
+        pools = collections.defaultdict(list)
+        for index, stack in enumerate(leaves):
+            pools[stack.shape[1:] if len(stack) % mesh.size else index].append(index)
+
+        dealt, results = PartitionSpec(mesh.axis_names), {}
+        on_own = jax.shard_map(
+            decompose, mesh=mesh, in_specs=dealt, out_specs=dealt, check_vma=False
+        )
+        for members in pools.values():
+            operands = ([jax.tree.leaves(tree)[i] for i in members] for tree in (stacks, *more))
+            pooled, start = on_own(*map(self._pool, operands)), 0
+            if len(leaves[members[0]]) % mesh.size:
+                pooled = self.gather(pooled)
+            for index in members:
+                own = operator.itemgetter(slice(start, start := start + len(leaves[index])))
+                results[index] = jax.tree.map(own, pooled)
+        return jax.tree.unflatten(structure, [results[index] for index in range(len(leaves))])
+
+    def _pool(self, stacks: list[jax.Array]) -> jax.Array:
+        devices, (count, size, _) = self._layout.mesh.size, stacks[0].shape
+        if count % devices == 0:
+            return self(*stacks)
+        missing = -sum(map(len, stacks)) % devices
+        filler = jnp.broadcast_to(jnp.eye(size, dtype=stacks[0].dtype), (missing, size, size))
+        return self(self.gather(jnp.concatenate([*self.gather(stacks), filler])))
+
+    def when(self, due: jax.Array, work: Callable[[T], T], operand: T, idle_steps: Scalar) -> T:
+        if self._periodic_work == "omit":
+            return operand
+        if self._periodic_work == "announce":
+            # An update that was due may yet be discarded, and then the next one is due as well.
+            self._promises.append(jnp.where(due, 0, jnp.asarray(idle_steps, jnp.float32)))
+        return super().when(due, work, operand, idle_steps)
+
+    def idle_steps(self) -> jax.Array | None:
+        """Returns how many of the next steps may omit their periodic work, if any was announced."""
+        return functools.reduce(jnp.minimum, self._promises) if self._promises else None

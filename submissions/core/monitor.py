@@ -1,14 +1,10 @@
-"""Logs the step's metrics and watches for a run that only skips, without stalling the device."""
+"""The trial: logs metrics and watches for a run that only skips, without stalling the device."""
 
 import collections
 import logging
-from typing import Any
 
-import jax
-import numpy as np
-
-from .harness import Workload, spec_of
-from .step import Metrics
+from .state import Metrics
+from .workload import Workload, spec_of
 
 _LOG = logging.getLogger(__name__)
 _WATCH_PERIOD = 20
@@ -19,8 +15,8 @@ def _is_logged(global_step: int) -> bool:
     return global_step <= 100 or global_step % 500 == 0
 
 
-def _fetch(vector: jax.Array) -> Metrics:
-    return Metrics(*np.asarray(vector).tolist())
+def _skips_in_a_row(metrics: Metrics) -> float:
+    return metrics.read()["consecutive_skips"]
 
 
 def _stuck(skips: float) -> str:
@@ -37,24 +33,24 @@ class Monitor:
     def __init__(self, workload: Workload, max_consecutive_skips: int) -> None:
         self._workload = workload
         self._max_skips = max_consecutive_skips
-        self._pending: collections.deque[tuple[int, Any]] = collections.deque()
-        self._latest: Any = None
-        self._watched: jax.Array | None = None
+        self._pending: collections.deque[tuple[int, Metrics]] = collections.deque()
+        self._latest: Metrics | None = None
+        self._watched: Metrics | None = None
         self._warned = False
 
-    def record(self, global_step: int, metrics: jax.Array) -> None:
+    def record(self, global_step: int, metrics: Metrics) -> None:
         """Call just after a step is queued: the logger's time then overlaps the device's."""
         self._latest = metrics
         self._write(wait=False)
         if _is_logged(global_step) and getattr(self._workload, "metrics_logger", None) is not None:
-            metrics.copy_to_host_async()
+            metrics.vector.copy_to_host_async()
             self._pending.append((global_step, metrics))
 
     def flush(self) -> None:
         """Writes all that is pending. Call before an evaluation, which waits for the device."""
         self._write(wait=True)
         if self._latest is not None and self._latest.is_ready() and not self._warned:
-            skips = _fetch(self._latest).consecutive_skips
+            skips = _skips_in_a_row(self._latest)
             if skips >= _WATCH_PERIOD:
                 _LOG.warning("%s", _stuck(skips))
                 self._warned = True
@@ -68,7 +64,7 @@ class Monitor:
         if global_step % _WATCH_PERIOD:
             return
         watched, self._watched = self._watched, self._latest
-        if watched is not None and (skips := _fetch(watched).consecutive_skips) >= self._max_skips:
+        if watched is not None and (skips := _skips_in_a_row(watched)) >= self._max_skips:
             message = f"Stopping at step {global_step}. {_stuck(skips)}"
             _LOG.error("%s", message)
             self._warned = True
@@ -76,10 +72,9 @@ class Monitor:
 
     def _write(self, wait: bool) -> None:
         while self._pending and (wait or self._pending[0][1].is_ready()):
-            global_step, vector = self._pending.popleft()
-            row = _fetch(vector)._asdict()
+            global_step, metrics = self._pending.popleft()
+            row = metrics.read()
             del row["consecutive_skips"]
-            if not row["loss_scale"]:
-                del row["loss_scale"]
             row["skipped_steps"] = int(row["skipped_steps"])
-            self._workload.metrics_logger.append_scalar_metrics(row, global_step)
+            if (logger := self._workload.metrics_logger) is not None:
+                logger.append_scalar_metrics(row, global_step)

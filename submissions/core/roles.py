@@ -1,16 +1,18 @@
-"""What each parameter is for, judged by its shape, its type and generic layer names."""
+"""Authoring: what each parameter is for, judged by its shape, type and generic layer names."""
 
 import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal, TypeAlias
 
 import jax
 
-from .harness import Tree, Workload
+from ..optim._common import PyTree
+from .workload import Params, Workload
 
 Kind = Literal["hidden", "embedding", "head", "norm", "bias", "depthwise", "vector"]
+Roles: TypeAlias = PyTree  # A `Role` for each leaf of the parameters.
 
 _HEAD = re.compile(r"(lm_|output_)?(head|logits|classifier)|output(_layer|_proj)?")
 _SPLITS_INTO_HEADS = re.compile(r"(query|key|value|q|k|v|kv|qkv)(_proj)?")
@@ -26,11 +28,11 @@ class Role:
     shape: tuple[int, ...] = dataclasses.field(default=(), compare=False)  # The parameter's.
 
 
-def roles_of(workload: Workload, params: Tree) -> Tree:
+def roles_of(workload: Workload, params: Params) -> Roles:
     """A `Role` for each leaf. The workload is asked only for its types and its output layer."""
     types, heads = _types(workload), _output_layers(workload, params)
 
-    def role(path: Any, leaf: jax.Array) -> Role:
+    def role(path: jax.tree_util.KeyPath, leaf: jax.Array) -> Role:
         names = _names(path) or ("",)
         found = _role(names, tuple(leaf.shape), types.get(names, ""), names[0] in heads)
         return dataclasses.replace(found, shape=tuple(leaf.shape))
@@ -38,7 +40,7 @@ def roles_of(workload: Workload, params: Tree) -> Tree:
     return jax.tree.map_with_path(role, params)
 
 
-def _names(path: Any) -> tuple[str, ...]:
+def _names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True).lower() for key in path)
 
 
@@ -51,7 +53,7 @@ def _types(workload: Workload) -> dict[tuple[str, ...], str]:
     return {_names(path): getattr(kind, "name", "") for path, kind in typed}
 
 
-def _output_layers(workload: Workload, params: Tree) -> set[str]:
+def _output_layers(workload: Workload, params: Params) -> set[str]:
     keys = [str(key) for key in params] if isinstance(params, Mapping) else []
     try:
         named = [key for key in keys if workload.is_output_params(key)]

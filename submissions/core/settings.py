@@ -1,7 +1,7 @@
-"""The hyperparameters that every submission has, and those that families of them share."""
+"""Authoring: the hyperparameters that every submission has, and those that families share."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from ..precision import MODES, LossScale
 from ..precision.loss_scale import parse_loss_scale
@@ -9,6 +9,7 @@ from ..precision.policy import mode_name
 from .fields import HyperparameterError, setting
 
 ScheduleName = Literal["cosine", "linear", "quadratic", "constant", "wsd"]
+ShardingName = Literal["replicated", "optimizer_state", "full"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class Settings:
     }
 
     # What the self-tuning ruleset runs with, where that is not the default of a missing key.
-    SELF_TUNING: ClassVar[dict[str, Any]] = {"finish_by_clock": True}
+    SELF_TUNING: ClassVar[dict[str, object]] = {"finish_by_clock": True}
 
     learning_rate: float = setting(1e-3, "Peak rate.", at_least=0)
     schedule: ScheduleName = setting(
@@ -65,7 +66,7 @@ class Settings:
         1, "Take each batch in this many parts, to save memory.", at_least=1
     )
 
-    sharding: Literal["replicated", "optimizer_state", "full"] = setting(
+    sharding: ShardingName = setting(
         "replicated", "What is split over the devices; full is the weights as well."
     )
 
@@ -117,7 +118,7 @@ class Settings:
 class AdamSettings(Settings):
     """Two moments. The defaults are those of the benchmark's self-tuning NAdamW baseline."""
 
-    SELF_TUNING: ClassVar[dict[str, Any]] = {**Settings.SELF_TUNING, "dropout_rate": 0.1}
+    SELF_TUNING: ClassVar[dict[str, object]] = {**Settings.SELF_TUNING, "dropout_rate": 0.1}
 
     learning_rate: float = 1.7486387539278373e-3
     weight_decay: float = 0.08121616522670176

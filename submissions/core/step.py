@@ -1,126 +1,187 @@
-"""The one training step, which every submission shares."""
+"""The step: the one training step that every submission shares, and its jit."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from .accumulation import accumulated_gradient
 from .averaging import average_of
-from .context import Context
-from .gradients import Gradient, Objective
-from .guard import apply_if
-from .harness import Tree
-from .mixed import scalers_of
-from .model_state import align, stays_finite
-from .program import Program
-from .roles import roles_of
-from .timeline import learning_rate
+from .gradients import Gradient, Objective, align, stays_finite
+from .scalers import scalers_of
+from .schedule import learning_rate
+from .state import Carry, Metrics, TrainState
+from .step_config import StepConfig
+from .workload import Batch, ModelState, Params
 
-# A plain dict of arrays, since that is what the official runner's checkpoints can hold. A feature
-# that is off adds no key, so checkpoints from before it existed still fit.
-State = dict[str, Any]
+T = TypeVar("T")
 
 _CLIP_EPSILON = 1e-6  # The reference's.
 
 
-class Metrics(NamedTuple):
-    """What a step reports. It leaves the device as one vector."""
-
-    loss: Any
-    grad_norm: Any
-    learning_rate: Any
-    skipped_steps: Any
-    consecutive_skips: Any
-    loss_scale: Any  # Zero if the loss is not scaled.
-
-
-def init_state(program: Program, numbers: jax.Array, params: Tree, roles: Tree = None) -> State:
-    settings, timeline = program.bind(numbers)
-    zero = jnp.zeros((), jnp.int32)
-    roles = roles or roles_of(program.workload, params)
-    rate = learning_rate(settings, timeline, zero)
-    context = Context(rate, zero, timeline.horizon, roles, program.layout.spread, settings)
-    state = {
-        "step": zero,
-        "skipped": zero,
-        "consecutive_skips": zero,
-        "optimizer": program.algorithm.transformation(settings, context).init(params),
-        **scalers_of(settings).init(),
-    }
-    if average := average_of(settings, timeline.horizon):
-        state["average"] = average.init(params)
-    return own_buffers(state)
-
-
-def own_buffers(tree: Tree) -> Tree:
-    """Copies, which may be donated along with the originals.
-
-    The explicit dtype drops weak types, which would change after one step and cost a compile.
-    """
-    return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x), copy=True), tree)
-
-
 def train_step(
-    program: Program,
-    numbers: jax.Array,
-    state: State,
-    params: Tree,
-    model_state: Tree,
-    batch: Tree,
+    config: StepConfig,
+    state: TrainState,
+    params: Params,
+    model_state: ModelState,
+    batch: Batch,
     rng: jax.Array,
-    budget_used: jax.Array | None,
-) -> tuple[State, Tree, Tree, jax.Array]:
-    """Takes the mean loss's gradient, clips it and applies the update, unless the step is bad."""
-    algorithm, (settings, timeline) = program.algorithm, program.bind(numbers)
-    layout, rate = program.layout, learning_rate(settings, timeline, state["step"], budget_used)
-    scalers = scalers_of(settings)
-    scale = scalers.scale(state)
-    objective = Objective(program.workload, settings, scale, scalers.fp8_ranges(state))
+    budget_used: jax.typing.ArrayLike | None = None,
+) -> tuple[TrainState, Params, ModelState, Metrics]:
+    """Takes one step on one batch. It is a pure function, to be called under `jax.jit`.
 
-    def gradient_at(point: Tree) -> Gradient:
-        gradient = accumulated_gradient(objective, layout.gather(point), batch, model_state, rng)
-        return gradient._replace(grads=layout.share(gradient.grads))
+    A step whose gradient is not finite, or whose batch has no valid example, is only counted.
+    `budget_used` is the share of the time that is spent, if the schedule is to follow the clock.
+    """
+    settings, spread = config.settings, config.new_spread()
+    rate = learning_rate(settings, config.timeline, state["step"], budget_used)
 
-    gradient = (
-        algorithm.gradient(settings, gradient_at, params)
-        if algorithm.gradient
-        else gradient_at(params)
-    )
-    old_model_state, new_model_state = align(model_state, gradient.model_state)
-    # One non-finite entry makes the norm non-finite too, so this is the only pass needed.
+    # The gradient of the mean loss, and its norm, which one bad entry is enough to spoil.
+    gradient = _mean_loss_gradient(config, state, params, model_state, batch, rng)
+    model_state, new_model_state = align(model_state, gradient.model_state)
     norm = gradient.norm()
-    good = (
-        jnp.isfinite(norm) & (gradient.n_valid > 0) & stays_finite(old_model_state, new_model_state)
+    good = jnp.isfinite(norm) & (gradient.n_valid > 0) & stays_finite(model_state, new_model_state)
+
+    def update(old: Carry) -> Carry:
+        # Clip the gradient, then apply the optimizer's update.
+        clip = jnp.minimum(config.grad_clip / (norm + _CLIP_EPSILON), 1)
+        grads = config.layout.constrain(jax.tree.map(lambda g: g * clip, gradient.grads))
+        optimizer = config.optimizer(rate, old.state["step"], spread)
+        updates, optimizer_state = optimizer.update(
+            grads, old.state["optimizer"], old.params, value=gradient.loss
+        )
+        new_params = config.layout.constrain(optax.apply_updates(old.params, updates))
+        new_state = _after_update(config, old.state, optimizer_state, new_params, gradient)
+        return Carry(new_state, new_params, new_model_state)
+
+    new = _apply_if(good, update, Carry(state, params, model_state), config.layout.is_on_cpu)
+    counted = _after_any_step(config, new.state, good, norm, gradient)
+    skips = counted["skipped"], counted["consecutive_skips"]
+    report = gradient.loss, norm, rate, *skips, *scalers_of(settings).scale_to_log(state)
+    vector = jnp.stack([jnp.asarray(number, jnp.float32) for number in report])
+    return counted, new.params, new.model_state, Metrics(vector, spread.idle_steps())
+
+
+def init_state(config: StepConfig, params: Params) -> TrainState:
+    """Returns the state for the first `train_step`. It shares no buffer with `params`."""
+    settings, zero = config.settings, jnp.zeros((), jnp.int32)
+    rate = learning_rate(settings, config.timeline, zero)
+    optimizer = config.optimizer(rate, zero, config.new_spread())
+    state = scalers_of(settings).with_initial_state(
+        TrainState(
+            step=zero, skipped=zero, consecutive_skips=zero, optimizer=optimizer.init(params)
+        )
+    )
+    if average := average_of(settings, config.timeline.horizon):
+        state["average"] = average.init(params)
+    # The explicit dtype drops weak types, which would change after one step and cost a compile.
+    return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x), copy=True), state)
+
+
+class Jitted(NamedTuple):
+    init_state: jax.stages.Wrapped
+    train_step: jax.stages.Wrapped
+
+
+def jitted(config: StepConfig) -> Jitted:
+    """Trials whose configs differ only in their traced values get the same functions."""
+    return _jitted(jax.tree.structure(config), len(config.traced_values))
+
+
+@functools.lru_cache(maxsize=16)
+def _jitted(structure: jax.tree_util.PyTreeDef, value_count: int) -> Jitted:
+    config = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct((value_count,), jnp.float32)])
+    layout, initial_state = config.layout, own_copy(init_state)
+    state = weights = replicated = layout.replicated
+    if not layout.replicates_all:
+        state = layout.for_state(jax.eval_shape(initial_state, config, layout.abstract_params))
+        weights = layout.for_training()
+    return Jitted(
+        jax.jit(initial_state, out_shardings=state),
+        jax.jit(
+            own_copy(train_step),
+            # The config, state, parameters, model state, batch, random key and clock.
+            in_shardings=(replicated, state, weights, replicated, layout.batch, *[replicated] * 2),
+            out_shardings=(state, weights, replicated, replicated),
+            donate_argnums=(1, 2, 3),
+        ),
     )
 
-    def apply(state: State, params: Tree, _: Tree) -> tuple[State, Tree, Tree]:
-        assert settings.grad_clip is not None  # "No clipping" arrives as infinity.
-        factor = jnp.minimum(settings.grad_clip / (norm + _CLIP_EPSILON), 1)
-        grads = jax.tree.map(lambda g: g * factor, gradient.grads)
-        roles = roles_of(program.workload, params)
-        context = Context(rate, state["step"], timeline.horizon, roles, layout.spread, settings)
-        params = layout.share(params)
-        updates, optimizer = algorithm.transformation(settings, context).update(
-            grads, state["optimizer"], params, value=gradient.loss
-        )
-        params = layout.share(optax.apply_updates(params, layout.share(updates)))
-        new = {"step": state["step"] + 1, "optimizer": optimizer}
-        if average := average_of(settings, timeline.horizon):
-            result = algorithm.result(settings, optimizer, params)
-            new["average"] = average.update(state["average"], result, new["step"])
-        return (
-            state | new | scalers.after_good_step(state, gradient.fp8_amax),
-            params,
-            new_model_state,
-        )
 
-    state, params, kept_model_state = apply_if(good, apply, state, params, old_model_state)
-    state |= scalers.after_any_step(state, jnp.isfinite(norm), gradient.n_valid)
-    state["skipped"] += jnp.where(good, 0, 1)
-    state["consecutive_skips"] = jnp.where(good, 0, state["consecutive_skips"] + 1)
+def own_copy(function: Callable[..., T]) -> Callable[..., T]:
+    """JAX keeps what it compiled, and so each workload, for as long as the function lives."""
+    return functools.wraps(function)(functools.partial(function))
 
-    skips = state["skipped"], state["consecutive_skips"]
-    metrics = Metrics(gradient.loss, norm, rate, *skips, 0 if scale is None else scale)
-    return state, params, kept_model_state, jnp.array(metrics, jnp.float32)
+
+def _mean_loss_gradient(
+    config: StepConfig,
+    state: TrainState,
+    params: Params,
+    model_state: ModelState,
+    batch: Batch,
+    rng: jax.Array,
+) -> Gradient:
+    """An algorithm such as SAM may take the gradient at other weights, and more than once."""
+    settings, layout, scalers = config.settings, config.layout, scalers_of(config.settings)
+    objective = Objective(
+        config.workload,
+        settings,
+        scalers.loss_scale,
+        state.get("loss_scale"),
+        scalers.fp8_ranges(state),
+    )
+
+    def gradient_at(weights: Params) -> Gradient:
+        gradient = objective.accumulated_gradient(layout.gather(weights), batch, model_state, rng)
+        return gradient._replace(grads=layout.constrain(gradient.grads))
+
+    own_rule = config.algorithm.gradient
+    return own_rule(settings, gradient_at, params) if own_rule else gradient_at(params)
+
+
+def _apply_if(good: jax.Array, update: Callable[[Carry], Carry], old: Carry, branch: bool) -> Carry:
+    """Returns `update(old)` in the dtypes of `old` if the step is good, and else `old`.
+
+    On a CPU a branch is free and updates in place, where selecting copies the old state. An
+    accelerator has to send a branch's condition to the host, which would then stop running ahead.
+    """
+
+    def updated(old: Carry) -> Carry:
+        return jax.tree.map(lambda new, was: jnp.asarray(new, was.dtype), update(old), old)
+
+    def select(new: jax.Array, was: jax.Array) -> jax.Array:
+        return was if new is was else jnp.where(good, new, was)
+
+    if branch:
+        return jax.lax.cond(good, updated, lambda old: old, old)
+    return jax.tree.map(select, updated(old), old)
+
+
+def _after_update(
+    config: StepConfig,
+    state: TrainState,
+    optimizer_state: optax.OptState,
+    params: Params,
+    gradient: Gradient,
+) -> TrainState:
+    """Advances what only a good step changes: the count, the average and the fp8 ranges."""
+    state = scalers_of(config.settings).after_good_step(state, gradient.fp8_amax)
+    state = {**state, "step": state["step"] + 1, "optimizer": optimizer_state}
+    if average := average_of(config.settings, config.timeline.horizon):
+        result = config.algorithm.result(config.settings, optimizer_state, params)
+        state["average"] = average.update(state["average"], result, state["step"])
+    return state
+
+
+def _after_any_step(
+    config: StepConfig, state: TrainState, good: jax.Array, norm: jax.Array, gradient: Gradient
+) -> TrainState:
+    """Advances what a skipped step changes too: the counts of skips and the loss scale."""
+    state = scalers_of(config.settings).after_any_step(state, jnp.isfinite(norm), gradient.n_valid)
+    return {
+        **state,
+        "skipped": state["skipped"] + jnp.where(good, 0, 1),
+        "consecutive_skips": jnp.where(good, 0, state["consecutive_skips"] + 1),
+    }

@@ -1,19 +1,47 @@
-"""The five functions of the AlgoPerf submission API, written once."""
+"""Authoring: the five functions of the AlgoPerf submission API, written once."""
 
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-from .batch_sizes import batch_size
+import jax
+
+from .algorithm import Algorithm, S
 from .fields import fields_of
-from .harness import Tree, Workload
-from .program import Algorithm, S
 from .settings import Settings
-from .step import State
+from .state import Carry, TrainState
 from .trial import Trial
+from .workload import Batch, Hyperparameters, ModelState, Params, Workload
 
-OptimizerState = tuple[State, Trial]
+OptimizerState = tuple[TrainState, Trial]
+
+# The global batch size for each workload, which is all that the rules allow its name to decide.
+_BATCH_SIZES = {
+    # The official workloads, at the sizes that their step hints assume.
+    "criteo1tb": 262_144,
+    "fastmri": 32,
+    "finewebedu_lm": 64,
+    "imagenet_resnet": 1024,
+    "imagenet_vit": 1024,
+    "librispeech_conformer": 256,
+    "librispeech_deepspeech": 256,
+    "ogbg": 512,
+    "wmt": 128,
+    # The official runner's development workloads.
+    "cifar": 128,
+    "mnist": 16,
+    # The shim's.
+    "adult": 64,
+    "cmudict": 64,
+    "digits": 64,
+    "fashion": 64,
+    "fsdd": 32,
+    "mri": 8,
+    "shakespeare": 32,
+    "tox21": 64,
+}
+# These variants need more memory for each example than their base does.
+_VARIANT_BATCH_SIZES = {"imagenet_resnet_gelu": 512, "imagenet_resnet_silu": 512}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +64,7 @@ class Submission(Algorithm[S]):
     )
 
     def __post_init__(self) -> None:
-        cls: Any = self.settings
+        cls = self.settings
         if not (isinstance(cls, type) and issubclass(cls, Settings)):
             raise TypeError(f"Submission takes a subclass of Settings first, not {cls!r}.")
         if "__dataclass_fields__" not in vars(cls) and inspect.get_annotations(cls):
@@ -56,53 +84,62 @@ class Submission(Algorithm[S]):
             )
 
     def get_batch_size(self, workload_name: str) -> int:
-        """Returns the global batch size, or raises `ValueError` for an unknown workload."""
-        return batch_size(workload_name, self.batch_sizes)
+        """Returns the global batch size, or raises `ValueError` for an unknown workload.
+
+        A variant, named `BASE_something`, gets its base's size unless it has its own.
+        """
+        sizes = {**_BATCH_SIZES, **_VARIANT_BATCH_SIZES, **self.batch_sizes}
+        if matches := [name for name in sizes if f"{workload_name}_".startswith(f"{name}_")]:
+            return sizes[max(matches, key=len)]
+        raise ValueError(
+            f"No batch size for workload {workload_name!r}. "
+            f"Known workloads: {', '.join(_BATCH_SIZES)}."
+        )
 
     def init_optimizer_state(
         self,
         workload: Workload,
-        model_params: Tree,
-        model_state: Tree,
-        hyperparameters: Any,
-        rng: Any,
+        model_params: Params,
+        model_state: ModelState,
+        hyperparameters: Hyperparameters,
+        rng: jax.Array,
     ) -> OptimizerState:
         """Checks the hyperparameters. The runner saves the first item of the result."""
-        trial = Trial(self, workload, hyperparameters)
+        trial = Trial(self, workload, hyperparameters, model_params, model_state)
         return trial.init(model_params, model_state), trial
 
     def data_selection(
         self,
         workload: Workload,
-        input_queue: Iterator[Tree],
+        input_queue: Iterator[Batch],
         optimizer_state: OptimizerState,
-        current_param_container: Tree,
-        model_state: Tree,
-        hyperparameters: Any,
+        current_param_container: Params,
+        model_state: ModelState,
+        hyperparameters: Hyperparameters,
         global_step: int,
-        rng: Any,
-    ) -> Tree:
+        rng: jax.Array,
+    ) -> Batch:
         """Returns the next batch."""
         return next(input_queue)
 
     def update_params(
         self,
         workload: Workload,
-        current_param_container: Tree,
-        current_params_types: Tree,
-        model_state: Tree,
-        hyperparameters: Any,
-        batch: Tree,
-        loss_type: Any,
+        current_param_container: Params,
+        current_params_types: object,
+        model_state: ModelState,
+        hyperparameters: Hyperparameters,
+        batch: Batch,
+        loss_type: object,
         optimizer_state: OptimizerState,
-        eval_results: Any,
+        eval_results: object,
         global_step: int,
-        rng: Any,
-        train_state: Mapping[str, Any] | None = None,
-    ) -> tuple[OptimizerState, Tree, Tree]:
+        rng: jax.Array,
+        train_state: Mapping[str, float] | None = None,
+    ) -> tuple[OptimizerState, Params, ModelState]:
         """Takes one step. The parameters and both states are donated: use the returned ones."""
         state, trial = optimizer_state
-        carry = (state, current_param_container, model_state)
+        carry = Carry(state, current_param_container, model_state)
         seconds = float((train_state or {}).get("accumulated_submission_time", 0))
         state, params, model_state = trial.step(carry, batch, rng, int(global_step), seconds)
         return (state, trial), params, model_state
@@ -110,19 +147,22 @@ class Submission(Algorithm[S]):
     def prepare_for_eval(
         self,
         workload: Workload,
-        current_param_container: Tree,
-        current_params_types: Tree,
-        model_state: Tree,
-        hyperparameters: Any,
-        loss_type: Any,
+        current_param_container: Params,
+        current_params_types: object,
+        model_state: ModelState,
+        hyperparameters: Hyperparameters,
+        loss_type: object,
         optimizer_state: OptimizerState,
-        eval_results: Any,
+        eval_results: object,
         global_step: int,
-        rng: Any,
-    ) -> tuple[OptimizerState, Tree, Tree]:
-        """Returns what to evaluate, save and pass to the next `update_params`."""
+        rng: jax.Array,
+    ) -> tuple[OptimizerState, Params, ModelState]:
+        """Returns what to evaluate, save and pass to the next `update_params`.
+
+        It waits for the device, since the rules ban work that runs on into the untimed evaluation.
+        """
         state, trial = optimizer_state
         state, params, model_state = trial.for_evaluation(
-            (state, current_param_container, model_state)
+            Carry(state, current_param_container, model_state)
         )
         return (state, trial), params, model_state

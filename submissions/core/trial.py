@@ -1,153 +1,165 @@
-"""The host's side of one trial. It is the second item of the optimizer state, never saved."""
+"""The trial: feeds the compiled step, and takes in what the runner hands back."""
 
+import dataclasses
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from .compiled import compile_program
-from .harness import Tree, Workload
-from .hyperparameters import read_settings
+from .algorithm import Algorithm
+from .evaluation import EvaluationWeights
+from .hyperparameters import is_self_tuning
 from .layout import layout_of
 from .monitor import Monitor
-from .program import Algorithm, split
-from .statistics import RecentBatches, has_statistics
-from .step import State, own_buffers
-from .timeline import deadline_of, horizon_of
+from .state import Carry, Metrics, TrainState
+from .step import jitted
+from .step_config import StepConfig, configure, trial_settings
+from .workload import Batch, Hyperparameters, ModelState, Params, Workload
+
+SELF_TUNING_BUDGET = 1.5  # Times the workload's `max_allowed_runtime_sec`.
 
 _LOG = logging.getLogger(__name__)
 _PASSED_TO_WORKLOAD = ("dropout_rate", "label_smoothing")
-
-Carry = tuple[State, Tree, Tree]  # The optimizer's state, the parameters and the model's state.
+_TRACING_ERRORS = (jax.errors.ConcretizationTypeError, jax.errors.UnexpectedTracerError)
 
 
 class Trial:
-    """Feeds the compiled step, and takes in what the runner hands back after a resume.
+    """The host's side of one trial. It is the second item of the optimizer state, never saved."""
 
-    The runner saves the weights that it evaluates, and passes them to the next step. Where those
-    are not the training weights, the latter wait in the state, under "held", and "evaluating" says
-    so. They come back untouched, so evaluating changes nothing.
-    """
-
-    def __init__(self, algorithm: Algorithm[Any], workload: Workload, hyperparameters: Any) -> None:
-        given = read_settings(algorithm.settings, hyperparameters)
-        self.settings = settings = given.for_horizon(horizon_of(given, workload))
-        self_tuning = hyperparameters is None
-        self._definition = (algorithm, workload, settings)
-        self._deadline = deadline_of(workload, self_tuning) if settings.finish_by_clock else None
+    def __init__(
+        self,
+        algorithm: Algorithm[Any],
+        workload: Workload,
+        hyperparameters: Hyperparameters,
+        params: Params,
+        model_state: ModelState,
+    ) -> None:
+        self.settings = settings = trial_settings(algorithm, workload, hyperparameters)
+        layout = layout_of(settings.sharding, params)
+        config = configure(algorithm, workload, settings, layout)
+        self._use(config if layout.is_on_cpu else config.with_periodic_work("announce"))
+        self._deadline = _deadline(workload, is_self_tuning(hyperparameters))
         self._monitor = Monitor(workload, settings.max_consecutive_skips)
-        self._swaps = algorithm.eval_params is not None or settings.weight_average != "none"
-        self._batches: RecentBatches | None = None
-        self._returned: Carry | None = None
-        self._evaluating = False
-        self._regroup = False  # Whether the next step's weights are laid out for something else.
+        self._evaluation = EvaluationWeights(config, model_state)
+        self._last_result: Carry | None = None
 
-    def _select_program(self, static: tuple[str, ...]) -> None:
-        self.program, numbers = split(*self._definition, self._layout, static)
-        with jax.ensure_compile_time_eval():  # `init` may be traced, and these outlive it.
-            self.numbers = jax.device_put(numbers, self._layout.whole)
-        self._compiled = compile_program(self.program, self._structure, len(numbers))
+    def init(self, params: Params, model_state: ModelState) -> TrainState:
+        """Returns the initial state. The runner asks for it on a resume too."""
+        params = jax.device_put(params, self.config.layout.for_training())
+        state = self._jitted.init_state(self.config, params)
+        return self._evaluation.for_runner(Carry(state, params, model_state)).state
 
-    def init(self, params: Tree, model_state: Tree) -> State:
-        """The first call on every trial, a resumed one included."""
-        self._layout = layout_of(self.settings.sharding, params)
-        self._structure = jax.tree.structure(params)
-        self._select_program(static=())
-        weights = self._for_training(params, model_state)
-        state = self._compiled.init_state(self.numbers, weights[0])
-        if self._swaps:
-            self._batches = RecentBatches() if has_statistics(model_state) else None
-            state["swap"] = self._swap(False, *own_buffers(weights))
-        return state
-
-    def step(self, carry: Carry, batch: Tree, rng: Any, global_step: int, seconds: float) -> Carry:
+    def step(
+        self, carry: Carry, batch: Batch, rng: jax.Array, global_step: int, seconds: float
+    ) -> Carry:
         self._monitor.stop_if_stuck(global_step)
-        state, *weights = self._adopt(carry)
-        state, swap = _without_swap(state)
-        if self._evaluating:
-            held = swap["held"]
-            swap, weights = self._swap(False, *weights), [held["params"], held["model_state"]]
-        if self._regroup:
-            weights, self._regroup = list(self._for_training(*weights)), False
-        state, params, model_state, metrics = self._call(
-            lambda step: step(self.numbers, state, *weights, batch, rng, self._budget_used(seconds))
-        )
-        self._evaluating = False
+        arguments = (*self._for_step(carry), batch, rng, self._budget_used(seconds))
+        while True:
+            try:
+                *result, metrics = self._jitted.train_step(self._lookahead.config(), *arguments)
+                break
+            except _TRACING_ERRORS as error:  # Tracing failed, so nothing has been donated yet.
+                self._fall_back(error)
+        self._lookahead.note(metrics)
         self._monitor.record(global_step, metrics)
-        if self._batches is not None:
-            self._batches.offer(batch, rng, global_step)
-        self._returned = ({**state, "swap": swap} if swap else state, params, model_state)
-        return self._returned
+        self._evaluation.remember(batch, rng, global_step)
+        self._last_result = self._evaluation.for_runner(Carry(*result))
+        return self._last_result
 
     def for_evaluation(self, carry: Carry) -> Carry:
         self._monitor.flush()
-        self._returned = state, *weights = self._adopt(carry)
-        if self._swaps and not self._evaluating:
-            state = _without_swap(state)[0]
-            params, model_state = self._compiled.evaluation_weights(self.numbers, state, *weights)
-            count = jax.device_put(np.int32(0), self._layout.whole)
-            for batch, rng in self._batches.take() if self._batches else ():
-                model_state, count = self._compiled.add_statistics(
-                    self.numbers, params, model_state, batch, rng, count
-                )
-            self._returned = ({**state, "swap": self._swap(True, *weights)}, params, model_state)
-            self._evaluating = True
-        elif not self._layout.is_whole:
-            params = jax.device_put(weights[0], self._layout.for_evaluation(weights[0]))
-            self._returned = (state, params, weights[1])
-        self._regroup = not self._layout.is_whole
-        return self._returned
+        if not self._is_last_result(carry):
+            carry = self._placed(_without_device_axes(carry))
+        self._last_result = None  # It would keep a whole copy of the weights alive.
+        carry = self._evaluation.swap_in(self.config, carry)
+        params = jax.device_put(carry.params, self.config.layout.for_evaluation())
+        return jax.block_until_ready(carry._replace(params=params))
 
-    def trace(self, carry: Tree, batch: Tree, rng: Any) -> Any:
-        """Traces the step without running it, for inspection. Shapes can stand in for arrays."""
-        arguments = (_without_swap(carry[0])[0], *carry[1:], batch, rng, self._budget_used(0))
-        return self._call(lambda step: step.trace(self.numbers, *arguments))
+    def trace(self, carry: Carry, batch: Batch, rng: jax.Array) -> jax.stages.Traced:
+        """Traces the next step without running it. Shapes can stand in for the arrays."""
+        arguments = (*self._evaluation.for_step(Carry(*carry)), batch, rng, self._budget_used(0))
+        try:
+            return self._jitted.train_step.trace(self._lookahead.config(), *arguments)
+        except _TRACING_ERRORS as error:
+            self._fall_back(error)
+            return self.trace(carry, batch, rng)
+
+    def _use(self, config: StepConfig) -> None:
+        with jax.ensure_compile_time_eval():
+            self.config = jax.device_put(config, config.layout.replicated)
+        self._jitted, self._lookahead = jitted(config), _Lookahead(self.config)
+
+    def _fall_back(self, error: Exception) -> None:
+        """Moves to a config that asks less of the code that failed to trace, or raises again."""
+        config = self.config
+        if isinstance(error, jax.errors.UnexpectedTracerError):
+            if config.periodic_work == "branch":
+                raise error
+            _LOG.warning("The optimizer nests its periodic work, so the host waits at each step.")
+            self._use(config.with_periodic_work("branch"))
+        elif "label_smoothing" in config.traced_names:
+            _LOG.info("The workload branches on dropout or smoothing; each value compiles anew.")
+            definition = config.algorithm, config.workload, self.settings, config.layout
+            static = configure(*definition, static=_PASSED_TO_WORKLOAD)
+            self._use(static.with_periodic_work(config.periodic_work))
+        else:
+            raise error
 
     def _budget_used(self, seconds: float) -> np.float32 | None:
-        return None if self._deadline is None else np.float32(seconds / self._deadline)
+        return np.float32(seconds / self._deadline) if self.settings.finish_by_clock else None
 
-    def _call(self, use: Callable[[Any], Any]) -> Any:
-        try:
-            return use(self._compiled.train_step)
-        except jax.errors.ConcretizationTypeError:
-            if "label_smoothing" not in self.program.traced:
-                raise
-        # Tracing failed, so nothing has been donated yet.
-        self._select_program(static=_PASSED_TO_WORKLOAD)
-        result = use(self._compiled.train_step)
-        _LOG.info("The workload branches on dropout or smoothing; each value compiles anew.")
-        return result
+    def _is_last_result(self, carry: Carry) -> bool:
+        last = self._last_result
+        return last is not None and all(a is b for a, b in zip(carry, last, strict=True))
 
-    def _adopt(self, carry: Carry) -> Carry:
-        """Lays out arrays that did not come from our last call as the step's own outputs are.
+    def _for_step(self, carry: Carry) -> Carry:
+        """Accepts a step's result, an evaluation's, a fresh state or a restored one."""
+        if self._is_last_result(carry):
+            return self._evaluation.for_step(carry)
+        self._lookahead.forget()
+        training = self._evaluation.swap_out(_without_device_axes(carry))
+        return self._placed(self._evaluation.for_step(training))
 
-        The first step would otherwise compile for one layout and the second for another.
-        """
-        if self._returned and all(a is b for a, b in zip(carry, self._returned, strict=True)):
-            return carry
-        # Each official resume stacks a copy for each device onto every leaf; a scalar shows it.
-        if extra_axes := np.ndim(carry[0]["step"]):
-            carry = jax.tree.map(lambda leaf: leaf[(0,) * extra_axes], carry)
-        self._evaluating = self._swaps and bool(carry[0]["swap"]["evaluating"])
-        self._regroup = not self._layout.is_whole
-        return self._place(carry[0]), *self._for_training(*carry[1:])
-
-    def _for_training(self, params: Tree, model_state: Tree) -> tuple[Tree, Tree]:
-        places = self._layout.for_training(params), self._layout.whole
-        return jax.device_put((params, model_state), places)
-
-    def _place(self, state: State) -> State:
-        layout = self._layout
-        return jax.device_put(state, layout.whole if layout.is_whole else layout.for_state(state))
-
-    def _swap(self, evaluating: bool, params: Tree, model_state: Tree) -> State:
-        """Between evaluations "held" only keeps the state's shape; its values are never read."""
-        held = {"params": params, "model_state": model_state}
-        return self._place({"evaluating": np.bool_(evaluating), "held": held})
+    def _placed(self, carry: Carry) -> Carry:
+        """Lays arrays out as the step's own results are, so that the step compiles only once."""
+        layout = self.config.layout
+        places = layout.for_state(carry.state), layout.for_training(), layout.replicated
+        return Carry(*jax.device_put(tuple(carry), places))
 
 
-def _without_swap(state: State) -> tuple[State, Any]:
-    rest = dict(state)
-    return rest, rest.pop("swap", None)
+@dataclasses.dataclass
+class _Lookahead:
+    """Chooses, for each step, between the program with the periodic work and the one without.
+
+    An accelerator sends a branch's condition to the host, which has to wait for it. So the program
+    with the branch announces how many steps will not need it, and those run without. Skipped steps
+    only delay the work, so the result is always that of the program with the branch.
+    """
+
+    with_branch: StepConfig
+    announced: jax.Array | None = None
+    idle_steps: int = 0
+
+    def config(self) -> StepConfig:
+        if self.announced is not None:
+            self.idle_steps, self.announced = int(self.announced), None
+        return self.with_branch.with_periodic_work("omit") if self.idle_steps else self.with_branch
+
+    def note(self, metrics: Metrics) -> None:
+        self.announced, self.idle_steps = metrics.idle_steps, max(self.idle_steps - 1, 0)
+
+    def forget(self) -> None:
+        self.announced, self.idle_steps = None, 0
+
+
+def _deadline(workload: Workload, self_tuning: bool) -> float:
+    """Returns when the decay must be over for an evaluation to follow it within the budget."""
+    budget = workload.max_allowed_runtime_sec * (SELF_TUNING_BUDGET if self_tuning else 1)
+    return budget - min(workload.eval_period_time_sec, budget / 10)
+
+
+def _without_device_axes(carry: Carry) -> Carry:
+    """Each official resume stacks a copy for each device onto every leaf. A scalar shows it."""
+    extra_axes = np.ndim(carry.state["step"])
+    return jax.tree.map(lambda leaf: leaf[(0,) * extra_axes], carry) if extra_axes else carry

@@ -1,12 +1,15 @@
 """Plain optax transformations and schedules. Rates, decays and intervals may be traced."""
 
-from .ademamix import scale_by_ademamix
-from .cautious import cautious
+from .adam import (
+    cautious,
+    scale_by_ademamix,
+    scale_by_nadam,
+    scale_by_qhadam,
+    schedule_free_adamw,
+    schedule_free_eval_params,
+)
 from .matrices import on_matrices
 from .muon import orthogonalize, scale_by_muon
-from .nadam import scale_by_nadam
-from .qhadam import scale_by_qhadam
-from .schedule_free import schedule_free_adamw, schedule_free_eval_params
 from .schedules import (
     gpt3_schedule,
     warmup_constant,
@@ -16,8 +19,7 @@ from .schedules import (
     warmup_stable_decay,
 )
 from .shampoo import scale_by_graft, scale_by_shampoo
-from .soap import scale_by_soap
-from .tiled_soap import scale_by_tiled_soap
+from .soap import scale_by_soap, scale_by_tiled_soap
 
 __all__ = [
     "cautious",

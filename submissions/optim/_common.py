@@ -1,15 +1,20 @@
 """Types and moment arithmetic that the transformations share."""
 
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
-Scalar = float | jax.Array
-Tree = Any
+PyTree: TypeAlias = Any  # Python's types can't say "any nesting of containers".
+Params: TypeAlias = optax.Params
+Updates: TypeAlias = optax.Updates  # Gradients, moments and directions: shaped like the parameters.
+Scalar: TypeAlias = float | jax.Array
+
+T = TypeVar("T")
 
 
-def matrix_leaves(tree: Tree) -> list[jax.Array]:
+def matrix_leaves(tree: Params) -> list[jax.Array]:
     for path, leaf in jax.tree.leaves_with_path(tree):
         if leaf.ndim != 2:
             raise ValueError(
@@ -19,31 +24,33 @@ def matrix_leaves(tree: Tree) -> list[jax.Array]:
     return jax.tree.leaves(tree)
 
 
-def zeros_like(tree: Tree) -> Tree:
+def zeros_like(tree: T) -> T:
     return jax.tree.map(jnp.zeros_like, tree)
+
+
+def as_float(number: Scalar) -> jax.Array:
+    return jnp.asarray(number, jnp.float32)
 
 
 def zero_count() -> jax.Array:
     return jnp.zeros((), jnp.int32)
 
 
-def ema(average: Tree, value: Tree, decay: Scalar) -> Tree:
+def ema(average: T, value: T, decay: Scalar) -> T:
     """One step of an exponential moving average, in the average's dtype."""
     return jax.tree.map(lambda a, x: ((1 - decay) * x + decay * a).astype(a.dtype), average, value)
 
 
-def square(tree: Tree) -> Tree:
+def square(tree: T) -> T:
     return jax.tree.map(jnp.square, tree)
 
 
 def ema_weight(decay: Scalar, count: jax.Array) -> jax.Array:
     """The total weight in an average that began at zero; dividing by it removes the bias."""
-    return 1 - decay ** count.astype(jnp.float32)
+    return 1 - decay ** as_float(count)
 
 
-def adam_direction(
-    mu: Tree, nu: Tree, b1: Scalar, b2: Scalar, eps: Scalar, count: jax.Array
-) -> Tree:
+def adam_direction(mu: T, nu: T, b1: Scalar, b2: Scalar, eps: Scalar, count: jax.Array) -> T:
     """The ratio of the two moments after `count` updates, each with its bias removed."""
     first, second = 1 / ema_weight(b1, count), 1 / ema_weight(b2, count)
     return jax.tree.map(lambda m, v: (m * first) / (jnp.sqrt(v * second) + eps), mu, nu)

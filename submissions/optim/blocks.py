@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ._common import Tree, matrix_leaves
+from ._common import Updates, matrix_leaves
 
 # By the blocks' shape, as in "384x1024". Tall blocks are stored transposed, with the wide ones.
 Stacks = dict[str, jax.Array]
@@ -39,7 +39,7 @@ def _key(rows: _Span, columns: _Span) -> str:
     return "{}x{}".format(*sorted((rows.size, columns.size)))
 
 
-def stack(matrices: Tree, block_size: int | None = None) -> Stacks:
+def stack(matrices: Updates, block_size: int | None = None) -> Stacks:
     """Without a `block_size`, each matrix is one block."""
     groups = collections.defaultdict(list)
     for matrix in matrix_leaves(matrices):
@@ -53,7 +53,7 @@ def stack(matrices: Tree, block_size: int | None = None) -> Stacks:
     return {key: jnp.concatenate(parts) for key, parts in groups.items()}
 
 
-def unstack(stacks: Stacks, like: Tree, block_size: int | None = None) -> Tree:
+def unstack(stacks: Stacks, like: Updates, block_size: int | None = None) -> Updates:
     """The inverse of `stack(like, block_size)`."""
     used: collections.Counter[str] = collections.Counter()
 

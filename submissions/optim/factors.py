@@ -1,21 +1,20 @@
 """The two Kronecker factors of a stack of blocks, and their roots and eigenvectors.
 
-The decompositions take a tree of stacks, so that devices can share them all. One
-that fails, or whose input is not finite, gives the previous result for that block.
+The functions that decompose take a tree of stacks, so that devices can share them all. A block
+whose factor is zero or not finite, or whose decomposition fails, keeps its previous result.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from ._common import Scalar, Tree
+from . import linalg
+from ._common import Scalar
+from .linalg import EXACT, RESOLUTION
 from .spread import UNSPREAD, Spread
 
-# Below this share of the largest eigenvalue, float32 resolves only noise, of either sign.
-_RESOLUTION = 1e-6
-_EXACT = lax.Precision.HIGHEST  # A GPU's default would round to about three digits.
+T = TypeVar("T")
 
 
 class Sides(NamedTuple):
@@ -25,10 +24,9 @@ class Sides(NamedTuple):
     right: jax.Array
 
 
-def identities(blocks: jax.Array) -> Sides:
-    return Sides(
-        *(jnp.tile(jnp.eye(n, dtype=jnp.float32), (len(blocks), 1, 1)) for n in blocks.shape[1:])
-    )
+def identities(shape: tuple[int, ...]) -> Sides:
+    """Returns identity matrices for both sides of a stack of this shape."""
+    return Sides(*(jnp.tile(jnp.eye(n, dtype=jnp.float32), (shape[0], 1, 1)) for n in shape[1:]))
 
 
 def grams(blocks: jax.Array) -> Sides:
@@ -49,77 +47,77 @@ def _is_finite(matrices: jax.Array) -> jax.Array:
     return jnp.isfinite(matrices).all(axis=(-2, -1), keepdims=True)
 
 
-def _normalized(factor: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Entries of at most 1, what they were divided by, and whether they can be decomposed."""
+def _normalized(factor: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the factors scaled to a largest entry of 1, and what each was divided by.
+
+    One that can't be decomposed becomes the identity, and its divisor is NaN.
+    """
     scale = jnp.max(jnp.abs(factor), axis=(-2, -1), keepdims=True)
     usable = _is_finite(factor) & (scale > 0)
-    return jnp.where(usable, factor / scale, jnp.eye(factor.shape[-1])), scale, usable
+    eye = jnp.eye(factor.shape[-1], dtype=factor.dtype)[None]
+    return jnp.where(usable, factor / scale, eye), jnp.where(usable, scale, jnp.nan)
 
 
-def _unit(factor: jax.Array) -> jax.Array:
-    return _normalized(factor)[0]
-
-
-def _is_good(result: jax.Array, factor: jax.Array) -> jax.Array:
-    return _normalized(factor)[2] & _is_finite(result)
-
-
-def _if_good(result: jax.Array, factor: jax.Array, previous: jax.Array) -> jax.Array:
-    return jnp.where(_is_good(result, factor), result, previous)
-
-
-def _image(factor: jax.Array, basis: jax.Array) -> jax.Array:
-    # The shift gives directions that the factor has never seen a reason to stay where they are.
-    return jnp.matmul(_unit(factor), basis, precision=_EXACT) + _RESOLUTION * basis
-
-
-def _orthonormal(images: Tree, spread: Spread) -> Tree:
-    return spread.map(lambda image: jnp.linalg.qr(image)[0], images)
+def _or_previous(
+    result: jax.Array, scale: jax.Array, old: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns what to keep for each block, and whether that is the new result."""
+    good = jnp.isfinite(scale) & _is_finite(result)
+    return jnp.where(good, result, old), good
 
 
 def inverse_roots(
-    factors: Tree, power: Scalar, epsilon: Scalar, previous: Tree, spread: Spread = UNSPREAD
-) -> Tree:
-    """`(factor + epsilon I) ** -power`, scaled so that its largest eigenvalue is 1."""
+    factors: T, power: Scalar, epsilon: Scalar, previous: T, spread: Spread = UNSPREAD
+) -> T:
+    """Returns `(factor + epsilon I) ** -power`, scaled so that its largest eigenvalue is 1."""
 
-    def root(factor: jax.Array, previous: jax.Array, decomposed: Tree) -> jax.Array:
-        (values, vectors), scale = decomposed, _normalized(factor)[1][..., 0]
-        values = jnp.maximum(values, _RESOLUTION * values[..., -1:])
-        values += jnp.minimum(epsilon / scale, 1e30)
+    def root(factor: jax.Array, old: jax.Array) -> jax.Array:
+        unit, scale = _normalized(factor)
+        values, vectors = linalg.eigh(unit)
+        values = jnp.maximum(values, RESOLUTION * values[..., -1:])
+        values += jnp.minimum(epsilon / scale[..., 0], 1e30)
         weights = (values[..., :1] / values) ** power
-        found = jnp.matmul(vectors * weights[..., None, :], vectors.mT, precision=_EXACT)
-        return _if_good(found, factor, previous)
+        found = jnp.matmul(vectors * weights[..., None, :], vectors.mT, precision=EXACT)
+        return _or_previous(found, scale, old)[0]
 
-    decomposed = spread.map(jnp.linalg.eigh, jax.tree.map(_unit, factors))
-    return jax.tree.map(root, factors, previous, decomposed)
-
-
-def eigenvectors(factors: Tree, previous: Tree, spread: Spread = UNSPREAD) -> Tree:
-    """As columns, from the largest eigenvalue down."""
-    units = jax.tree.map(_unit, factors)
-    vectors = spread.map(lambda unit: jnp.linalg.eigh(unit)[1][..., ::-1], units)
-    return jax.tree.map(_if_good, vectors, factors, previous)
+    return spread.map(root, factors, previous)
 
 
-def refined_eigenvectors(
-    factors: Tree, previous: Tree, spread: Spread = UNSPREAD
-) -> tuple[Tree, Tree]:
-    """One step of subspace iteration. Also returns which old column each new one continues."""
+def eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> T:
+    """Returns the eigenvectors as columns, from the largest eigenvalue down."""
 
-    def kept_order(order: jax.Array, vectors: jax.Array, factor: jax.Array) -> jax.Array:
-        return jnp.where(_is_good(vectors, factor)[..., 0], order, jnp.arange(factor.shape[-1]))
+    def vectors(factor: jax.Array, old: jax.Array) -> jax.Array:
+        unit, scale = _normalized(factor)
+        return _or_previous(linalg.eigh(unit)[1][..., ::-1], scale, old)[0]
 
-    images = jax.tree.map(_image, factors, previous)
-    orders = jax.tree.map(lambda x, old: jnp.argsort(-jnp.sum(old * x, axis=-2)), images, previous)
-    images = jax.tree.map(lambda x, o: jnp.take_along_axis(x, o[..., None, :], -1), images, orders)
-    vectors = _orthonormal(images, spread)
-    return (
-        jax.tree.map(_if_good, vectors, factors, previous),
-        jax.tree.map(kept_order, orders, vectors, factors),
-    )
+    return spread.map(vectors, factors, previous)
 
 
-def turned_bases(factors: Tree, bases: Tree, spread: Spread = UNSPREAD) -> Tree:
-    """One step of subspace iteration, with the columns left in their order."""
-    vectors = _orthonormal(jax.tree.map(_image, factors, bases), spread)
-    return jax.tree.map(_if_good, vectors, factors, bases)
+def refined_eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> tuple[T, T]:
+    """Takes one step of subspace iteration, after sorting the columns by their eigenvalues.
+
+    It also returns which old column each new one continues.
+    """
+
+    def refine(factor: jax.Array, old: jax.Array) -> tuple[jax.Array, jax.Array]:
+        unit, scale = _normalized(factor)
+        # The shift gives directions that the factor has never seen a reason to stay where they are.
+        image = jnp.matmul(unit, old, precision=EXACT) + RESOLUTION * old
+        order = jnp.argsort(-jnp.sum(old * image, axis=-2))
+        found = linalg.householder_q(jnp.take_along_axis(image, order[..., None, :], -1))
+        kept, good = _or_previous(found, scale, old)
+        return kept, jnp.where(good[..., 0], order, jnp.arange(factor.shape[-1])[None])
+
+    pairs = spread.map(refine, factors, previous)
+    return jax.tree.transpose(jax.tree.structure(factors), jax.tree.structure((0, 0)), pairs)
+
+
+def turned_bases(factors: T, bases: T, spread: Spread = UNSPREAD) -> T:
+    """Takes one step of subspace iteration, with the columns left in their order."""
+
+    def turn(factor: jax.Array, old: jax.Array) -> jax.Array:
+        new = linalg.subspace_step(factor, old)
+        # A failure anywhere spreads to the last column, which each solve finds last.
+        return jnp.where(jnp.isfinite(new[:, -1:, -1:]), new, old)
+
+    return spread.map(turn, factors, bases)

@@ -5,18 +5,18 @@ from typing import NamedTuple
 import jax
 import optax
 
-from ._common import Tree
+from ._common import Params, PyTree, Updates
 
 
 class OnMatricesState(NamedTuple):
     """A side that has no leaves has no state."""
 
-    matrices: Tree
-    rest: Tree
+    matrices: optax.OptState
+    rest: optax.OptState
 
 
 def on_matrices(
-    matrices: optax.GradientTransformation, rest: optax.GradientTransformation, folds: Tree
+    matrices: optax.GradientTransformation, rest: optax.GradientTransformation, folds: PyTree
 ) -> optax.GradientTransformation:
     """Applies `matrices` to leaves reshaped to (fan-in, fan-out), and `rest` to the others.
 
@@ -26,23 +26,26 @@ def on_matrices(
         folds: A tree like the parameters, with a (fan-in, fan-out) tuple or `None` for each leaf.
     """
 
-    def folds_of(tree: Tree) -> list[tuple[int, int] | None]:
-        structure: Tree = jax.tree.structure(tree)
-        return structure.flatten_up_to(folds)
+    def folds_of(tree: Updates) -> list[tuple[int, int] | None]:
+        return jax.tree.structure(tree).flatten_up_to(folds)  # type: ignore[attr-defined]
 
-    def split(tree: Tree) -> tuple[Tree, Tree]:
+    def split(tree: Updates | None) -> tuple[Updates, Updates]:
         if tree is None:
             return None, None
         pairs = list(zip(jax.tree.leaves(tree), folds_of(tree), strict=True))
         return [x.reshape(fold) for x, fold in pairs if fold], [x for x, fold in pairs if not fold]
 
-    def init(params: Tree) -> OnMatricesState:
+    def init(params: Params) -> OnMatricesState:
         sides = zip((matrices, rest), split(params), strict=True)
         return OnMatricesState(*(side.init(leaves) if leaves else None for side, leaves in sides))
 
-    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+    def update(
+        grads: Updates, state: OnMatricesState, params: Params | None = None
+    ) -> tuple[Updates, OnMatricesState]:
         sides = zip((matrices, rest), split(grads), state, split(params), strict=True)
-        results: list[Tree] = [side.update(g, s, p) if g else ([], None) for side, g, s, p in sides]
+        results: list[tuple[Updates, optax.OptState]] = [
+            side.update(g, s, p) if g else ([], None) for side, g, s, p in sides
+        ]
         folded, others = (iter(updates) for updates, _ in results)
         leaves, structure = jax.tree.flatten(grads)
         pairs = zip(leaves, folds_of(grads), strict=True)

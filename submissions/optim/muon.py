@@ -1,14 +1,15 @@
 """Momentum, orthogonalised by a Newton-Schulz iteration."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.typing import DTypeLike
 
-from ._common import Scalar, Tree, ema, zeros_like
+from ._common import Params, Scalar, Updates, ema, zeros_like
 from .blocks import block_norms, stack, unstack
 from .spread import UNSPREAD, Spread
 
@@ -19,35 +20,40 @@ _ADAM_RMS = 0.2  # What Adam's updates typically have.
 
 
 class ScaleByMuonState(NamedTuple):
-    mu: Tree
+    mu: Updates
 
 
 def orthogonalize(
-    x: jax.Array, steps: int = 5, dtype: Any = jnp.float32, *, spread: Spread = UNSPREAD
+    x: jax.Array, steps: int = 5, dtype: DTypeLike = jnp.float32, *, spread: Spread = UNSPREAD
 ) -> jax.Array:
     """Pushes the singular values of each matrix in `x` towards 1. Zero stays zero.
 
     The matmuls take operands in `dtype` and accumulate in float32.
     """
+    return _newton_schulz(x, steps, dtype, spread).astype(x.dtype)
+
+
+def _newton_schulz(x: jax.Array, steps: int, dtype: DTypeLike, spread: Spread) -> jax.Array:
+    """The result stays in `dtype`, in which it is cheaper to send between devices."""
     if x.shape[-2] > x.shape[-1]:  # The Gram matrix should be the smaller one.
-        return orthogonalize(x.mT, steps, dtype, spread=spread).mT
+        return _newton_schulz(x.mT, steps, dtype, spread).mT
 
     def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        return spread(jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32))
+        return spread(jnp.einsum(subscripts, a, b))
 
     def iterate(_: int, x: jax.Array) -> jax.Array:
+        # With A in the factor, the last product is the result, which saves a pass over `x`.
         gram = product("...ik,...jk->...ij", x, x)
-        low = gram.astype(dtype)
-        factor = _B * gram + _C * product("...ik,...kj->...ij", low, low)
-        return (
-            _A * x.astype(jnp.float32) + product("...ik,...kj->...ij", factor.astype(dtype), x)
-        ).astype(dtype)
+        square = jnp.einsum("...ik,...kj->...ij", gram, gram, preferred_element_type=jnp.float32)
+        eye = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=jnp.float32), gram.shape)
+        factor = _A * eye + _B * gram.astype(jnp.float32) + _C * spread(square)
+        return product("...ik,...kj->...ij", factor.astype(dtype), x)
 
     # Dividing by the largest entry first keeps the squares in the norm within float32's range.
-    tiny = jnp.finfo(jnp.float32).tiny
+    x, tiny = x.astype(jnp.float32), float(jnp.finfo(jnp.float32).tiny)
     unit = x / jnp.maximum(jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True), tiny)
     unit /= jnp.maximum(block_norms(unit), 1)
-    return lax.fori_loop(0, steps, iterate, unit.astype(dtype)).astype(x.dtype)
+    return lax.fori_loop(0, steps, iterate, unit.astype(dtype))
 
 
 def scale_by_muon(
@@ -55,7 +61,7 @@ def scale_by_muon(
     nesterov: bool = True,
     steps: int = 5,
     scaling: Literal["match_rms", "spectral"] = "match_rms",
-    dtype: Any = jnp.float32,
+    dtype: DTypeLike = jnp.float32,
     *,
     spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformation:
@@ -79,11 +85,16 @@ def scale_by_muon(
             return x * (_ADAM_RMS * math.sqrt(max(x.shape)))
         return x * math.sqrt(max(1, x.shape[1] / x.shape[0]))
 
-    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+    def update(
+        grads: Updates, state: ScaleByMuonState, params: Params | None = None
+    ) -> tuple[Updates, ScaleByMuonState]:
         mu = ema(state.mu, grads, momentum)
-        stacks = stack(ema(mu, grads, momentum) if nesterov else mu)
+        ahead = ema(mu, grads, momentum) if nesterov else mu
+        if jnp.dtype(dtype) == jnp.bfloat16:  # It has float32's range, and half as much to send.
+            ahead = jax.tree.map(lambda m: m.astype(dtype), ahead)
+        stacks = spread.deal(stack, ahead)
         stacks = {
-            key: orthogonalize(spread(blocks), steps, dtype, spread=spread)
+            key: spread.gather(_newton_schulz(blocks, steps, dtype, spread))
             for key, blocks in stacks.items()
         }
         return jax.tree.map(scaled, unstack(stacks, grads)), ScaleByMuonState(mu)

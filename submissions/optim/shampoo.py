@@ -5,27 +5,28 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from ._common import (
+    Params,
     Scalar,
-    Tree,
+    Updates,
     adam_direction,
+    as_float,
     ema,
     ema_weight,
     square,
     zero_count,
     zeros_like,
 )
-from .blocks import block_norms, stack, unstack
+from .blocks import Stacks, block_norms, stack, unstack
 from .factors import Sides, grams, identities, inverse_roots
-from .spread import UNSPREAD, Spread
+from .spread import UNSPREAD, Spread, every
 
 
 class GraftState(NamedTuple):
     steps: jax.Array
-    mu: Tree
-    nu: Tree  # None for SGD.
+    mu: Updates
+    nu: Updates | None  # None for SGD.
 
 
 class ScaleByShampooState(NamedTuple):
@@ -41,11 +42,13 @@ def scale_by_graft(
     if method not in ("adam", "sgd"):
         raise ValueError(f'grafting must be "adam" or "sgd", not {method!r}.')
 
-    def init(params: Tree) -> GraftState:
+    def init(params: Params) -> GraftState:
         nu = zeros_like(params) if method == "adam" else None
         return GraftState(zero_count(), zeros_like(params), nu)
 
-    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+    def update(
+        grads: Updates, state: GraftState, params: Params | None = None
+    ) -> tuple[Updates, GraftState]:
         steps, mu = state.steps + 1, ema(state.mu, grads, b1)
         momentum = ema(mu, grads, b1) if nesterov else mu
         if method == "sgd":
@@ -92,35 +95,42 @@ def scale_by_shampoo(
         spread: Lays a stack of matrices out over devices, to share the work on it.
     """
     graft = scale_by_graft(b1, b2, grafting_eps, nesterov, grafting)
-    start = jnp.maximum(root_interval if start_step is None else start_step, 1)
+    start = jnp.maximum(as_float(root_interval if start_step is None else start_step), 1)
 
-    def init(params: Tree) -> ScaleByShampooState:
-        roots = {key: identities(blocks) for key, blocks in stack(params, block_size).items()}
+    def init(params: Params) -> ScaleByShampooState:
+        roots = {key: identities(blocks.shape) for key, blocks in stack(params, block_size).items()}
         return ScaleByShampooState(graft.init(params), zeros_like(roots), roots)
 
-    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+    def update(
+        grads: Updates, state: ScaleByShampooState, params: Params | None = None
+    ) -> tuple[Updates, ScaleByShampooState]:
         grafted, moments = graft.update(grads, state.graft)
         steps, mu, _ = moments
         momentum = ema(mu, grads, b1) if nesterov else mu
 
-        seen = {key: grams(spread(blocks)) for key, blocks in stack(grads, block_size).items()}
+        def stacked(matrices: Updates) -> Stacks:
+            return spread.deal(lambda whole: stack(whole, block_size), matrices)
+
+        seen = {key: grams(blocks) for key, blocks in stacked(grads).items()}
         factors = ema(state.factors, seen, b2)
         epsilon = eps * ema_weight(b2, steps)  # The same as removing the factors' bias.
 
-        def recompute(roots: Tree) -> Tree:
+        def recompute(roots: dict[str, Sides]) -> dict[str, Sides]:
             return inverse_roots(factors, power, epsilon, roots, spread)
 
-        due = (steps == start) | ((steps > start) & (steps % root_interval == 0))
-        roots = lax.cond(due, recompute, lambda roots: roots, state.roots)
+        (on_interval, idle_steps), to_start = every(root_interval, steps), start - as_float(steps)
+        due = (to_start == 0) | ((to_start < 0) & on_interval)
+        idle_steps = jnp.where(to_start > 0, jnp.ceil(to_start) - 1, idle_steps)
+        roots = spread.when(due, recompute, state.roots, idle_steps)
 
         def precondition(m: jax.Array, grafted: jax.Array, root: Sides) -> jax.Array:
-            direction = spread(root.left @ spread(m) @ root.right)
+            direction = spread(root.left @ m @ root.right)
             norm = block_norms(direction)
-            use = (steps >= start) & (norm > 0)
-            return jnp.where(use, direction * (block_norms(grafted) / norm), grafted)
+            use = (to_start <= 0) & (norm > 0)
+            return spread(jnp.where(use, direction * (block_norms(grafted) / norm), grafted))
 
-        stacks = jax.tree.map(
-            precondition, stack(momentum, block_size), stack(grafted, block_size), roots
+        stacks = spread.gather(
+            jax.tree.map(precondition, stacked(momentum), stacked(grafted), roots)
         )
         return unstack(stacks, grads, block_size), ScaleByShampooState(moments, factors, roots)
 

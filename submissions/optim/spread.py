@@ -1,22 +1,57 @@
-"""The hook by which the matrix transformations share their work between devices."""
+"""The hook by which a training step decides where and when the matrix transformations work."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
-from ._common import Tree
+from ._common import PyTree, Scalar, as_float
+
+T = TypeVar("T")
 
 
 class Spread:
-    """Lays stacks of matrices out over devices. This one leaves them where they are."""
+    """Spreads costly work over devices and over steps.
+
+    This base class leaves arrays where they are, and branches on the device for periodic work.
+    """
 
     def __call__(self, matrices: jax.Array) -> jax.Array:
-        """The same stack, laid out for products."""
+        """Returns the same stack of matrices, dealt out to the devices."""
         return matrices
 
-    def map(self, decompose: Callable[[jax.Array], Tree], stacks: Tree) -> Tree:
-        """`jax.tree.map`, for a function that needs each square matrix whole on one device."""
-        return jax.tree.map(decompose, stacks)
+    def gather(self, tree: T) -> T:
+        """Returns the same arrays, with a whole copy on each device."""
+        return tree
+
+    def deal(self, stack: Callable[[PyTree], T], matrices: PyTree) -> T:
+        """Returns `stack(matrices)`, with each of its stacks dealt out to the devices.
+
+        Each device stacks whole matrices and then keeps its part. Joining arrays that are split
+        makes the compiler exchange them piece by piece, and so does cutting one up: `gather` a
+        stack before that.
+        """
+        return jax.tree.map(self, self.gather(stack(self.gather(matrices))))
+
+    def map(self, decompose: Callable[..., PyTree], stacks: PyTree, *more: PyTree) -> PyTree:
+        """Like `jax.tree.map`, for a function that needs each square matrix whole on one device."""
+        return jax.tree.map(decompose, stacks, *more)
+
+    def when(self, due: jax.Array, work: Callable[[T], T], operand: T, idle_steps: Scalar) -> T:
+        """Returns `work(operand)` if it is due, and else `operand`.
+
+        `idle_steps` promises that the work is not due in that many updates after this one. A GPU
+        has to send a branch's condition to the host, so a step that knows this can save the wait.
+        """
+        return lax.cond(due, work, lambda operand: operand, operand)
 
 
 UNSPREAD = Spread()
+
+
+def every(interval: Scalar, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns whether `count` is a multiple of `interval`, and how many later counts are not."""
+    phase = as_float(count) % as_float(interval)
+    return phase == 0, jnp.ceil(as_float(interval) - phase) - 1

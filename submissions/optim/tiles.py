@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ._common import Tree, matrix_leaves
+from ._common import Updates, matrix_leaves
 
 Shape = tuple[int, ...]
 
@@ -20,14 +20,15 @@ def _grid(shape: Shape, tile: Shape) -> tuple[int, int]:
     return math.ceil(shape[0] / tile[0]), math.ceil(shape[1] / tile[1])
 
 
+def tile_count(shapes: Sequence[Shape], tile: Shape) -> int:
+    return sum(math.prod(_grid(shape, tile)) for shape in shapes)
+
+
 def tile_shape(shapes: Sequence[Shape], side: float) -> Shape:
     """The shape that gives the fewest tiles, for no more work than unpadded squares of `side`."""
 
-    def count(tile: Shape) -> int:
-        return sum(math.prod(_grid(shape, tile)) for shape in shapes)
-
     def work(tile: Shape) -> float:  # Of products and decompositions; side³ for a square.
-        return count(tile) * (sum(tile) / 2) ** 3
+        return tile_count(shapes, tile) * (sum(tile) / 2) ** 3
 
     def lengths(axis: int) -> list[int]:  # Those that cut some matrix into equal parts.
         whole = {shape[axis] for shape in shapes}
@@ -35,10 +36,10 @@ def tile_shape(shapes: Sequence[Shape], side: float) -> Shape:
 
     budget = max(side, 1) * sum(map(math.prod, shapes))
     tiles = (tile for tile in itertools.product(lengths(0), lengths(1)) if work(tile) <= budget)
-    return min(tiles, key=lambda tile: (count(tile), work(tile)))
+    return min(tiles, key=lambda tile: (tile_count(shapes, tile), work(tile)))
 
 
-def to_tiles(matrices: Tree, tile: Shape) -> jax.Array:
+def to_tiles(matrices: Updates, tile: Shape) -> jax.Array:
     def cut(matrix: jax.Array) -> jax.Array:
         rows, columns = _grid(matrix.shape, tile)
         padded = jnp.pad(
@@ -49,7 +50,7 @@ def to_tiles(matrices: Tree, tile: Shape) -> jax.Array:
     return jnp.concatenate([cut(matrix) for matrix in matrix_leaves(matrices)], dtype=jnp.float32)
 
 
-def from_tiles(tiles: jax.Array, like: Tree) -> Tree:
+def from_tiles(tiles: jax.Array, like: Updates) -> Updates:
     """The inverse of `to_tiles(like, tile)`."""
     tile, used = tiles.shape[1:], 0
 

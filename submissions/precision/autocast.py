@@ -1,14 +1,16 @@
 """Runs a function's matmuls and convolutions in low precision, without editing the function."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from .casts import cast_floats, to_f32
 from .interpreter import Interpreter
+from .jaxprs import Jaxpr
 from .plan import Operation, make_plan
 from .policy import Policy
 
@@ -18,7 +20,7 @@ R = TypeVar("R")
 
 def autocast(
     fn: Callable[P, R],
-    policy: Any,
+    policy: Policy | DTypeLike,
     *,
     params_argnums: int | Sequence[int] = 0,
     fp8_ranges: jax.Array | None = None,
@@ -56,7 +58,7 @@ def autocast(
 
 
 def explain(
-    fn: Callable[P, Any], policy: Any, *, params_argnums: int | Sequence[int] = 0
+    fn: Callable[P, object], policy: Policy | DTypeLike, *, params_argnums: int | Sequence[int] = 0
 ) -> Callable[P, list[Operation]]:
     """Returns a function that traces `fn` and lists what `autocast` does to each operation."""
     policy = _as_policy(policy)
@@ -69,7 +71,7 @@ def explain(
     return operations
 
 
-def _as_policy(policy: Any) -> Policy:
+def _as_policy(policy: Policy | DTypeLike) -> Policy:
     return policy if isinstance(policy, Policy) else Policy(policy)
 
 
@@ -83,8 +85,11 @@ def _with_cast_trees(fn: Callable[P, R], policy: Policy) -> Callable[P, R]:
 
 
 def _trace(
-    fn: Callable[..., Any], argnums: int | Sequence[int], args: Sequence[Any], kwargs: Any
-) -> tuple[Any, Any, list[Any]]:
+    fn: Callable[..., object],
+    argnums: int | Sequence[int],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> tuple[Jaxpr, object, list[jax.Array]]:
     """Only the parameters' arrays become inputs, so other arguments may be of any type."""
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
     if not all(-len(args) <= position < len(args) for position in positions):
@@ -95,7 +100,7 @@ def _trace(
     leaves, structure = jax.tree.flatten([args[position] for position in positions])
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, (jax.Array, np.ndarray))}
 
-    def flat(*tracers: Any) -> Any:
+    def flat(*tracers: jax.Array) -> object:
         traced = dict(zip(arrays, tracers, strict=True))
         trees = jax.tree.unflatten(structure, [traced.get(i, x) for i, x in enumerate(leaves)])
         full = list(args)
@@ -104,4 +109,4 @@ def _trace(
         return fn(*full, **kwargs)
 
     jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*arrays.values())
-    return jaxpr, shapes, list(arrays.values())
+    return jaxpr, shapes, [leaves[i] for i in arrays]

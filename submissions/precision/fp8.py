@@ -6,10 +6,10 @@ not wait for a pass over the whole tensor.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 State = dict[str, jax.Array]
 
@@ -17,7 +17,7 @@ _TINY = 1e-30  # Keeps the scale of a vanishing tensor finite.
 _FIRST_NATIVE_CUDA = (8, 9)  # Ada; an A100 is 8.0.
 
 
-def fp8_is_native(device: Any = None) -> bool:
+def fp8_is_native(device: object = None) -> bool:
     """Whether the device, by default the first, multiplies in fp8. Others emulate the rounding."""
     capability = str(getattr(device or jax.devices()[0], "compute_capability", "")).split(".")
     is_cuda = all(part.isdigit() for part in capability)
@@ -29,7 +29,7 @@ def amax(x: jax.Array) -> jax.Array:
     return jnp.max(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), initial=0)
 
 
-def quantize(x: jax.Array, dtype: Any, value_range: jax.Array) -> tuple[jax.Array, jax.Array]:
+def quantize(x: jax.Array, dtype: DTypeLike, value_range: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns `q` and `unit`, with `x ≈ q * unit`. A range of zero means unknown: no scaling.
 
     Values beyond the range saturate, since e4m3 would make them NaN. Values that were not finite

@@ -3,20 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding
 
-from . import compat
+from . import jaxprs
 from .fp8 import repeat_ranges
 from .plan import Operation, Plan
 from .policy import Policy
 from .products import low_convolution, low_dot, matmul_sizes
 
-Values = Sequence[Any]
+Values = Sequence[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +25,11 @@ class Interpreter:
     rows: Mapping[Operation, int]
     ranges: jax.Array | None
 
-    def run(self, plan: Plan, *inputs: Any) -> list[Any]:
+    def run(self, plan: Plan, *inputs: jax.Array) -> list[jax.Array]:
         values = dict(zip(plan.jaxpr.constvars, plan.constants, strict=True))
         values.update(zip(plan.jaxpr.invars, inputs, strict=True))
 
-        def read(variables: Values) -> list[Any]:
+        def read(variables: Sequence[jaxprs.Atom]) -> list[jax.Array]:
             return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
 
         for index, equation in enumerate(plan.jaxpr.eqns):
@@ -51,17 +50,20 @@ class Interpreter:
             return [self._product(plan.own[index], equation, *inputs)]
         if any(body.converts() for body in bodies):
             return _REBUILD[equation.primitive.name](self, equation, inputs, *bodies)
-        return compat.bind(equation, inputs)
+        return jaxprs.bind(equation, inputs)
 
-    def _product(self, operation: Operation, equation: core.JaxprEqn, lhs: Any, rhs: Any) -> Any:
-        policy, result = Policy(operation.mode), equation.outvars[0].aval
-        assert isinstance(result, jax.core.ShapedArray)
+    def _product(
+        self, operation: Operation, equation: core.JaxprEqn, lhs: jax.Array, rhs: jax.Array
+    ) -> jax.Array:
+        policy, result = Policy(operation.mode), jaxprs.array_type(equation.outvars[0])
         if operation.kind == "convolution":
             return low_convolution(policy, equation, lhs, rhs).astype(result.dtype)
         row = self.rows.get(operation)
         ranges = None if self.ranges is None or row is None else self.ranges[row]
         dimensions = equation.params["dimension_numbers"]
-        dot: Any = functools.partial(low_dot, policy, dimensions, matmul_sizes(equation))
+        dot: Callable[..., jax.Array] = functools.partial(
+            low_dot, policy, dimensions, matmul_sizes(equation)
+        )
         if result.sharding.mesh.explicit_axes:
             # Reshapes of sharded axes have no explicit rule, so leave the inside to the compiler.
             dot = jax.sharding.auto_axes(
@@ -92,11 +94,13 @@ def _remat(outer: Interpreter, equation: core.JaxprEqn, inputs: Values, body: Pl
 
 
 def _scan(outer: Interpreter, equation: core.JaxprEqn, inputs: Values, body: Plan) -> Values:
-    start, count = compat.scan_counts(equation)
+    start, count = jaxprs.scan_counts(equation)
     options = {key: equation.params[key] for key in ("length", "reverse", "unroll")}
     ranges = None if outer.ranges is None else repeat_ranges(outer.ranges, options["length"])
 
-    def turn(carry: Any, sliced: Any) -> tuple[Any, Any]:
+    def turn(
+        carry: list[jax.Array], sliced: tuple[Values, jax.Array | None]
+    ) -> tuple[list[jax.Array], Values]:
         outputs = outer.with_ranges(sliced[1]).run(body, *inputs[:start], *carry, *sliced[0])
         return outputs[:count], outputs[count:]
 
@@ -125,7 +129,7 @@ def _cond(outer: Interpreter, equation: core.JaxprEqn, inputs: Values, *branches
 def _shard_map(outer: Interpreter, equation: core.JaxprEqn, inputs: Values, body: Plan) -> Values:
     inner = outer.with_ranges(None)  # Each shard scales by its own amax.
     options = {key: equation.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-    axes = compat.manual_axes(equation)
+    axes = jaxprs.manual_axes(equation)
     return jax.shard_map(lambda *xs: tuple(inner.run(body, *xs)), axis_names=axes, **options)(
         *inputs
     )

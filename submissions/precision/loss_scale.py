@@ -4,10 +4,12 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+
+T = TypeVar("T")
 
 State = dict[str, jax.Array]
 
@@ -15,8 +17,8 @@ State = dict[str, jax.Array]
 _SMALLEST, _LARGEST = 2.0**-100, 2.0**100
 
 
-def _require(name: str, value: Any, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= value <= high:  # type: ignore[operator]
+def _require(name: str, value: float, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= value <= high:
         raise ValueError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}")
 
 
@@ -34,7 +36,7 @@ class LossScale:
     def scale(self, state: State, loss: jax.Array) -> jax.Array:
         return loss.astype(jnp.float32) * self.value(state)
 
-    def unscale(self, state: State, grads: Any) -> Any:
+    def unscale(self, state: State, grads: T) -> T:
         """Call before taking a norm or clipping. The result is float32."""
         factor = 1 / self.value(state)
         return jax.tree.map(lambda g: g.astype(jnp.float32) * factor, grads)

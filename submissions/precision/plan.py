@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from . import compat
+from . import jaxprs
 from .policy import Policy
 from .products import matmul_sizes
 
@@ -53,7 +53,7 @@ class Plan:
     """The decisions for one jaxpr, by the index of the equation."""
 
     jaxpr: core.Jaxpr
-    constants: Sequence[Any]
+    constants: Sequence[jax.Array]
     own: dict[int, Operation] = dataclasses.field(default_factory=dict)
     inner: dict[int, list["Plan"]] = dataclasses.field(default_factory=dict)
     dependent_outputs: list[bool] = dataclasses.field(default_factory=list)
@@ -77,16 +77,16 @@ class _Scope:
     sealed: str = ""  # Why nothing in here may be rewritten, if so.
 
 
-def make_plan(jaxpr: Any, policy: Policy) -> Plan:
+def make_plan(jaxpr: jaxprs.Jaxpr, policy: Policy) -> Plan:
     """The jaxpr's inputs are the parameters; its constants are everything else."""
-    return _plan(jaxpr, [True] * len(compat.open_jaxpr(jaxpr)[0].invars), _Scope(policy))
+    return _plan(jaxpr, [True] * len(jaxprs.open_jaxpr(jaxpr)[0].invars), _Scope(policy))
 
 
-def _plan(closed: Any, dependent_inputs: Sequence[bool], scope: _Scope) -> Plan:
-    plan = Plan(*compat.open_jaxpr(closed))
+def _plan(closed: jaxprs.Jaxpr, dependent_inputs: Sequence[bool], scope: _Scope) -> Plan:
+    plan = Plan(*jaxprs.open_jaxpr(closed))
     dependent = {v for v, flag in zip(plan.jaxpr.invars, dependent_inputs, strict=True) if flag}
 
-    def depends(variables: Sequence[Any]) -> list[bool]:
+    def depends(variables: Sequence[jaxprs.Atom]) -> list[bool]:
         return [isinstance(v, core.Var) and v in dependent for v in variables]
 
     for index, equation in enumerate(plan.jaxpr.eqns):
@@ -94,7 +94,7 @@ def _plan(closed: Any, dependent_inputs: Sequence[bool], scope: _Scope) -> Plan:
         outputs = [any(inputs)] * len(equation.outvars)
         if equation.primitive.name in _KINDS:
             plan.own[index] = _decide(equation, inputs, _enter(scope, equation))
-        elif compat.inner_jaxprs(equation):
+        elif jaxprs.inner_jaxprs(equation):
             plan.inner[index], outputs = _plan_inner(equation, inputs, _enter(scope, equation))
         dependent.update(v for v, flag in zip(equation.outvars, outputs, strict=True) if flag)
     plan.dependent_outputs = depends(plan.jaxpr.outvars)
@@ -110,13 +110,13 @@ def _plan_inner(
     equation: core.JaxprEqn, inputs: list[bool], scope: _Scope
 ) -> tuple[list[Plan], list[bool]]:
     """Plans an equation's bodies, and says which of its outputs depend on a parameter."""
-    name, params, bodies = equation.primitive.name, equation.params, compat.inner_jaxprs(equation)
+    name, params, bodies = equation.primitive.name, equation.params, jaxprs.inner_jaxprs(equation)
     if name in _CALLS:
         plan = _plan(bodies[0], inputs, scope)
         return [plan], plan.dependent_outputs
     if name == "scan":
         scope = dataclasses.replace(scope, turns=scope.turns * params["length"])
-        plan, carry = _plan_loop(bodies[0], inputs, *compat.scan_counts(equation), scope)
+        plan, carry = _plan_loop(bodies[0], inputs, *jaxprs.scan_counts(equation), scope)
         return [plan], carry + plan.dependent_outputs[len(carry) :]
     if name == "while":
         split, start = params["cond_nconsts"], params["body_nconsts"]
@@ -132,12 +132,12 @@ def _plan_inner(
     has_rule = name.startswith(("custom_jvp", "custom_vjp"))
     reason = "its function has a custom derivative rule" if has_rule else f"it is inside {name}"
     scope = dataclasses.replace(scope, sealed=scope.sealed or reason)
-    plans = [_plan(b, [any(inputs)] * len(compat.open_jaxpr(b)[0].invars), scope) for b in bodies]
+    plans = [_plan(b, [any(inputs)] * len(jaxprs.open_jaxpr(b)[0].invars), scope) for b in bodies]
     return plans, [any(inputs)] * len(equation.outvars)
 
 
 def _plan_loop(
-    body: Any, inputs: list[bool], start: int, count: int, scope: _Scope
+    body: jaxprs.Jaxpr, inputs: list[bool], start: int, count: int, scope: _Scope
 ) -> tuple[Plan, list[bool]]:
     """Repeats until stable: a carry of zeros may depend on a parameter from the second turn on."""
     carry = inputs[start : start + count]
@@ -150,7 +150,7 @@ def _plan_loop(
 
 
 def _decide(equation: core.JaxprEqn, dependent: list[bool], scope: _Scope) -> Operation:
-    lhs, rhs, result = (_aval(v) for v in (*equation.invars[:2], *equation.outvars))
+    lhs, rhs, result = (jaxprs.array_type(v) for v in (*equation.invars[:2], *equation.outvars))
     kind = _KINDS[equation.primitive.name]
     if kind == "convolution":
         depth = rhs.size // max(rhs.shape[equation.params["dimension_numbers"].rhs_spec[0]], 1)
@@ -170,12 +170,8 @@ def _decide(equation: core.JaxprEqn, dependent: list[bool], scope: _Scope) -> Op
     )
 
 
-def _aval(variable: Any) -> Any:
-    return variable.aval
-
-
 def _reason_to_keep(equation: core.JaxprEqn, dependent: bool, scope: _Scope) -> str:
-    dtypes = [_aval(v).dtype for v in (*equation.invars, *equation.outvars)]
+    dtypes = [jaxprs.array_type(v).dtype for v in (*equation.invars, *equation.outvars)]
     precision = equation.params["precision"]
     if not dependent:
         return "it depends on no parameter"

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 # The dtype of the operands in the forward pass, and of the gradients in the backward pass.
 _DTYPES = {
@@ -23,7 +24,7 @@ _SHORT_NAMES = {
 }
 
 
-def mode_name(mode: Any) -> str:
+def mode_name(mode: object) -> str:
     """The member of `MODES` that a name, a short name or a dtype stands for."""
     name = ""
     if isinstance(mode, str):
@@ -58,11 +59,11 @@ class Policy:
             raise ValueError('fp8 needs a scale for each operand, so use cast="operations"')
 
     @property
-    def forward_dtype(self) -> Any:
+    def forward_dtype(self) -> DTypeLike:
         return _DTYPES[self.mode][0]
 
     @property
-    def gradient_dtype(self) -> Any:
+    def gradient_dtype(self) -> DTypeLike:
         return _DTYPES[self.mode][1]
 
     @property

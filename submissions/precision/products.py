@@ -2,20 +2,24 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
+from jax.typing import DTypeLike
 
 from . import fp8
 from .policy import Policy
 
-_Operand = tuple[jax.Array, Any]  # The rounded values, and for fp8 what one unit of them is worth.
+# The rounded values, and for fp8 what one unit of them is worth.
+_Operand = tuple[jax.Array, jax.Array | None]
+# For the backward pass: both operands, their delayed ranges, and the amaxes that were seen.
+_Kept = tuple[_Operand, _Operand, jax.Array | None, tuple[jax.Array, ...]]
 
 
-def _free_axes(rank: int, *taken: tuple[int, ...]) -> list[int]:
+def _free_axes(rank: int, *taken: Sequence[int]) -> list[int]:
     return [axis for axis in range(rank) if not any(axis in axes for axes in taken)]
 
 
@@ -31,7 +35,7 @@ def matmul_sizes(equation: core.JaxprEqn) -> tuple[int, int, int, int]:
     )
 
 
-def _round(x: jax.Array, dtype: Any, ranges: jax.Array | None, slot: int) -> _Operand:
+def _round(x: jax.Array, dtype: DTypeLike, ranges: jax.Array | None, slot: int) -> _Operand:
     if jnp.finfo(dtype).bits == 16:
         return x.astype(dtype), None
     return fp8.quantize(x, dtype, fp8.amax(x) if ranges is None else ranges[slot])
@@ -43,7 +47,7 @@ def _multiply(a: _Operand, b: _Operand, sum_axes: tuple[int, int]) -> jax.Array:
     lhs_sum, rhs_sum = ((len(batch) + axis,) for axis in sum_axes)
     dimensions = ((lhs_sum, rhs_sum), (batch, batch))
     product = lax.dot_general(a[0], b[0], dimensions, preferred_element_type=jnp.float32)
-    return product if a[1] is None else product * a[1] * b[1]
+    return product if a[1] is None or b[1] is None else product * a[1] * b[1]
 
 
 # Plain autodiff would run the backward matmuls in the result's dtype, which is float32.
@@ -52,14 +56,18 @@ def _matmul(policy: Policy, a: jax.Array, b: jax.Array, ranges: jax.Array | None
     return _matmul_forward(policy, a, b, ranges)[0]
 
 
-def _matmul_forward(policy: Policy, a: jax.Array, b: jax.Array, ranges: Any) -> tuple[Any, Any]:
+def _matmul_forward(
+    policy: Policy, a: jax.Array, b: jax.Array, ranges: jax.Array | None
+) -> tuple[jax.Array, _Kept]:
     low_a = _round(a, policy.forward_dtype, ranges, 0)
     low_b = _round(b, policy.forward_dtype, ranges, 1)
-    seen = None if ranges is None else (fp8.amax(a), fp8.amax(b))
+    seen = () if ranges is None else (fp8.amax(a), fp8.amax(b))
     return _multiply(low_a, low_b, (1, 0)), (low_a, low_b, ranges, seen)
 
 
-def _matmul_backward(policy: Policy, kept: Any, gradient: jax.Array) -> tuple[Any, Any, Any]:
+def _matmul_backward(
+    policy: Policy, kept: _Kept, gradient: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     low_a, low_b, ranges, seen = kept
     low_g = _round(gradient, policy.gradient_dtype, ranges, 2)
     observed = None if ranges is None else jnp.stack([*seen, fp8.amax(gradient)])
@@ -72,7 +80,12 @@ _matmul.defvjp(_matmul_forward, _matmul_backward)
 # The jit is for its cache: layers of one shape are traced and differentiated once.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def low_dot(
-    policy: Policy, dimensions: Any, sizes: Any, lhs: jax.Array, rhs: jax.Array, ranges: Any
+    policy: Policy,
+    dimensions: lax.DotDimensionNumbers,
+    sizes: tuple[int, ...],
+    lhs: jax.Array,
+    rhs: jax.Array,
+    ranges: jax.Array | None,
 ) -> jax.Array:
     """A dot_general, reshaped to the plain matmul for which fast low-precision kernels exist."""
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dimensions
@@ -86,7 +99,9 @@ def low_dot(
     return _matmul(policy, a, b, ranges).reshape(shape)
 
 
-def low_convolution(policy: Policy, equation: core.JaxprEqn, lhs: Any, rhs: Any) -> jax.Array:
+def low_convolution(
+    policy: Policy, equation: core.JaxprEqn, lhs: jax.Array, rhs: jax.Array
+) -> jax.Array:
     """Its result is low-precision too: cuDNN has no 16-bit convolution with a float32 result.
 
     Plain autodiff then keeps the backward convolutions in low precision.

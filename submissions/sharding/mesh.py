@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from .compat import reshard
+from .jax_versions import reshard
+
+T = TypeVar("T")
 
 BATCH_AXIS = "batch"
 
@@ -39,32 +41,37 @@ def batch_sharded(mesh: Mesh | None = None) -> NamedSharding:
     return NamedSharding(mesh or make_mesh(), PartitionSpec(BATCH_AXIS))
 
 
-def split(shape: Sequence[int], mesh: Mesh) -> NamedSharding:
+def split(shape: Sequence[int], mesh: Mesh | AbstractMesh) -> NamedSharding:
     """One axis split along the mesh's batch axis: the first, or else the last that divides.
 
     If none divides, each device keeps a whole copy.
     """
     fits = [axis for axis, size in enumerate(shape) if size % mesh.shape[BATCH_AXIS] == 0]
     if not fits:
-        return replicated(mesh)
+        return NamedSharding(mesh, PartitionSpec())
     axis = 0 if 0 in fits else fits[-1]
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, BATCH_AXIS))
 
 
-def split_stack(shape: Sequence[int], mesh: Mesh) -> NamedSharding:
+def split_stack(shape: Sequence[int], mesh: Mesh | AbstractMesh) -> NamedSharding:
     """For a stack of matrices: deals them out to as many groups of devices as it evenly can.
 
     The devices of a group share each of its matrices, by rows or else by columns. Whole matrices
     are best, since their products and decompositions then need no communication.
     """
     groups = math.gcd(shape[0], mesh.size)
-    grid = Mesh(mesh.devices.reshape(groups, -1), ("matrices", "within"))
+    if groups == mesh.size:
+        return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    sizes, names = (groups, mesh.size // groups), ("matrices", "within")
+    grid: Mesh | AbstractMesh = AbstractMesh(sizes, names, axis_types=(AxisType.Auto,) * 2)
+    if isinstance(mesh, Mesh):
+        grid = Mesh(mesh.devices.reshape(sizes), names)
     fits = [axis for axis in (1, 2) if shape[axis] % (mesh.size // groups) == 0]
     within = [*[None] * (fits[0] - 1), "within"] if fits else []
     return NamedSharding(grid, PartitionSpec("matrices", *within))
 
 
-def constrain(tree: Any, spec: PartitionSpec) -> Any:
+def constrain(tree: T, spec: PartitionSpec) -> T:
     """Asks for every leaf to be laid out by `spec` on the mesh in use, if there is one.
 
     Axes that a surrounding `shard_map` has already split are left out of `spec`.
@@ -78,7 +85,7 @@ def constrain(tree: Any, spec: PartitionSpec) -> Any:
     if not (mesh.auto_axes or mesh.explicit_axes):
         return tree
 
-    def without_manual(entry: Any) -> Any:
+    def without_manual(entry: object) -> object:
         if entry is None or entry is PartitionSpec.UNCONSTRAINED:
             return entry
         names = entry if isinstance(entry, tuple) else (entry,)
@@ -88,7 +95,7 @@ def constrain(tree: Any, spec: PartitionSpec) -> Any:
     return jax.lax.with_sharding_constraint(tree, spec) if mesh.auto_axes else reshard(tree, spec)
 
 
-def print_first(*values: Any, **options: Any) -> None:
+def print_first(*values: object, **options: Any) -> None:
     """`print`, on the first process only."""
     if jax.process_index() == 0:
         print(*values, **options)

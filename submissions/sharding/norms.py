@@ -1,18 +1,17 @@
 """The global norm of a tree whose leaves may be split over different axes of a mesh, or none."""
 
 import collections
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
-from .compat import varying_axes
+from .jax_versions import varying_axes
 from .operators import is_checked, sum_shards
 
 
-def global_norm(tree: Any, specs: Any = None) -> jax.Array:
+def global_norm(tree: optax.Updates, specs: object = None) -> jax.Array:
     """The norm of the whole tree, in float32: each shard counts once, and so does each replica.
 
     Under `shard_map`, a leaf counts as split over the axes along which its type says that it
@@ -27,7 +26,7 @@ def global_norm(tree: Any, specs: Any = None) -> jax.Array:
         )
     leaves = jax.tree.leaves(tree)
     split_over = map(varying_axes, leaves) if specs is None else _axes_of_leaves(specs, tree)
-    squares: dict[tuple[Any, ...], Any] = collections.defaultdict(float)
+    squares: dict[tuple[str, ...], jax.Array | float] = collections.defaultdict(float)
     for leaf, axes in zip(leaves, split_over, strict=True):  # One sum for each set of axes.
         key = tuple(axis for axis in manual if axis in axes)
         squares[key] += jnp.sum(jnp.square(jnp.abs(leaf).astype(jnp.float32)))
@@ -37,17 +36,19 @@ def global_norm(tree: Any, specs: Any = None) -> jax.Array:
     return jnp.sqrt(sum(squares.values()))
 
 
-def _axes_of_leaves(specs: Any, tree: Any) -> list[frozenset[Any]]:
-    def for_subtree(spec: PartitionSpec, subtree: Any) -> Any:
+def _axes_of_leaves(specs: object, tree: optax.Updates) -> list[frozenset[str]]:
+    def for_subtree(spec: PartitionSpec, subtree: object) -> object:
         return jax.tree.map(lambda _: frozenset(jax.tree.leaves(tuple(spec))), subtree)
 
     return jax.tree.leaves(jax.tree.map(for_subtree, specs, tree))
 
 
-def clip_by_global_norm(max_norm: Any, specs: Any = None) -> optax.GradientTransformation:
+def clip_by_global_norm(
+    max_norm: float | jax.Array, specs: object = None
+) -> optax.GradientTransformation:
     """As optax's, but by `global_norm`, so that every shard is scaled alike."""
 
-    def clip(updates: Any, params: Any) -> Any:
+    def clip(updates: optax.Updates, params: optax.Params | None) -> optax.Updates:
         norm = global_norm(updates, specs)
         factor = jnp.where(norm > max_norm, max_norm / norm, 1)
         return jax.tree.map(lambda u: (u * factor).astype(u.dtype), updates)

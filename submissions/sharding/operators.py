@@ -10,15 +10,17 @@ an operator can't see which it is in. So there they run forward, and refuse to b
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NoReturn, TypeVar
 
 import jax
 from jax import lax
 
-from .compat import gather_invariant, to_varying, varying_axes
+from .jax_versions import gather_invariant, to_varying, varying_axes
+
+T = TypeVar("T")
 
 
-def copy_to_shards(tree: Any, axis_name: str, *, mean: bool = False) -> Any:
+def copy_to_shards(tree: T, axis_name: str, *, mean: bool = False) -> T:
     """Identity forward; backward, the sum of the shards' gradients, or their mean.
 
     It goes before a layer whose weights are split by columns.
@@ -32,7 +34,7 @@ def copy_to_shards(tree: Any, axis_name: str, *, mean: bool = False) -> Any:
     return _each(copy, tree, axis_name)
 
 
-def sum_shards(tree: Any, axis_name: str) -> Any:
+def sum_shards(tree: T, axis_name: str) -> T:
     """The sum over the shards forward; identity backward.
 
     It goes after a layer whose weights are split by rows.
@@ -40,7 +42,7 @@ def sum_shards(tree: Any, axis_name: str) -> Any:
     return _each(lambda x: lax.psum(x, axis_name), tree, axis_name)
 
 
-def take_shard(tree: Any, axis_name: str, axis: int = -1) -> Any:
+def take_shard(tree: T, axis_name: str, axis: int = -1) -> T:
     """This shard's equal slice of `axis`."""
 
     def take(x: jax.Array) -> jax.Array:
@@ -55,7 +57,7 @@ def take_shard(tree: Any, axis_name: str, axis: int = -1) -> Any:
     return _each(take, copy_to_shards(tree, axis_name), axis_name)
 
 
-def gather_shards(tree: Any, axis_name: str, axis: int = -1) -> Any:
+def gather_shards(tree: T, axis_name: str, axis: int = -1) -> T:
     """The inverse of `take_shard`: every shard's slice, joined along `axis`."""
 
     def gather(x: jax.Array) -> jax.Array:
@@ -66,7 +68,7 @@ def gather_shards(tree: Any, axis_name: str, axis: int = -1) -> Any:
     return _each(gather, copy_to_shards(tree, axis_name), axis_name)
 
 
-def is_checked(axis_name: Any) -> bool:
+def is_checked(axis_name: str) -> bool:
     """Whether the surrounding `shard_map` has `check_vma` on."""
     try:
         return axis_name in varying_axes(lax.axis_index(axis_name))
@@ -77,7 +79,7 @@ def is_checked(axis_name: Any) -> bool:
         ) from None
 
 
-def _each(function: Callable[[jax.Array], jax.Array], tree: Any, axis_name: str) -> Any:
+def _each(function: Callable[[jax.Array], jax.Array], tree: T, axis_name: str) -> T:
     if not is_checked(axis_name):
         tree = jax.tree.map(_forward_only, tree)
     return jax.tree.map(function, tree)
@@ -89,7 +91,7 @@ def _forward_only(x: jax.Array) -> jax.Array:
 
 
 @_forward_only.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
+def _refuse(primals: object, tangents: object) -> NoReturn:
     raise ValueError(
         "Tensor-parallel operators can be differentiated only under `jax.shard_map` with "
         "check_vma=True, its default. Without that, gradients could be wrong by a factor of the "

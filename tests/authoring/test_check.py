@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from algoperf_shim.authoring.check import check
+from algoperf_shim.authoring.check import check, fitting
+from algoperf_shim.authoring.check.findings import Subject
+from algoperf_shim.authoring.check.training import Plain
 from algoperf_shim.runner.config import run_config
-from algoperf_shim.runner.submission import builtin_names
+from algoperf_shim.runner.submission import builtin_names, load_submission
 
 from ..support import ROOT
 
@@ -187,3 +189,11 @@ def test_finds_the_faults_of_the_leaderboards_schedule_free(shim, leaderboard):
     entry = leaderboard / "submissions" / "self_tuning" / "schedule_free_adamw_jax_v2"
     printed = shim("check", entry, status=1)
     assert "FAILURE  batch_norm" in printed and "It sets label_smoothing to 0.2" in printed
+
+
+@pytest.mark.parametrize(("mode", "warned"), [("replicated", True), ("optimizer_state", False)])
+def test_state_that_crowds_an_official_card_gets_a_warning(mode, warned, tmp_path):
+    (space := tmp_path / "space.json").write_text(json.dumps([{"sharding": mode}]))
+    findings = list(fitting.memory(Plain(Subject(load_submission("sprint"), space))))
+    assert [f.is_failure for f in findings] == [False] * warned
+    assert all("finewebedu_lm, where they take 8.3 GB" in f.problem for f in findings)

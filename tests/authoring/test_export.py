@@ -37,7 +37,8 @@ def test_an_entry_has_only_what_it_needs(shim, tmp_path):
     assert not files & {"optim/soap.py", "optim/shampoo.py", "sharding/operators.py", "nadamw.py"}
     assert (folder / "submission.py").read_text() == (ROOT / "submissions/muon.py").read_text()
     info = yaml.safe_load((folder / "submission_info.yml").read_text())
-    assert info["authors"] == 'A: "B"\n# C' and info["ruleset"] == "external-tuning"
+    assert info["authors"] == 'A: "B"\n# C' and info["ruleset"] == "external"
+    assert info["submission_folder"] == info["submission_name"]
     points = json.loads((hparams_dir() / "muon.json").read_text())
     assert json.loads((folder / "tuning_search_space.json").read_text()) == [
         {**point, "precision": "bf16"} for point in points

@@ -1,12 +1,20 @@
 """Averaging, evaluation weights, accumulation and the clock."""
 
+import dataclasses
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
+from algoperf_shim.runner.config import run_config
+from algoperf_shim.runner.job import make_job
+from algoperf_shim.runner.loop import TrialLoop
+from algoperf_shim.runner.search_space import load_points
+from algoperf_shim.runner.submission import hparams_dir, load_submission
 from submissions.core import HyperparameterError
 
-from ..support import TOY, Run, assert_close, distance, training_part
+from ..support import ROOT, TOY, TOY_FILE, Run, assert_close, distance, training_part
 from ..toy import Toy, make_batch
 
 pytestmark = pytest.mark.devices
@@ -122,3 +130,54 @@ def test_a_slow_run_finishes_its_decay_in_time_for_an_evaluation(monkeypatch, ke
 
 def test_a_run_that_keeps_pace_is_not_changed_by_the_clock():
     assert_close(rates({"finish_by_clock": True}, 8.9, 1000), rates({}, 8.9, 1000), rtol=1e-6)
+
+
+def test_values_laid_over_self_tuning_keep_its_longer_deadline(shim):
+    def rate_at_the_external_deadline(ruleset):
+        job = make_job(
+            run_config(workload=str(TOY_FILE), tuning_ruleset=ruleset), load_submission("nadamw")
+        )
+        job = dataclasses.replace(job, seed=0)
+        calls = TrialLoop(job, {"finish_by_clock": True, "warmup_steps": 0}, Path(), 0)._calls
+        calls.update_params(
+            make_batch(0), 0, np.zeros(2, np.uint32), {"accumulated_submission_time": 900}
+        )
+        return calls.optimizer_state[1]._monitor._latest.read()["learning_rate"]
+
+    # The deadlines are 900 s and 1,350 s. The clock's position moves in their last two thirds.
+    assert rate_at_the_external_deadline("external") == pytest.approx(0, abs=1e-9)
+    assert rate_at_the_external_deadline("self") == pytest.approx(1.7486e-3 / 2, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [*sorted(hparams_dir().glob("*.json")), ROOT / "examples" / "my_optimizer.json"],
+    ids=lambda path: path.stem,
+)
+def test_every_shipped_point_finishes_by_the_clock(path):
+    assert [point["finish_by_clock"] for point in load_points(path, 5, 0)] == [True] * 5
+
+
+@pytest.mark.parametrize("keys", [FAST, EMA, {**EMA, "sharding": "full"}])
+def test_no_work_is_left_queued_for_the_evaluation(keys, monkeypatch):
+    waited, wait = [], jax.block_until_ready
+    monkeypatch.setattr(jax, "block_until_ready", lambda x: waited.append(x) or wait(x))
+    run = Run("nadamw", keys).train(5).prepare_for_eval()
+    returned = jax.tree.leaves((run.state, run.params, run.model_state))
+    assert {id(leaf) for leaf in returned} <= {id(leaf) for leaf in jax.tree.leaves(waited[-1])}
+    assert all(leaf.is_ready() for leaf in returned)
+
+
+def test_statistics_come_from_eight_batches_of_the_largest_official_size():
+    run = Run("nadamw", EMA)
+    speech = {"inputs": (np.broadcast_to(np.float32(0), (256, 320_000)),) * 2}
+    assert sum(leaf.nbytes for leaf in speech["inputs"]) > 650e6
+    for step in range(100):
+        run.rest._evaluation.remember(speech, None, step)
+    assert len(run.rest._evaluation._batches) == 8
+
+
+def test_between_evaluations_the_held_weights_take_no_memory():
+    run = Run("nadamw", EMA).train(2).prepare_for_eval().train(1)
+    held, live = jax.tree.leaves(run.state["swap"]["held"]["params"]), jax.tree.leaves(run.params)
+    assert [id(leaf) for leaf in held] == [id(leaf) for leaf in live]

@@ -21,6 +21,7 @@ TRANSFORMS = {
     "soap": optim.scale_by_soap(basis_interval=1),
     "tiled_soap": optim.scale_by_tiled_soap(tile_size=4),
 }
+TURN = jax.jit(factors.turned_bases)
 UPDATES = {name: jax.jit(transform.update) for name, transform in TRANSFORMS.items()}
 
 
@@ -99,7 +100,7 @@ def test_depth_adds_no_matmuls_or_decompositions(name):
     def heavy_operations(depth):
         params = [matrix(0), matrix(0).T] * depth
         text = str(jax.make_jaxpr(TRANSFORMS[name].update)(params, TRANSFORMS[name].init(params)))
-        return [text.count(word) for word in ("dot_general", "eigh[", "qr[")]
+        return [text.count(word) for word in ("dot_general", "eigh[", "qr[", "cholesky")]
 
     assert heavy_operations(1) == heavy_operations(6)
 
@@ -116,3 +117,37 @@ def test_they_are_plain_optax_transformations():
     )
     singular_values = np.linalg.svd(updates["conv"].reshape(18, 4))[1] / (0.2 * 18**0.5)
     assert (abs(singular_values - 0.95) < 0.3).all() and (updates["bias"] == 2).all()
+
+
+def to_tf32(x):
+    """Keeps ten bits of each mantissa, as a GPU does with a matmul's operands."""
+    return (np.asarray(x, np.float32).view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+
+
+@given(seeds, exponents)
+def test_a_turn_is_the_qr_step_at_any_scale(seed, exponent):
+    g = matrix(seed, 24, 96).astype(float) * np.geomspace(1, 0.1, 24)[:, None]
+    factor = g @ g.T + np.eye(24) * np.mean(g * g)
+    basis = scipy.linalg.qr(matrix(seed + 1, 24, 24).astype(float))[0]
+    expected = scipy.linalg.qr((factor + 1e-6 * np.trace(factor) * np.eye(24)) @ basis)[0]
+    found = TURN((factor * 10**exponent).astype("f")[None], basis.astype("f")[None])[0]
+    assert_close(found * np.sign(np.sum(found * expected, axis=0)), expected, atol=1e-4)
+
+
+@settings(max_examples=20)
+@given(seeds, st.integers(1, 256), st.floats(0, 8), st.floats(-15, 15), st.booleans())
+def test_wide_bases_turn_and_stay_orthonormal_on_tf32_inputs(seed, rank, decades, exponent, padded):
+    rows = np.logspace(exponent, exponent - decades, 256) * (np.arange(256) < 256 - 100 * padded)
+    g = to_tf32(matrix(seed, 256, 256, rank) * rows[:, None])
+    factor, basis = (g @ g.T)[None], np.eye(256, dtype="f")[::-1][None]
+    for _ in range(3):
+        old, basis = to_tf32(basis), np.array(TURN(factor, to_tf32(basis)))
+        assert (basis != old).any()
+        assert_close(basis[0].T @ basis[0], np.eye(256), atol=1e-5)
+
+
+def test_a_gpu_computes_the_turn_in_full_float32():
+    stack = np.ones((2, 4, 4), np.float32)
+    text = TURN.trace(stack, stack).lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)

@@ -1,6 +1,5 @@
 """Roles and state sizes on every leaf of the official models."""
 
-import functools
 import json
 import math
 import re
@@ -9,14 +8,10 @@ import jax
 import pytest
 from flax.traverse_util import flatten_dict
 
-from algoperf_shim.authoring.explain import size_in_bytes
-from algoperf_shim.runner.submission import builtin_names
 from submissions.core import Role
 from submissions.core.roles import roles_of
-from submissions.core.trial import Trial
 
 from ..described import Described
-from ..support import submission
 from ..toy import Toy
 
 # Read off the models' definitions. The first pattern that matches a path decides.
@@ -82,18 +77,6 @@ def test_a_model_without_types_or_known_names():
         "table": Role("embedding"),
         "gate": Role("vector"),
     }
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", builtin_names())
-def test_weights_and_state_fit_in_half_of_an_a100(official, name):
-    sizes = {}
-    for workload_name, workload in official.items():
-        trial = Trial(submission(name).SUBMISSION, workload, None)
-        state = jax.eval_shape(functools.partial(trial.init, model_state=None), workload.params)
-        sizes[workload_name] = size_in_bytes((state, workload.params))
-    print(name, {key: f"{sizes[key] / 1e9:.1f} GB" for key in ("criteo1tb", "finewebedu_lm")})
-    assert max(sizes.values()) < 20e9
 
 
 def test_explain_shows_role_optimizer_and_state(shim):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submissions import optim, sprint
-from submissions.core.trial import Trial
+from submissions.core.step_config import trial_settings
 from submissions.optim import tiles
 
 from ..described import Described
@@ -87,7 +87,7 @@ def test_wide_matrices_move_slower_and_large_tables_stay_out_of_the_tiles():
 def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
     workload = Described({"params": [], "output_keys": [], "step_hint": 70_000})
     keys = {"weight_decay": 0.5, "weight_decay_factor": 2, "learning_rate_factor": 3}
-    found = Trial(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1}).settings
+    found = trial_settings(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1})
     assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.039 * 0.1**0.3))
 
 

@@ -13,8 +13,8 @@ import pytest
 from algoperf_shim import spec
 from algoperf_shim.authoring.compiles import compiles
 from submissions import nadamw
-from submissions.core import guard
 from submissions.core.monitor import Monitor
+from submissions.core.state import Metrics
 
 from ..support import Recorder, Run, assert_close, distance
 from ..toy import Toy, make_batch
@@ -42,14 +42,14 @@ def test_logging_does_not_wait_for_the_device():
             assert self.ready
             return metrics
 
-    metrics = np.asarray(Run("nadamw").step().rest._monitor._latest)
+    metrics = np.asarray(Run("nadamw").step().rest._monitor._latest.vector)
     workload = types.SimpleNamespace(metrics_logger=Recorder())
     monitor = Monitor(workload, 100)
     for step in range(3):
-        monitor.record(step, InFlight())
+        monitor.record(step, Metrics(InFlight()))
     assert not workload.metrics_logger.rows
     InFlight.ready = True
-    monitor.record(3, InFlight())
+    monitor.record(3, Metrics(InFlight()))
     assert list(workload.metrics_logger.rows) == [0, 1, 2]
 
 
@@ -174,8 +174,8 @@ def test_the_accelerators_form_of_the_guard_gives_the_same_run(monkeypatch):
         return {**batch, "inputs": batch["inputs"] * (np.nan if step == 2 else 1)}
 
     snapshots = []
-    for can_branch in (True, False):
-        monkeypatch.setattr(guard, "_can_branch", lambda answer=can_branch: answer)
+    for backend in ("cpu", "gpu"):
+        monkeypatch.setattr(jax, "default_backend", lambda answer=backend: answer)
         snapshots.append(Run("nadamw", workload=Toy(), batches=batches).train(5).snapshot())
     assert_close(*snapshots, atol=1e-6)
     assert snapshots[1][0]["skipped"] == 1

@@ -63,11 +63,12 @@ def test_stays_split_through_evaluation_and_resume_with_one_compile(name, mode):
     with compiles() as names:
         expected = Run(name, keys, workload).train(6).snapshot()
         run = Run(name, keys, workload).train(2).prepare_for_eval()
+        assert share(run.state) < 1.15 / jax.device_count()
         assert share(run.params) == 1  # The official evaluation takes nothing else.
         run = run.train(1).prepare_for_eval().resumed().train(3)
     assert sum("train_step" in name for name in names) == 1
     assert_close(training_part(run.snapshot()), training_part(expected))
-    assert share(run.state) < 1.15 / jax.device_count()
+    assert share(training_part((run.state,))) < 1.15 / jax.device_count()
     assert share(run.params) == pytest.approx(1 / jax.device_count() if mode == "full" else 1, 0.1)
 
 

@@ -20,7 +20,8 @@ from ..support import python, submission
 
 WORKLOADS = ("criteo1tb", "finewebedu_lm")
 SPREAD = ("muon", "shampoo", "soap", "sprint")
-LAPACK_CALL = re.compile(r'= \(?f32\[(\d+),(\d+),.*custom_call_target="lapack_(\w+)')
+# A stack as a GPU would decompose it. Under `shard_map`, the shape is that on one device.
+DECOMPOSED = re.compile(r":f32\[(\d+),(\d+),\d+\][^=\n]* = (eigh|qr|cholesky)\b")
 
 
 @pytest.mark.slow
@@ -34,25 +35,25 @@ def test_state_and_work_are_shared_out(test_files):
 
 
 def prepared(name, workload, mode):
-    trial = Trial(submission(name).SUBMISSION, workload, {"sharding": mode})
+    trial = Trial(submission(name).SUBMISSION, workload, {"sharding": mode}, workload.params, None)
     return trial, jax.eval_shape(functools.partial(trial.init, model_state=None), workload.params)
 
 
 def memory_share(name, workload):
     trial, state = prepared(name, workload, "optimizer_state")
-    places = jax.tree.leaves(trial.program.layout.for_state(state))
+    places = jax.tree.leaves(trial.config.layout.for_state(state))
     shapes = [leaf.shape for leaf in jax.tree.leaves(state)]
     own = sum(np.prod(place.shard_shape(s)) for place, s in zip(places, shapes, strict=True))
     return own / sum(map(np.prod, shapes))
 
 
 def work(name, workload, mode):
-    """The FLOPs that XLA counts, and how many matrices of each size each LAPACK routine gets."""
+    """The FLOPs that XLA counts, and how many matrices of each size each decomposition gets."""
     trial, state = prepared(name, workload, mode)
     batch = {"targets": np.zeros(jax.device_count(), np.float32)}
     traced = trial.trace((state, workload.params, None), batch, jax.random.PRNGKey(0))
     compiled, matrices = traced.lower().compile(), collections.Counter()
-    for count, size, routine in LAPACK_CALL.findall(compiled.as_text()):
+    for count, size, routine in DECOMPOSED.findall(str(traced.jaxpr)):
         matrices[routine, int(size)] += int(count)
     assert matrices or name == "muon"
     return compiled.cost_analysis()["flops"], matrices

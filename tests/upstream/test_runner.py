@@ -16,20 +16,13 @@ from flax.training import checkpoints
 
 from algoperf_shim.runner.submission import builtin_names, hparams_dir
 from algoperf_shim.workloads import mnist
-from submissions.core.compiled import compile_program
+from submissions.core import evaluation, step
 
 from ..support import ROOT, assert_close, distance, read_csv, submission
 from . import official
+from .record import COUNTERPARTS, counterpart_module, counterpart_point
 
 pytestmark = pytest.mark.slow
-
-COUNTERPARTS = {
-    "nadamw": "algorithms/baselines/external_tuning/jax_nadamw_full_budget.py",
-    "adamw": "algorithms/archived_paper_baselines/adamw/jax/submission.py",
-    # The archived momentum baseline fails at its first step. This one has a shorter horizon.
-    "momentum": "algorithms/target_setting_algorithms/jax_momentum.py",
-    "nesterov": "algorithms/archived_paper_baselines/nesterov/jax/submission.py",
-}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +63,8 @@ def run(splits, tmp_path, monkeypatch):
         ):
             official.runner.main(None)
         # Compiled functions keep their workload alive, and each workload holds copies of the data.
-        compile_program.cache_clear()
+        step._jitted.cache_clear()
+        evaluation._jitted.cache_clear()
         jax.clear_caches()
         gc.collect()
         folder = tmp_path / name / "mnist_jax" / "trial_1"
@@ -81,13 +75,10 @@ def run(splits, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", COUNTERPARTS)
 def test_follows_its_counterpart_for_100_steps(run, tmp_path, monkeypatch, name):
-    counterpart = import_module(COUNTERPARTS[name].removesuffix(".py").replace("/", "."))
-    monkeypatch.setattr(counterpart, "get_batch_size", lambda _: 16)  # Not all know MNIST.
-    point = json.loads((hparams_dir() / f"{name}.json").read_text())[0]
-    point.update(warmup_factor=0.002, label_smoothing=0.1, grad_clip=1.0)
-    if name == "momentum":
-        del point["warmup_factor"]
-        point.update(warmup_steps=15, step_hint_factor=0.75, beta1=1 - point["one_minus_beta1"])
+    monkeypatch.setattr(
+        counterpart_module(name), "get_batch_size", lambda _: 16
+    )  # Not all know MNIST.
+    point = counterpart_point(name, warmup_factor=0.002)
     space = tmp_path / "space.json"
     space.write_text(json.dumps([point]))
     _, ours = run(f"submissions/{name}.py", "ours", 100, tuning_search_space=space)

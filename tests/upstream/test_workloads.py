@@ -7,13 +7,11 @@ import pytest
 from algoperf_shim import spec
 from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.runner.submission import builtin_names
-from submissions import nadamw, sprint
-from submissions.core.statistics import has_statistics
+from submissions import nadamw
+from submissions.core.evaluation import add_statistics, has_statistics
 from submissions.core.trial import Trial
-from submissions.optim import tiled_soap
 
-from ..lowered import flops_by_type
-from ..support import submission
+from ..support import submission, training_part
 from . import official
 
 pytestmark = pytest.mark.slow
@@ -23,15 +21,15 @@ def trace(name, workload_name, keys):
     module = submission(name)
     workload, params, model_state = official.abstract_model(workload_name)
     batch = official.abstract_batch(workload_name, module.get_batch_size(workload_name))
-    trial = Trial(module.SUBMISSION, workload, keys)
+    trial = Trial(module.SUBMISSION, workload, keys, params, model_state)
     state = jax.eval_shape(trial.init, params, model_state)
     assert size_in_bytes((state, params, model_state)) < 20e9  # Half of an A100.
-    if state.pop("swap", None) and has_statistics(model_state):
-        arguments = (params, model_state, batch, jax.random.PRNGKey(0), 0)
-        refreshed, _ = jax.eval_shape(trial._compiled.add_statistics, trial.numbers, *arguments)
+    if "swap" in state and has_statistics(model_state):
+        arguments = (params, model_state, batch, jax.random.PRNGKey(0), np.float32(0))
+        refreshed, _ = jax.eval_shape(add_statistics, trial.config, *arguments)
         assert jax.tree.map(np.shape, refreshed) == jax.tree.map(np.shape, model_state)
     carry = (state, params, model_state)
-    return carry, trial.trace(carry, batch, jax.random.PRNGKey(0))
+    return training_part(carry), trial.trace(carry, batch, jax.random.PRNGKey(0))
 
 
 @pytest.mark.parametrize("name", builtin_names())
@@ -56,24 +54,6 @@ def test_accumulation_and_averaging_trace(workload):
         "nadamw", workload, {"grad_accumulation_steps": 4, "weight_average": "window"}
     )
     assert jax.tree.structure(traced.out_info[:3]) == jax.tree.structure(carry)
-
-
-@pytest.mark.parametrize("workload", official.SCORED)
-def test_sprints_own_flops_are_under_a_tenth_of_the_steps(workload):
-    def flops(traced):
-        return sum(flops_by_type(traced).values())
-
-    (state, *_), traced = trace("sprint", workload, {})
-    model, soap = flops(trace("nadamw", workload, {})[1]), state["optimizer"][0].matrices
-    turn = flops(jax.jit(tiled_soap._turned).trace(soap))
-    qr = sum(8 / 3 * basis.size * basis.shape[-1] for basis in soap.bases)
-    interval = sprint.rules(official.abstract_model(workload)[0].step_hint)[
-        "precondition_frequency"
-    ]
-    elementwise = 30 * size_in_bytes(state["average"]) / 4
-    own = flops(traced) - model - turn + (turn + qr) / interval + elementwise
-    print(f"{workload}: {own / (own + model):.2%}, on tiles of {soap.moments.mu.shape}")
-    assert 0 < own < 0.1 * model
 
 
 def test_the_variant_that_needs_a_static_dropout_rate_traces():

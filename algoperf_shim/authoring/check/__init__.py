@@ -3,20 +3,20 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from ml_collections import ConfigDict
 
 from ...errors import ShimError
 from ...runner.submission import find_submission
 from ...runner.tuning import default_ruleset, search_space_of
-from . import devices, interface, saving, training
+from . import devices, fitting, interface, saving, training
 from .findings import Finding, Findings, Skipped, Subject, summary
 
-Check = Callable[[Any], Findings]
+T = TypeVar("T")
 
-_READING: tuple[Check, ...] = (interface.functions, interface.batch_sizes, interface.search_space)
-_TRAINING: tuple[Check, ...] = (
+_READING = (interface.functions, interface.batch_sizes, interface.search_space)
+_TRAINING = (
     training.learning,
     training.recompiling,
     training.batch_norm,
@@ -26,9 +26,10 @@ _TRAINING: tuple[Check, ...] = (
     training.evaluation,
     saving.checkpoints,
     devices.devices,
+    fitting.memory,
 )
 # If one of these fails, the checks that train after it would only repeat its finding.
-_NEEDED = (interface.functions, training.learning, training.repeatability)
+_NEEDED = ("functions", "learning", "repeatability")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,17 +66,24 @@ def check(config: ConfigDict) -> Iterator[Result]:
 
     subject, blocked = Subject(submission, space), ""
     plain = training.Plain(subject)
-    for test in (*_READING, *_TRAINING):
-        if test in _READING:
-            result = _run(test, subject, subject)
-        else:
-            result = Result(test.__name__, [], blocked) if blocked else _run(test, plain, subject)
-        if test in _NEEDED and (result.failed or result.skipped):
-            blocked = result.skipped or f"{result.name} failed"
-        yield result
+    for reading in _READING:
+        yield (result := _run(reading, subject, subject))
+        blocked = blocked or _blocks(result)
+    for test in _TRAINING:
+        yield (
+            result := Result(test.__name__, [], blocked) if blocked else _run(test, plain, subject)
+        )
+        blocked = blocked or _blocks(result)
 
 
-def _run(test: Check, argument: Any, subject: Subject) -> Result:
+def _blocks(result: Result) -> str:
+    """Returns why the checks that train after this one can say nothing, if that is so."""
+    if result.name not in _NEEDED:
+        return ""
+    return result.skipped or (f"{result.name} failed" if result.failed else "")
+
+
+def _run(test: Callable[[T], Findings], argument: T, subject: Subject) -> Result:
     try:
         return Result(test.__name__, list(test(argument)))
     except Skipped as reason:

@@ -4,7 +4,6 @@ import collections
 import itertools
 from collections.abc import Collection, Iterator
 from types import ModuleType
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -24,7 +23,9 @@ _ROWS, _CLASSES = 64, 12
 
 class _Model(nn.Module):
     @nn.compact
-    def __call__(self, batch: Batch, train: bool, update_batch_norm: bool, rate: Any) -> jax.Array:
+    def __call__(
+        self, batch: Batch, train: bool, update_batch_norm: bool, rate: float
+    ) -> jax.Array:
         x = nn.Conv(3, (2, 2), padding="VALID", use_bias=False)(batch["inputs"])
         x = jnp.tanh(nn.BatchNorm(not update_batch_norm, momentum=0.9)(x)).reshape(len(x), -1)
         # Dropout without chance, so that a run does not depend on how keys reach the devices.
@@ -62,7 +63,7 @@ class Probe(SmallWorkload):
     def example_batch(self, batch_size: int) -> Batch:
         return {name: values[:batch_size] for name, values in batch_at(0).items()}
 
-    def _note(self, key: str, value: Any) -> None:
+    def _note(self, key: str, value: float) -> None:
         jax.debug.callback(lambda x: self.received[key].add(float(x)), jnp.float32(value))
 
     def model_fn(
@@ -80,7 +81,7 @@ class Probe(SmallWorkload):
             return logits
 
         @watched.defjvp
-        def _(primals: Any, tangents: Any) -> Any:
+        def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
             self.gradient_modes.add(bool(update_batch_norm))
             return primals[0], tangents[0]
 
@@ -92,7 +93,7 @@ class Probe(SmallWorkload):
         )
         return watched(logits), state
 
-    def _losses(self, labels: Any, logits: Any, label_smoothing: float) -> jax.Array:
+    def _losses(self, labels: jax.Array, logits: jax.Array, label_smoothing: float) -> jax.Array:
         self._note("label_smoothing", label_smoothing)
         return super()._losses(labels, logits, label_smoothing)
 
@@ -123,5 +124,5 @@ class ProbeTrial(Calls):
         return np.array([0, self.step], np.uint32)
 
 
-def flat(tree: Any) -> np.ndarray:
+def flat(tree: object) -> np.ndarray:
     return np.asarray(ravel_pytree(jax.device_get(tree))[0], np.float64)

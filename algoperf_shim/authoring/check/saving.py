@@ -1,8 +1,8 @@
 """The checks of what the official runner's checkpoints do to a trial."""
 
 import importlib.util
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from .training import Plain
 _SAVED_AT = 5
 
 
-def _flaw(leaf: Any) -> str:
+def _flaw(leaf: object) -> str:
     if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return "a typed random key"
     if isinstance(leaf, (jax.Array, np.ndarray)):
@@ -24,7 +24,7 @@ def _flaw(leaf: Any) -> str:
     return "" if isinstance(leaf, (int, float, np.number, np.bool_)) else f"a {type(leaf).__name__}"
 
 
-def _flaws(state: Any, path: str) -> list[str]:
+def _flaws(state: object, path: str) -> list[str]:
     """`state` is in flax's form, where every container that it can save has become a dict."""
     if isinstance(state, dict):
         return [flaw for key, part in state.items() for flaw in _flaws(part, f"{path}/{key}")]
@@ -33,7 +33,8 @@ def _flaws(state: Any, path: str) -> list[str]:
 
 def _imported_anew(module: ModuleType) -> ModuleType:
     """As after a restart, its globals have their first values."""
-    spec: Any = module.__spec__
+    spec = module.__spec__
+    assert spec is not None and spec.loader is not None
     fresh = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(fresh)
     return fresh
@@ -51,7 +52,7 @@ def checkpoints(plain: Plain) -> Findings:
     saved = serialization.to_bytes(jax.device_get(whole.trees))
     module = _imported_anew(whole.module)
 
-    def resumed(arrive: Any) -> np.ndarray:
+    def resumed(arrive: Callable[[np.ndarray], jax.Array]) -> np.ndarray:
         trial = ProbeTrial(module, plain.probe, plain.subject.point)
         trial.trees = jax.tree.map(arrive, serialization.from_bytes(trial.trees, saved))
         trial.step = _SAVED_AT

@@ -1,12 +1,12 @@
 """The checks that train the submission on the probe, and compare runs with a plain one."""
 
-import dataclasses
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
 
 import jax
 import numpy as np
+
+from submissions.core.hyperparameters import as_mapping
 
 from ..compiles import compiles
 from .findings import Finding, Findings, Subject
@@ -35,7 +35,7 @@ class Plain:
         self.weights, self.statistics = flat(trial.evaluated().params), flat(trial.model_state)
         jax.effects_barrier()
 
-    def new_trial(self, **changes: Any) -> ProbeTrial:
+    def new_trial(self, **changes: float) -> ProbeTrial:
         point = None if self.subject.point is None else {**self.subject.point, **changes}
         return ProbeTrial(self.subject.submission.module, self.probe, point)
 
@@ -102,21 +102,16 @@ def regularisation(plain: Plain) -> Findings:
             yield Finding(f"It sets {key} to {declared}, but the workload never gets it.", fix)
 
 
-def _declared(subject: Subject, key: str) -> Any:
+def _declared(subject: Subject, key: str) -> object:
     """Self-tuning entries keep their values in a constant, or in a mapping or object of them."""
     if subject.point is not None:
         return key in subject.point
     if settings := subject.submission.check(None, "SELF_TUNING"):
         return getattr(settings, key)
-    module: Any = vars(subject.submission.module)
-    for holder in (module, *module.values()):
-        if hasattr(holder, "_asdict") and not isinstance(holder, type):
-            holder = holder._asdict()
-        elif dataclasses.is_dataclass(holder) or type(holder).__name__.endswith("Namespace"):
-            holder = vars(holder)
-        elif type(holder).__name__.endswith("ConfigDict"):
-            holder = holder.to_dict()
-        for name, value in holder.items() if isinstance(holder, Mapping) else ():
+    constants = vars(subject.submission.module)
+    holders = (value for value in constants.values() if not isinstance(value, ModuleType))
+    for holder in (constants, *holders):
+        for name, value in (as_mapping(holder) or {}).items():
             if str(name).lower().strip("_") == key and isinstance(value, float) and value:
                 return value
     return None

@@ -1,31 +1,27 @@
 """How the versions of JAX differ on resharding and on the types of values under `shard_map`."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 from jax import lax
 
-_jax: Any = jax
-_lax: Any = lax
-
-reshard = getattr(jax, "reshard", None) or _jax.sharding.reshard
+reshard = getattr(jax, "reshard", None) or vars(jax.sharding)["reshard"]
 
 
-def varying_axes(x: Any) -> frozenset[Hashable]:
+def varying_axes(x: jax.Array) -> frozenset[Hashable]:
     """The axes along which `x` may differ between shards. Always none if `check_vma` is off."""
-    kind: Any = jax.typeof(x)
+    kind = jax.typeof(x)
     return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
 def to_varying(x: jax.Array, axis_name: Hashable) -> jax.Array:
     if hasattr(lax, "pcast"):
-        return _lax.pcast(x, axis_name, to="varying")
-    return _lax.pvary(x, axis_name)
+        return lax.pcast(x, axis_name, to="varying")
+    return vars(lax)["pvary"](x, axis_name)
 
 
 def gather_invariant(x: jax.Array, axis_name: Hashable, axis: int) -> jax.Array:
     """An all-gather whose result is known to be the same on every shard."""
     if hasattr(lax, "all_gather_invariant"):
-        return _lax.all_gather_invariant(x, axis_name, axis=axis, tiled=True)
-    return _lax.all_gather(x, axis_name, axis=axis, tiled=True, to="invarying")
+        return lax.all_gather_invariant(x, axis_name, axis=axis, tiled=True)
+    return lax.all_gather(x, axis_name, axis=axis, tiled=True, to="invarying")

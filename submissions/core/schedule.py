@@ -1,16 +1,15 @@
-"""Turns the schedule's settings into step counts, and a step into a learning rate."""
+"""The step: the phases of a run in steps, and the learning rate at each."""
 
 import logging
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from .. import optim
-from .harness import Workload
 from .settings import Settings
-
-SELF_TUNING_BUDGET = 1.5  # Times the workload's `max_allowed_runtime_sec`.
+from .workload import Workload
 
 _LOG = logging.getLogger(__name__)
 _GRACE = 1 / 3  # Compiling and a slow start must not eat the warm-up.
@@ -49,14 +48,8 @@ def timeline_of(settings: Settings, workload: Workload) -> Timeline:
     return Timeline(horizon, warmup, 0, max(decay, 1) if settings.schedule == "cosine" else decay)
 
 
-def deadline_of(workload: Workload, self_tuning: bool) -> float:
-    """When the decay must be over for an evaluation to follow it within the budget."""
-    budget = workload.max_allowed_runtime_sec * (SELF_TUNING_BUDGET if self_tuning else 1)
-    return budget - min(workload.eval_period_time_sec, budget / 10)
-
-
 def learning_rate(
-    settings: Settings, timeline: Timeline, step: jax.Array, budget_used: jax.Array | None = None
+    settings: Settings, timeline: Timeline, step: jax.Array, budget_used: ArrayLike | None = None
 ) -> jax.Array:
     """`budget_used` is the time spent, as a share of the deadline, if the clock is to count.
 
@@ -64,8 +57,8 @@ def learning_rate(
     schedule is read at whichever position is further on, so a run that keeps pace never notices.
     """
     if budget_used is not None:
-        by_clock = timeline.horizon * (budget_used - _GRACE) / (1 - _GRACE)
-        step = jnp.maximum(step, jnp.minimum(by_clock, timeline.horizon))
+        by_clock = timeline.horizon * (jnp.asarray(budget_used) - _GRACE) / (1 - _GRACE)
+        step = jnp.maximum(step.astype(jnp.float32), jnp.minimum(by_clock, timeline.horizon))
     peak, end = settings.learning_rate, settings.end_factor
     if settings.schedule == "constant":
         return optim.warmup_constant(peak, timeline.warmup)(step)

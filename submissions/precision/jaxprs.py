@@ -1,12 +1,21 @@
-"""The differences between JAX versions, all in one place."""
+"""Reads and evaluates jaxprs, whose form differs between the versions of JAX."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
+import jax
 from jax.extend import core
 
+Jaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
+Atom: TypeAlias = core.Var | core.Literal
 
-def bind(equation: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+
+def array_type(atom: Atom) -> jax.core.ShapedArray:
+    """Returns the shape and dtype of an operand or result that is an array."""
+    return cast(jax.core.ShapedArray, atom.aval)
+
+
+def bind(equation: core.JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     """Evaluates one equation as it stands."""
     params: Any = equation.primitive.get_bind_params(equation.params)
     functions, params = params if isinstance(params, tuple) else ((), params)
@@ -14,12 +23,12 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     return list(result) if equation.primitive.multiple_results else [result]
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+def open_jaxpr(jaxpr: Jaxpr) -> tuple[core.Jaxpr, Sequence[jax.Array]]:
     """A jaxpr and its constants, whether or not this version wraps the two together."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    return cast(core.Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), getattr(jaxpr, "consts", ())
 
 
-def inner_jaxprs(equation: core.JaxprEqn) -> list[Any]:
+def inner_jaxprs(equation: core.JaxprEqn) -> list[Jaxpr]:
     values = (v if isinstance(v, tuple) else (v,) for v in equation.params.values())
     return [x for group in values for x in group if isinstance(x, (core.Jaxpr, core.ClosedJaxpr))]
 

@@ -1,0 +1,1 @@
+"""Estimates and measures what a submission costs on the official workloads."""

@@ -1,0 +1,39 @@
+"""How long each kind of work takes on one of four A100s. docs/cost.md gives the sources."""
+
+# Peak rates, and the shares of them that a well-shaped kernel is assumed to reach.
+_FLOPS = {"half": 312e12 * 2 / 3, "tf32": 156e12 * 2 / 3, "exact": 19.5e12 * 2 / 3}
+_MEMORY_BYTES = 1555e9 * 0.85
+_LINK_BYTES = 200e9
+_BATCHED_SOLVER_FLOPS = 1e12
+
+KERNEL_SECONDS = 4e-6
+COLLECTIVE_SECONDS = 20e-6
+STALL_SHARE = 0.1  # Of the baseline's step, for input work that no longer overlaps the device's.
+
+# For one matrix of side 512, in kernels that take one matrix at a time.
+_SERIAL_SECONDS = {"qr": 2.5e-3, "eigh": 6e-3}
+_SHORTEST_SERIAL_SECONDS = 1e-4
+_BATCHED_LATENCY = 0.45e-3  # Of a batched Cholesky factorisation or solve of side 512.
+
+
+def traffic_seconds(size: float) -> float:
+    return size / _MEMORY_BYTES
+
+
+def matmul_seconds(flops: float, precision: str, traffic: float) -> float:
+    """A matmul is bound by its arithmetic or by its memory traffic, whichever is slower."""
+    return max(flops / _FLOPS[precision], traffic_seconds(traffic))
+
+
+def link_seconds(received: float) -> float:
+    return received / _LINK_BYTES
+
+
+def serial_seconds(kernel: str, side: float) -> float:
+    """Each decomposition other than QR is priced as `eigh` is."""
+    at_512 = _SERIAL_SECONDS.get(kernel, _SERIAL_SECONDS["eigh"])
+    return max(at_512 * (side / 512) ** 1.5, _SHORTEST_SERIAL_SECONDS)
+
+
+def batched_solver_seconds(flops: float, side: int) -> float:
+    return _BATCHED_LATENCY * side / 512 + flops / _BATCHED_SOLVER_FLOPS

@@ -1,0 +1,126 @@
+"""Estimates, from a trace, what a submission's update adds to a step on the official machine."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import partial_eval
+
+from submissions.core import train_step
+from submissions.core.layout import PeriodicWork
+from submissions.core.step import own_copy
+from submissions.precision import jaxprs
+
+from ..runner.search_space import Point
+from ..runner.submission import LoadedSubmission, load_submission
+from . import a100
+from .facts import Facts
+from .ledger import Totals, Value, value_like
+from .memory import Memory, OfficialTrial, memory_of, official_trial
+from .stand_in import empty_batch
+from .walk import Walk
+
+BASELINE = "nadamw"
+_STEPS = 8400  # Looked at from the middle of the horizon on. Most short intervals divide it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """What a step does besides the model's forward and backward pass."""
+
+    totals: Totals
+    scratch_bytes: float
+    passes: int  # Over the batch.
+    stalls: float  # The share of the steps in which the host waits for the device.
+    steps: np.ndarray  # The counts of updates that were looked at.
+    due: np.ndarray  # For each of those, whether the next update does periodic work.
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    facts: Facts
+    memory: Memory
+    update: Update
+    added_seconds: float  # Over the baseline's step, which has an update of its own.
+
+    @property
+    def added_share(self) -> float:
+        return self.added_seconds / self.facts.step_seconds
+
+
+def estimate(submission: LoadedSubmission, point: Point | None, facts: Facts) -> Estimate:
+    trial = official_trial(submission, point, facts)
+    update = traced_update(trial)
+    lost_steps = update.passes - 1 + a100.STALL_SHARE * update.stalls
+    added = update.totals.seconds - _baseline_seconds(facts) + lost_steps * facts.step_seconds
+    return Estimate(facts, memory_of(trial, update.passes, update.scratch_bytes), update, added)
+
+
+@functools.cache
+def _baseline_seconds(facts: Facts) -> float:
+    return traced_update(official_trial(load_submission(BASELINE), None, facts)).totals.seconds
+
+
+def is_counter(leaf: jax.Array) -> bool:
+    """Every whole number in an optimizer's state is taken for a count of its updates."""
+    return leaf.shape == () and jnp.issubdtype(leaf.dtype, jnp.integer)
+
+
+def traced_update(trial: OfficialTrial) -> Update:
+    """Follows a trial in its choice between the programs with and without the periodic work."""
+    steps = int(trial.config.timeline.horizon) // 2 + np.arange(_STEPS)
+    trial.workload.passes = 0
+    with_branch = _Program(trial, "announce", steps)
+    passes = trial.workload.passes
+    walk, last_result = with_branch.walk(np.ones(_STEPS, bool))
+    walks = [walk]
+    if with_branch.announces and last_result.course:
+        idle_steps, runs, step = np.asarray(last_result.course()), np.zeros(_STEPS, bool), 0
+        while step < _STEPS:
+            runs[step], step = True, step + 1 + int(idle_steps[step])
+        walks = [with_branch.walk(runs)[0], _Program(trial, "omit", steps).walk(~runs)[0]]
+    return Update(
+        totals=sum((walk.ledger.totals for walk in walks), Totals()),
+        scratch_bytes=max(walk.ledger.peak_scratch_bytes() for walk in walks),
+        passes=passes,
+        stalls=sum(float(walk.waits.mean()) for walk in walks),
+        steps=steps,
+        due=np.any([walk.due for walk in walks], axis=0),
+    )
+
+
+class _Program:
+    """One trace of the step, without the operations whose results nothing uses."""
+
+    def __init__(
+        self, trial: OfficialTrial, periodic_work: PeriodicWork, steps: np.ndarray
+    ) -> None:
+        config, layout = trial.config.with_periodic_work(periodic_work), trial.config.layout
+        carry, key = (trial.state, trial.workload.shapes), np.zeros(2, np.uint32)
+        trace = jax.make_jaxpr(own_copy(train_step), return_shape=True)
+        closed, (*_, metrics) = trace(config, *carry, None, empty_batch(trial.batch_size), key)
+        jaxpr, self._constants = jaxprs.open_jaxpr(closed)
+        self._jaxpr, _ = partial_eval.dce_jaxpr(
+            jaxpr, [True] * len(jaxpr.outvars), instantiate=True
+        )
+        places = jax.tree.leaves((layout.for_state(trial.state), layout.for_training()))
+        self._carried = list(zip(jax.tree.leaves(carry), places, strict=True))
+        self._traced_values, self._steps = config.traced_values, steps
+        self.announces = metrics.idle_steps is not None
+
+    def walk(self, runs: np.ndarray) -> tuple[Walk, Value]:
+        """Also returns the last result, which is the announcement if there is one."""
+        walk = Walk(runs)
+        inputs = [value_like(jaxprs.array_type(variable)) for variable in self._jaxpr.invars]
+        inputs[0].course = walk.constant_course(self._traced_values)
+        for number, (leaf, place) in enumerate(self._carried, 1):
+            inputs[number] = walk.ledger.store(value_like(leaf, place), 0, is_scratch=False)
+            if is_counter(leaf):
+                inputs[number].course = functools.partial(jnp.asarray, self._steps, leaf.dtype)
+        results = walk.open(self._jaxpr, self._constants, inputs)
+        for result, (leaf, place) in zip(results, self._carried, strict=False):
+            for buffer, _ in walk.ledger.stored(walk.moved(result, leaf, place)).reads:
+                buffer.is_scratch = False
+        return walk, results[-1]

@@ -1,0 +1,53 @@
+"""What is known of the official workloads without their code or data. docs/cost.md has sources."""
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+
+# Traced from the official workloads, and written by `python -m tests.upstream.test_facts`.
+FILE = Path(__file__).with_name("official.json")
+
+DEVICES = 4
+_CARD_BYTES = 40 * 2**30
+
+# The JAX baseline's seconds a step in the leaderboard's logs, and JAX's share of the card.
+_LOGGED = {
+    "criteo1tb": (0.901, 0.80),
+    "fastmri": (0.108, 0.75),
+    "finewebedu_lm": (0.437, 0.80),
+    "imagenet_resnet": (0.250, 0.75),
+    "imagenet_vit": (0.468, 0.80),
+    "librispeech_conformer": (2.545, 0.80),
+    "librispeech_deepspeech": (2.737, 0.80),
+    "ogbg": (0.191, 0.75),
+    "wmt": (0.125, 0.75),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Facts:
+    """One official workload. Bytes are those on one device, at the baseline's batch size."""
+
+    name: str
+    step_seconds: float
+    pool_bytes: float  # What JAX may allocate.
+    step_hint: int
+    max_allowed_runtime_sec: int
+    eval_period_time_sec: int
+    batch_size: int
+    has_statistics: bool
+    batch_bytes: int
+    training_bytes: int  # The results of all matmuls and convolutions in a forward pass.
+    evaluation_bytes: int  # Twice the largest of those, at the evaluation's batch size.
+    output_layers: list[str]
+    parameters: dict[str, list[str | int]]  # By path: the official type, and then the shape.
+
+
+@functools.cache
+def official_facts() -> dict[str, Facts]:
+    traced = json.loads(FILE.read_text("utf-8"))
+    return {
+        name: Facts(name, seconds, share * _CARD_BYTES, **traced[name])
+        for name, (seconds, share) in _LOGGED.items()
+    }

@@ -1,0 +1,153 @@
+"""Adds up what one device does in a step, as kernels, transfers and buffers."""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping
+
+import jax
+import numpy as np
+
+from . import a100
+
+# A small array's value at each of the steps that are looked at, worked out only if it is asked for.
+Course = Callable[[], jax.Array]
+
+
+@dataclasses.dataclass
+class Totals:
+    """Means for a step, on one device. Periodic work counts by how often it is due."""
+
+    flops: float = 0
+    traffic_bytes: float = 0
+    collectives: float = 0
+    collective_bytes: float = 0  # What the device receives.
+    serial_kernels: float = 0  # Calls that take one matrix at a time.
+    seconds: float = 0
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(other)))
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    size: float  # In bytes on one device.
+    ways: int
+    stage: int  # How many kernels lie on the longest path to it.
+    born: int
+    last_used: int
+    is_scratch: bool = True  # The state and the weights are counted apart, and updated in place.
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An array in a trace. Elementwise work is not done until a kernel needs its result.
+
+    Attributes:
+        size: Its bytes, summed over its shards.
+        reads: The parts of buffers that it is computed from, with their bytes over all shards.
+        is_stored: Whether it is one buffer as it stands, so that it takes no kernel to make.
+        ways: The number of shards.
+        within: Among how many devices each single matrix is split.
+        split_axes: Which of its axes are split, as long as that is known.
+    """
+
+    size: float
+    reads: Mapping[tuple[Buffer, Hashable], float] = dataclasses.field(default_factory=dict)
+    is_stored: bool = False
+    ways: int = 1
+    within: int = 1
+    split_axes: tuple[int, ...] | None = None
+    course: Course | None = None
+
+    @property
+    def stage(self) -> int:
+        return max((buffer.stage for buffer, _ in self.reads), default=0)
+
+
+class Ledger:
+    """Elementwise kernels of one stage and split share their reads, as XLA's fusions do."""
+
+    def __init__(self, weight: float) -> None:
+        self.totals = Totals()
+        self.weight = weight  # How often, in a step, the work now being added is done.
+        self._buffers: list[Buffer] = []
+        self._clock = itertools.count(1)
+        self._done: set[Hashable] = set()
+
+    def store(self, value: Value, stage: int, is_scratch: bool = True) -> Value:
+        """Makes `value` a buffer of its own, at no cost."""
+        now = next(self._clock)
+        buffer = Buffer(value.size / value.ways, value.ways, stage, now, now, is_scratch)
+        self._buffers.append(buffer)
+        value.reads, value.is_stored = {(buffer, None): value.size}, True
+        return value
+
+    def fused(self, result: Value, operands: Iterable[Value]) -> Value:
+        """Adds a kernel that computes its operands as it goes, and writes `result`."""
+        operands = list(operands)
+        stage = max((operand.stage for operand in operands), default=0)
+        traffic, is_new = result.size / result.ways, True
+        for operand in operands:
+            for (buffer, part), size in operand.reads.items():
+                share = size / max(operand.ways, buffer.ways)
+                if self._is_first(("read", buffer, part, stage, operand.ways)):
+                    traffic += share
+                elif share >= result.size / result.ways / 2:
+                    is_new = False
+        self.touch(operands)
+        is_kernel = is_new and traffic > 1024  # Scalar arithmetic joins some other kernel.
+        seconds = a100.traffic_seconds(traffic) + a100.KERNEL_SECONDS * is_kernel
+        self.add(traffic_bytes=traffic, seconds=seconds)
+        return self.store(result, stage + 1)
+
+    def stored(self, value: Value) -> Value:
+        """Returns `value`, after adding the kernel that writes it out if that is needed."""
+        return value if value.is_stored else self.fused(value, [dataclasses.replace(value)])
+
+    def library_call(self, results: list[Value], operands: list[Value]) -> float:
+        """Stores operands and results, and returns the bytes of both on one device."""
+        stage = max(self.stored(operand).stage for operand in operands)
+        self.touch(operands)
+        for result in results:
+            self.store(result, stage + 1)
+        return sum(value.size / value.ways for value in (*results, *operands))
+
+    def transfer(self, received: float, stage: int) -> None:
+        """Transfers of one stage count as one, since XLA combines them."""
+        count = self._is_first(("transfer", stage))
+        seconds = a100.link_seconds(received) + a100.COLLECTIVE_SECONDS * count
+        self.add(collectives=count, collective_bytes=received, seconds=seconds)
+
+    def touch(self, values: Iterable[Value]) -> None:
+        now = next(self._clock) + 1  # They are still needed when the result is born.
+        for value in values:
+            for buffer, _ in value.reads:
+                buffer.last_used = now
+
+    def add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            setattr(self.totals, name, getattr(self.totals, name) + self.weight * amount)
+
+    def peak_scratch_bytes(self) -> float:
+        changes = np.zeros(next(self._clock) + 3)
+        for buffer in (buffer for buffer in self._buffers if buffer.is_scratch):
+            changes[buffer.born] += buffer.size
+            changes[buffer.last_used + 1] -= buffer.size
+        return float(np.cumsum(changes).max())
+
+    def _is_first(self, key: Hashable) -> bool:
+        is_first = key not in self._done
+        self._done.add(key)
+        return is_first
+
+
+def value_like(array: jax.core.ShapedArray, sharding: jax.NamedSharding | None = None) -> Value:
+    value = Value(math.prod(array.shape) * array.dtype.itemsize)
+    if sharding is not None and value.size:
+        pairs = zip(array.shape, sharding.shard_shape(array.shape), strict=True)
+        splits = [whole // part for whole, part in pairs]
+        value.ways, value.within = math.prod(splits), math.prod(splits[-2:])
+        value.split_axes = tuple(splits)
+    return value

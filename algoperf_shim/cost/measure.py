@@ -1,0 +1,101 @@
+"""Times a submission's update at an official workload's shapes, on the devices at hand."""
+
+import dataclasses
+import os
+import statistics
+import time
+
+import jax
+import numpy as np
+
+from submissions.core.state import Carry
+from submissions.core.trial import Trial
+
+from ..runner.search_space import Point, as_namedtuple
+from ..runner.submission import LoadedSubmission, load_submission
+from .estimate import BASELINE, Estimate, is_counter
+from .facts import DEVICES
+from .stand_in import StandIn, empty_batch
+
+_WARM_UP_STEPS = 3  # An accelerator compiles a second program in these, without periodic work.
+_TIMED_STEPS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """Seconds for an update, with periodic work counted by how often it is due."""
+
+    seconds: float
+    baseline_seconds: float
+
+
+def measure(
+    submission: LoadedSubmission, point: Point | None, found: Estimate
+) -> Measurement | None:
+    """Returns `None` if the devices at hand have too little memory."""
+    if jax.default_backend() == "cpu" and _needed_bytes(found) > _host_bytes():
+        return None
+    try:
+        update = found.update
+        # The first step that is due, and the first that follows one and is not.
+        due = update.steps[update.due][:1]
+        plain = update.steps[np.argmax(~update.due & np.roll(update.due, 1))]
+        own = _Timer(submission, point, found)
+        seconds = own.plain_seconds(plain)
+        if len(due):
+            extra = statistics.median(own.seconds_at(due[0]) for _ in range(3)) - seconds
+            seconds += max(extra, 0) * float(update.due.mean())
+        del own
+        return Measurement(
+            seconds, _Timer(load_submission(BASELINE), None, found).plain_seconds(plain)
+        )
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return None
+
+
+def _needed_bytes(found: Estimate) -> float:
+    """A CPU's process is killed, not told, so it is judged beforehand and generously."""
+    return DEVICES / 2 * found.memory.held + found.update.scratch_bytes
+
+
+def _host_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+class _Timer:
+    def __init__(self, submission: LoadedSubmission, point: Point | None, found: Estimate) -> None:
+        assert submission.definition is not None
+        workload, rng = StandIn(found.facts), np.random.default_rng(0)
+        params = workload.params(lambda shape: np.asarray(rng.random(shape, np.float32) - 0.5))
+        self._trial = Trial(submission.definition, workload, as_namedtuple(point), params, None)
+        self._carry = Carry(self._trial.init(params, None), params, None)
+        self._batch = empty_batch(
+            submission.own_batch_size(found.facts.name) or found.facts.batch_size
+        )
+
+    def plain_seconds(self, count: int) -> float:
+        self._move_to(count)
+        self._run(_WARM_UP_STEPS)
+        return self._run(_TIMED_STEPS) / _TIMED_STEPS
+
+    def seconds_at(self, count: int) -> float:
+        self._move_to(count - 1)
+        self._run(1)
+        return self._run(1)
+
+    def _move_to(self, count: int) -> None:
+        def moved(leaf: jax.Array) -> jax.Array | np.ndarray:
+            return np.array(count, leaf.dtype) if is_counter(leaf) else leaf
+
+        state = self._carry.state.copy()
+        state["step"], state["optimizer"] = jax.tree.map(moved, (state["step"], state["optimizer"]))
+        self._carry = self._carry._replace(state=state)
+
+    def _run(self, steps: int) -> float:
+        key, started = jax.random.PRNGKey(0), time.perf_counter()
+        for _ in range(steps):
+            self._carry = self._trial.step(self._carry, self._batch, key, 1, 0.0)
+        jax.block_until_ready(self._carry)
+        return time.perf_counter() - started
