@@ -12,12 +12,16 @@ class AdafactorSettings(Settings):
     learning_rate: float = 1.7e-3
     weight_decay: float = 0.08
     warmup_factor: float = 0.05
-    beta1: float | None = setting(0.9, "Momentum; null also saves its memory.", at_least=0, below=1)
+    beta1: float | None = setting(
+        0.9, "Decay of the momentum. If null, none is kept.", at_least=0, below=1
+    )
     decay_exponent: float = setting(
-        0.8, "The second moment decays by 1 - t^-this.", above=0, at_most=1
+        0.8, "At step t, the second moment's decay is 1 - t^-decay_exponent.", above=0, at_most=1
     )
     clipping_threshold: float = setting(1.0, "Largest RMS of a leaf's direction.", above=0)
-    min_dim_size_to_factor: int = setting(128, "Narrower leaves keep a full moment.", at_least=1)
+    min_dim_size_to_factor: int = setting(
+        128, "A leaf with a shorter side than this keeps its whole second moment.", at_least=1
+    )
     multiply_by_parameter_scale: bool = setting(False, "Scale each step by its leaf's RMS.")
 
 

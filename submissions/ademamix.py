@@ -20,8 +20,18 @@ class AdemamixSettings(AdamSettings):
     grad_clip: float | None = 0.5
     beta3: float = setting(0.9995, "Decay of the slow momentum.", above=0, below=1)
     alpha: float = setting(8.0, "Weight of the slow momentum.", at_least=0)
-    alpha_warmup_steps: int = setting(500_000, "Steps to reach alpha.", at_least=0, traced=True)
-    beta3_warmup_steps: int = setting(500_000, "Steps to reach beta3.", at_least=0, traced=True)
+    alpha_warmup_steps: int = setting(
+        500_000,
+        "The slow momentum's weight rises to alpha over this many steps.",
+        at_least=0,
+        traced=True,
+    )
+    beta3_warmup_steps: int = setting(
+        500_000,
+        "The slow momentum's decay rises to beta3 over this many steps.",
+        at_least=0,
+        traced=True,
+    )
 
 
 def build(s: AdemamixSettings, context: Context) -> optax.GradientTransformation:

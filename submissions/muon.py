@@ -15,13 +15,20 @@ class MuonSettings(AdamSettings):
 
     sharding: ShardingName = "optimizer_state"
     momentum: float = setting(0.95, "Decay of Muon's momentum.", at_least=0, below=1)
-    nesterov: bool = setting(True, "Whether that momentum looks ahead.")
+    nesterov: bool = setting(True, "Whether Muon's momentum looks one step ahead.")
     scaling: Literal["match_rms", "spectral"] = setting(
-        "match_rms", "0.2 sqrt(longer side), or the original sqrt(max(1, out / in))."
+        "match_rms",
+        "Scale updates by 0.2 sqrt(longer side), or with spectral, by sqrt(max(1, out / in)).",
     )
-    newton_schulz_steps: int = setting(5, "Steps of orthogonalisation.", at_least=1, at_most=50)
-    newton_schulz_dtype: Literal["float32", "bfloat16"] = setting("bfloat16", "Of its operands.")
-    adam_rate_factor: float = setting(1.0, "Multiplies the Adam side's direction.", at_least=0)
+    newton_schulz_steps: int = setting(
+        5, "How many Newton-Schulz iterations orthogonalise a matrix.", at_least=1, at_most=50
+    )
+    newton_schulz_dtype: Literal["float32", "bfloat16"] = setting(
+        "bfloat16", "The type in which the Newton-Schulz iteration multiplies."
+    )
+    adam_rate_factor: float = setting(
+        1.0, "Multiplies the rate of the parameters that NAdam trains.", at_least=0
+    )
 
 
 def build(s: MuonSettings, context: Context) -> optax.GradientTransformation:

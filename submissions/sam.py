@@ -12,7 +12,7 @@ from .core import AdamSettings, Context, Gradient, Submission, setting
 
 @dataclass(frozen=True, kw_only=True)
 class SamSettings(AdamSettings):
-    rho: float = setting(0.02, "Length of the step uphill.", at_least=0)
+    rho: float = setting(0.02, "How far uphill the second gradient is taken.", at_least=0)
 
 
 def gradient(

@@ -19,24 +19,39 @@ class ShampooSettings(AdamSettings):
 
     sharding: ShardingName = "optimizer_state"
     epsilon: float = setting(1e-8, "Added to the factors' eigenvalues.", above=0)
-    max_preconditioner_dim: int = setting(1024, "The block size.", at_least=2)
-    precondition_frequency: int = setting(100, "Steps between roots.", at_least=1, traced=True)
+    max_preconditioner_dim: int = setting(
+        1024, "Matrices are cut into blocks with sides up to this.", at_least=2
+    )
+    precondition_frequency: int = setting(
+        100, "The factors' roots are computed every so many steps.", at_least=1, traced=True
+    )
     start_preconditioning_step: int = setting(
-        -1, "Step of the first roots; -1 is one interval.", at_least=-1, traced=True
+        -1,
+        "The step of the first roots. With -1, it is precondition_frequency.",
+        at_least=-1,
+        traced=True,
     )
     inv_root_override: int = setting(
-        0, "Each side's root; 0 is the fourth.", at_least=0, traced=True
+        0,
+        "Which inverse root of each factor is taken. With 0, it is the fourth.",
+        at_least=0,
+        traced=True,
     )
     exponent_multiplier: float = setting(1.0, "Multiplies the roots' exponent.", above=0)
     grafting_type: Literal["adam", "sgd"] = setting(
-        "adam", "Sets each block's step length, and trains all but the hidden matrices."
+        "adam",
+        "The method that sets each block's step length, and trains all but the hidden matrices.",
     )
     grafting_epsilon: float = setting(1e-8, "Adam's epsilon.", above=0)
-    use_nadam: bool = setting(True, "Whether the average of beta1 looks ahead.")
+    use_nadam: bool = setting(True, "Whether the gradient's average looks one step ahead.")
     use_momentum: bool = setting(False, "Whether Nesterov momentum follows the weight decay.")
-    momentum: float = setting(0.9, "Its decay.", at_least=0, at_most=1)
-    use_normalized_grafting: bool = setting(False, "Only false is supported.")
-    use_cosine_decay: bool = setting(True, "False sets the schedule to constant.")
+    momentum: float = setting(
+        0.9, "Decay of the momentum that use_momentum adds.", at_least=0, at_most=1
+    )
+    use_normalized_grafting: bool = setting(
+        False, "Normalised grafting is not supported, so this must be false."
+    )
+    use_cosine_decay: bool = setting(True, "If false, the schedule is constant.")
 
     def __post_init__(self) -> None:
         if not self.use_cosine_decay:

@@ -14,10 +14,14 @@ class SoapSettings(AdamSettings):
     beta1: float = 0.95
     beta2: float = 0.99
     factor_decay: float | None = setting(
-        None, "Of the factors; null is beta2.", at_least=0, below=1
+        None, "Decay of the factors. If null, it is beta2.", at_least=0, below=1
     )
-    max_preconditioner_dim: int = setting(1024, "The block size.", at_least=2)
-    precondition_frequency: int = setting(40, "Steps between new bases.", at_least=1, traced=True)
+    max_preconditioner_dim: int = setting(
+        1024, "Matrices are cut into blocks with sides up to this.", at_least=2
+    )
+    precondition_frequency: int = setting(
+        40, "The bases are refined every so many steps.", at_least=1, traced=True
+    )
 
 
 def build(s: SoapSettings, context: Context) -> optax.GradientTransformation:

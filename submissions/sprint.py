@@ -50,7 +50,7 @@ def rules(horizon: int) -> dict[str, float]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SprintSettings(Settings):
     # These three may be null here, unlike in the base class. `for_horizon` fills them in.
-    learning_rate: float | None = setting(None, f"Peak rate. {_RULE}", at_least=0)  # type: ignore[assignment]
+    learning_rate: float | None = setting(None, f"The peak learning rate. {_RULE}", at_least=0)  # type: ignore[assignment]
     weight_decay: float | None = setting(None, f"Weight decay. {_RULE}", at_least=0)  # type: ignore[assignment]
     average_span_factor: float | None = setting(  # type: ignore[assignment]
         None, f"The share of the steps so far that the average spans. {_RULE}", above=0

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import jax
+import optax
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,6 +11,9 @@ from algoperf_shim.cli.main import run_command
 # Code that needs either has to ask for it, so that no broadcast or cast happens by accident.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+# One function of optax's does not ask: it raises a traced decay to the power of a whole number.
+_home = optax.tree if hasattr(optax, "tree") else optax._src.transform
+_home.bias_correction = jax.numpy_dtype_promotion("standard")(_home.bias_correction)
 
 settings.register_profile(
     "quick",
@@ -20,6 +24,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Most tests spend their time compiling, and LLVM's optimiser takes half of that."""
+    quick = item.get_closest_marker("optimized") is None
+    jax.config.update("jax_disable_most_optimizations", quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)  # For the processes that it starts.
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,8 @@ COMMANDS = re.findall(
 
 
 @pytest.mark.slow
-@pytest.mark.plain
 @pytest.mark.once
+@pytest.mark.optimized
 @pytest.mark.parametrize("command", ["run", *COMMANDS])
 def test_the_readmes_commands_end_well(command, tmp_path):
     arguments = [ROOT / word if (ROOT / word).is_file() else word for word in shlex.split(command)]

@@ -70,7 +70,9 @@ class Toy(spec.Workload):
         keep = 1.0
         if mode == spec.ForwardPassMode.TRAIN:
             shape = (len(batch["inputs"]), 32)
-            keep = jax.random.bernoulli(rng, 1 - dropout_rate, shape) / (1 - dropout_rate)
+            keep = jnp.where(
+                jax.random.bernoulli(rng, 1 - dropout_rate, shape), 1 / (1 - dropout_rate), 0
+            )
         variables = {"params": params, **model_state}
         return self.model.apply(
             variables, batch["inputs"], update_batch_norm, keep, mutable=["batch_stats"]

@@ -1,6 +1,6 @@
 """Usage: algoperf-shim check SUBMISSION [flags]
 
-Trains a JAX submission, a file or one of ours by name, on a tiny workload, and looks for faults.
+Trains a JAX submission, given as a file or by name, on a tiny workload, and looks for faults.
 The exit status is 1 if it finds a failure. Warnings alone give 0, or 3 with --strict.
 """
 
@@ -16,7 +16,9 @@ from .console import output
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_ruleset(values, "By default external, if there is a search space.")
+    options.define_ruleset(
+        values, "The ruleset. The default is external if there is a search space, and else self."
+    )
     options.define_search_space(values)
     flags.DEFINE_bool("strict", False, "Exit with 3 if there are warnings and no failure.", values)
 

@@ -1,6 +1,6 @@
 """Usage: algoperf-shim cost SUBMISSION [flags]
 
-Estimates what a submission, a file or one of ours by name, needs on each official workload with
+Estimates what a submission, given as a file or by name, needs on each official workload with
 four A100s: its memory, and the time that its update adds to the baseline's step. It traces the
 self-tuning settings at the official shapes, and needs no data and no GPU.
 """
@@ -61,7 +61,9 @@ _MEASURED = (
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_overrides(values)
-    flags.DEFINE_list("workloads", None, "Official workloads, by name; by default all.", values)
+    flags.DEFINE_list(
+        "workloads", None, "The official workloads to look at. The default is all nine.", values
+    )
     flags.DEFINE_string("output_dir", None, "Write cost.csv into this folder.", values)
     flags.DEFINE_bool("measure", False, "Also time the update on the devices at hand.", values)
 

@@ -22,7 +22,7 @@ _NAMES_SHOWN = 3
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define_subject(values)
-    options.define_count(values, "batch_size", "Instead of the submission's.")
+    options.define_count(values, "batch_size", "Use this batch size in place of the submission's.")
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:

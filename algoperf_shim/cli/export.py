@@ -1,6 +1,6 @@
 """Usage: algoperf-shim export SUBMISSION --tuning_ruleset=self|external --output_dir=OUT [flags]
 
-Writes a file, or one of ours by name, as a leaderboard entry that needs none of our packages.
+Writes a submission, given as a file or by name, as a leaderboard entry that stands on its own.
 """
 
 from collections.abc import Sequence
@@ -16,12 +16,16 @@ from .console import output
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_ruleset(values, "Required.")
-    flags.DEFINE_string("output_dir", None, "Gets RULESET_tuning/NAME. Required.", values)
+    options.define_ruleset(values, "The ruleset to export for. It is required.")
+    flags.DEFINE_string(
+        "output_dir", None, "Write RULESET_tuning/NAME into this folder. It is required.", values
+    )
     options.define_tuning(values)
-    flags.DEFINE_string("name", None, "Of the entry; by default the submission's.", values)
-    flags.DEFINE_string("authors", "", "For submission_info.yml.", values)
-    flags.DEFINE_string("affiliations", "", "For submission_info.yml.", values)
+    flags.DEFINE_string("name", None, "The entry's name. The default is the submission's.", values)
+    flags.DEFINE_string("authors", "", "This text is written into submission_info.yml.", values)
+    flags.DEFINE_string(
+        "affiliations", "", "This text is written into submission_info.yml.", values
+    )
     flags.DEFINE_bool("overwrite", False, "Replace an earlier export of that name.", values)
 
 

@@ -1,6 +1,6 @@
 """Usage: algoperf-shim fetch [WORKLOAD ...] [--data_dir=DIR]
 
-Downloads and verifies the data of these workloads, by default all. Whole files are kept.
+Downloads and verifies the data of these workloads, by default all. Intact files are kept.
 """
 
 from collections.abc import Sequence

@@ -18,10 +18,16 @@ def define_subject(values: flags.FlagValues) -> None:
     """The flags that say what to train."""
     defaults = run_config()
     flags.DEFINE_string(
-        "submission_path", defaults.submission_path, "A .py file, or one of ours by name.", values
+        "submission_path",
+        defaults.submission_path,
+        "The submission: a .py file, or the name of a built-in one.",
+        values,
     )
     flags.DEFINE_string(
-        "workload", defaults.workload, "One of ours by name, FILE.py or FILE.py:Class.", values
+        "workload",
+        defaults.workload,
+        "The workload: the name of a built-in one, FILE.py or FILE.py:Class.",
+        values,
     )
     define_tuning(values)
     define_data_dir(values)
@@ -33,7 +39,10 @@ def define_ruleset(values: flags.FlagValues, text: str, default: str | None = No
 
 def define_search_space(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
-        "tuning_search_space", None, "A JSON file; by default the submission's own.", values
+        "tuning_search_space",
+        None,
+        "The search space, a JSON file. The default is the one that comes with the submission.",
+        values,
     )
 
 
@@ -44,18 +53,26 @@ def define_tuning(values: flags.FlagValues) -> None:
 
 def define_overrides(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string(
-        "hparam", [], "KEY=VALUE, set in every trial. VALUE is JSON, or else text.", values
+        "hparam",
+        [],
+        "Set KEY=VALUE in every trial. VALUE is read as JSON, or else as text.",
+        values,
     )
 
 
 def define_eval_period(values: flags.FlagValues) -> None:
     define_count(values, "eval_period_steps", "Evaluate every so many steps.")
-    flags.DEFINE_float("eval_period_sec", None, "Evaluate by the clock.", 1e-3, None, values)
+    flags.DEFINE_float(
+        "eval_period_sec", None, "Evaluate every so many seconds.", 1e-3, None, values
+    )
 
 
 def define_data_dir(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
-        "data_dir", None, "Where the data is; by default it is downloaded into a cache.", values
+        "data_dir",
+        None,
+        "The folder with the data. Without it, the data is downloaded into a cache.",
+        values,
     )
 
 

@@ -21,9 +21,14 @@ _PICTURES = (".png", ".svg", ".pdf")
 
 def define_flags(values: flags.FlagValues) -> None:
     define_scoring(values)
-    flags.DEFINE_string("output", None, f"The page; by default DIR/{REPORT_NAME}.", values)
     flags.DEFINE_string(
-        "profile_image", None, f"Also save the profile alone: {', '.join(_PICTURES)}.", values
+        "output", None, f"Write the page to this file. The default is DIR/{REPORT_NAME}.", values
+    )
+    flags.DEFINE_string(
+        "profile_image",
+        None,
+        f"Also save the performance profile to this file, of a type among {', '.join(_PICTURES)}.",
+        values,
     )
 
 

@@ -30,24 +30,66 @@ def define_flags(values: flags.FlagValues) -> None:
     defaults = run_config()
     options.define_subject(values)
     flags.DEFINE_enum("framework", "jax", ["jax"], "The shim runs JAX only.", values)
-    options.define_ruleset(values, "By default external, if there is a search space.")
-    options.define_count(
-        values, "num_tuning_trials", "Points to take; by default 1.", 1, MAX_TRIALS
+    options.define_ruleset(
+        values, "The ruleset. The default is external if there is a search space, and else self."
     )
-    options.define_count(values, "hparam_start_index", "First point to run, from 0.", 0, MAX_TRIALS)
-    options.define_count(values, "hparam_end_index", "First point not to run.", 0, MAX_TRIALS)
+    options.define_count(
+        values,
+        "num_tuning_trials",
+        "How many points of the search space to run. The default is 1.",
+        1,
+        MAX_TRIALS,
+    )
+    options.define_count(
+        values,
+        "hparam_start_index",
+        "Start at the search space's point of this index, counted from 0.",
+        0,
+        MAX_TRIALS,
+    )
+    options.define_count(
+        values,
+        "hparam_end_index",
+        "Stop before the search space's point of this index.",
+        0,
+        MAX_TRIALS,
+    )
     options.define_count(values, "max_global_steps", "End each trial after this many steps.")
-    options.define_count(values, "batch_size", "Instead of the submission's.")
+    options.define_count(values, "batch_size", "Use this batch size in place of the submission's.")
     options.define_eval_period(values)
-    options.define_count(values, "rng_seed", "For trials and sampling; by default 0.", 0, 2**32 - 1)
-    flags.DEFINE_string("experiment_dir", defaults.experiment_dir, "Holds all experiments.", values)
-    flags.DEFINE_string("experiment_name", None, "By default the submission's, numbered.", values)
+    options.define_count(
+        values,
+        "rng_seed",
+        "The seed of the trials and of sampling the search space. The default is 0.",
+        0,
+        2**32 - 1,
+    )
+    flags.DEFINE_string(
+        "experiment_dir", defaults.experiment_dir, "The folder that holds all experiments.", values
+    )
+    flags.DEFINE_string(
+        "experiment_name",
+        None,
+        "The experiment's name. The default is the submission's, with a number if it is taken.",
+        values,
+    )
     flags.DEFINE_bool("resume_last_run", False, "Continue an existing experiment.", values)
     flags.DEFINE_bool("overwrite", False, "Replace an existing experiment.", values)
-    flags.DEFINE_bool("save_checkpoints", True, "Save at each evaluation.", values)
-    flags.DEFINE_string("coordinator_address", None, "HOST:PORT of the first process.", values)
-    options.define_count(values, "num_processes", "In a job on several hosts; 1 ignores Slurm.")
-    options.define_count(values, "process_id", "This one's, from 0.", 0)
+    flags.DEFINE_bool("save_checkpoints", True, "Save a checkpoint at each evaluation.", values)
+    flags.DEFINE_string(
+        "coordinator_address",
+        None,
+        "The first process's HOST:PORT, in a job of several processes.",
+        values,
+    )
+    options.define_count(
+        values,
+        "num_processes",
+        "The number of processes in the job. With 1, Slurm's variables are ignored.",
+    )
+    options.define_count(
+        values, "process_id", "This process's number in the job, counted from 0.", 0
+    )
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:

@@ -23,13 +23,26 @@ def define_scoring(values: flags.FlagValues) -> None:
         "self counts only a study's first trial.",
         values,
     )
-    flags.DEFINE_enum("by", "time", ["time", "steps"], "What is measured to the target.", values)
-    flags.DEFINE_string("baseline", None, "A submission in DIR to give speed-ups over.", values)
+    flags.DEFINE_enum(
+        "by",
+        "time",
+        ["time", "steps"],
+        "Whether to score the time or the steps to each target.",
+        values,
+    )
+    flags.DEFINE_string(
+        "baseline", None, "Show speed-ups over this submission, which must be in DIR.", values
+    )
 
 
 def define_flags(values: flags.FlagValues) -> None:
     define_scoring(values)
-    flags.DEFINE_string("output_dir", None, "Gets scores.csv, the times and the speed-ups.", values)
+    flags.DEFINE_string(
+        "output_dir",
+        None,
+        "Write the scores, times and speed-ups into this folder, as CSV files.",
+        values,
+    )
     flags.DEFINE_bool("strict", False, "Exit with status 1 if the logs have any problem.", values)
 
 

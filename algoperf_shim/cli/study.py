@@ -26,32 +26,59 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list(
         "submissions",
         [BASELINE, "nadamw"],
-        f"Names, .py files, LABEL=either, all, or {BASELINE}.",
+        f"The submissions: names, .py files, all or {BASELINE}. LABEL=NAME renames one.",
         values,
     )
-    flags.DEFINE_list("workloads", ["suite"], "Names, .py files, or suite for the seven.", values)
+    flags.DEFINE_list(
+        "workloads",
+        ["suite"],
+        "The workloads, as names or .py files. The name suite stands for all seven.",
+        values,
+    )
     options.define_ruleset(values, "The ruleset.", "self")
     options.define_tuning(values)
     options.define_data_dir(values)
-    flags.DEFINE_integer("num_studies", 3, "Repeats, each with its own seed.", 1, 1000, values)
+    flags.DEFINE_integer(
+        "num_studies",
+        3,
+        "How often to repeat everything, each time with another seed.",
+        1,
+        1000,
+        values,
+    )
     options.define_count(
-        values, "num_tuning_trials", "For external tuning; by default 5.", 1, options.MAX_TRIALS
+        values,
+        "num_tuning_trials",
+        "The number of trials in a study under external tuning. The default is 5.",
+        1,
+        options.MAX_TRIALS,
     )
     flags.DEFINE_integer(
-        "rng_seed", 0, "The first study's; each next one adds 1.", 0, 2**31, values
+        "rng_seed", 0, "The first study's seed. Each later study adds 1.", 0, 2**31, values
     )
     flags.DEFINE_float(
         "max_steps_factor", 1, "End trials at this multiple of the step hint.", 0, 1e6, values
     )
-    options.define_count(values, "max_global_steps", "End trials at this step instead.")
+    options.define_count(
+        values, "max_global_steps", "End trials at this step, in place of --max_steps_factor."
+    )
     options.define_eval_period(values)
     flags.DEFINE_string("experiment_dir", "experiments/study", "The study's folder.", values)
     flags.DEFINE_bool(
-        "save_checkpoints", False, "Continue a cut-off trial, not restart it.", values
+        "save_checkpoints",
+        False,
+        "Save checkpoints, so that an interrupted trial continues and does not restart.",
+        values,
     )
     flags.DEFINE_enum("launcher", "local", ["local", "slurm"], "Where the trials run.", values)
-    options.define_count(values, "jobs", f"At a time; by default 1, or {_SLURM_SLOTS} on Slurm.")
-    flags.DEFINE_multi_string("sbatch", [], "NAME=VALUE of an sbatch option, as in gpus=1.", values)
+    options.define_count(
+        values,
+        "jobs",
+        f"How many processes run at once. The default is 1, or {_SLURM_SLOTS} on Slurm.",
+    )
+    flags.DEFINE_multi_string(
+        "sbatch", [], "Pass an option to sbatch, as NAME=VALUE, such as gpus=1.", values
+    )
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:

@@ -21,7 +21,7 @@ from .data import DataFile
 
 
 def _summed(per_example: jax.Array, mask: jax.Array | None) -> dict[str, jax.Array]:
-    mask = jnp.ones(per_example.shape) if mask is None else mask
+    mask = jnp.ones(per_example.shape) if mask is None else mask.astype(per_example.dtype)
     masked = per_example * mask
     return {"summed": masked.sum(), "n_valid_examples": mask.sum(), "per_example": masked}
 

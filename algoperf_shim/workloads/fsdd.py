@@ -31,7 +31,8 @@ class SpeechModel(nn.Module):
         for _ in range(2):
             x, paddings = nn.Conv(64, (5,), _STRIDE, use_bias=False)(x), paddings[:, ::_STRIDE]
             spoken = paddings[..., None] == 0
-            x = nn.relu(nn.BatchNorm(not update_batch_norm, momentum=0.9)(x, mask=spoken)) * spoken
+            x = nn.relu(nn.BatchNorm(not update_batch_norm, momentum=0.9)(x, mask=spoken))
+            x *= spoken.astype(x.dtype)
         x = nn.RNN(nn.OptimizedLSTMCell(64))(x) + x
         return nn.Dense(11)(Dropout()(nn.LayerNorm()(x), train, dropout_rate)), paddings
 

@@ -37,10 +37,11 @@ def ngram_counts(guess: jax.Array, truth: jax.Array) -> jax.Array:
 
     with_truth, with_itself, counts = equal(guess, truth), equal(guess, guess), []
     for skipped in range(_BLEU_ORDER):
-        own = with_itself.sum(-1)
+        own, true = (m.astype(jnp.float32).sum(-1) for m in (with_itself, with_truth))
         # An n-gram that occurs `own` times shares its clipped count among its occurrences.
-        matches = (jnp.minimum(with_truth.sum(-1), own) / jnp.maximum(own, 1)).sum(-1)
-        counts.append([matches, (own > 0).sum(-1), (truth[:, skipped:] > 0).sum(-1)])
+        matches = (jnp.minimum(true, own) / jnp.maximum(own, 1)).sum(-1)
+        lengths = ((x > 0).astype(jnp.float32).sum(-1) for x in (own, truth[:, skipped:]))
+        counts.append([matches, *lengths])
         with_truth, with_itself = (m[:, :-1, :-1] & m[:, 1:, 1:] for m in (with_truth, with_itself))
     return jnp.array(counts).transpose(2, 0, 1)
 

@@ -24,39 +24,53 @@ class Settings:
     # What the self-tuning ruleset runs with, where that is not the default of a missing key.
     SELF_TUNING: ClassVar[dict[str, object]] = {"finish_by_clock": True}
 
-    learning_rate: float = setting(1e-3, "Peak rate.", at_least=0)
+    learning_rate: float = setting(1e-3, "The peak learning rate.", at_least=0)
     schedule: ScheduleName = setting(
-        "cosine", "The rate after warm-up; wsd holds the peak, then falls linearly."
+        "cosine",
+        "How the rate falls after the warm-up. With wsd it holds its peak, then falls linearly.",
     )
-    warmup_factor: float = setting(0.02, "Warm-up as a share of the horizon.", at_least=0)
+    warmup_factor: float = setting(
+        0.02, "The warm-up's length, as a share of the horizon.", at_least=0
+    )
     warmup_steps: int | None = setting(
-        None, "Warm-up in steps, instead of warmup_factor.", at_least=0, traced=True
+        None, "The warm-up's length in steps, in place of warmup_factor.", at_least=0, traced=True
     )
     step_hint_factor: float = setting(
         1.0, "The horizon as a multiple of the workload's step_hint.", above=0
     )
     decay_steps_factor: float = setting(
-        1.0, "Share of the steps after warm-up that the decay takes, but for wsd.", above=0
+        1.0,
+        "The share of the steps after the warm-up that the decay takes. wsd ignores it.",
+        above=0,
     )
     cooldown_factor: float = setting(
-        0.2, "Share of the steps after warm-up that wsd's decay takes.", above=0, at_most=1
+        0.2, "The share of the steps after the warm-up that wsd's decay takes.", above=0, at_most=1
     )
-    end_factor: float = setting(0.0, "Final rate as a share of the peak.", at_least=0, at_most=1)
+    end_factor: float = setting(
+        0.0, "The final rate, as a share of the peak.", at_least=0, at_most=1
+    )
 
     finish_by_clock: bool = setting(
         False, "Hurry the schedule if the time budget would end before the horizon."
     )
 
-    weight_decay: float = setting(0.0, "Weight decay; the rate multiplies it.", at_least=0)
+    weight_decay: float = setting(
+        0.0, "The weight decay, which is multiplied by the rate.", at_least=0
+    )
     weight_decay_mask: Literal["all", "matrices"] = setting(
         "all", "Decay every leaf, or only leaves of rank above 1."
     )
     grad_clip: float | None = setting(
-        None, "Largest global gradient norm; null does not clip.", above=0
+        None, "The largest global norm of the gradient. If null, it is not clipped.", above=0
     )
-    label_smoothing: float = setting(0.0, "Passed to the loss.", at_least=0, at_most=1)
+    label_smoothing: float = setting(
+        0.0, "The label smoothing, which is passed to the loss.", at_least=0, at_most=1
+    )
     dropout_rate: float | None = setting(
-        None, "Passed to the model; null keeps the model's default.", at_least=0, below=1
+        None,
+        "The model's dropout rate. If null, the model keeps its own default.",
+        at_least=0,
+        below=1,
     )
     max_consecutive_skips: int = setting(
         100, "The trial ends after this many bad steps in a row.", at_least=1, traced=True
@@ -67,39 +81,50 @@ class Settings:
     )
 
     sharding: ShardingName = setting(
-        "replicated", "What is split over the devices; full is the weights as well."
+        "replicated",
+        "What the devices divide among them. With full, that is the state and the weights.",
     )
 
     weight_average: Literal["none", "ema", "growing", "window"] = setting(
         "none", "Evaluate an average of recent weights."
     )
     average_span_factor: float = setting(
-        0.01, "Its reach, as a share of the horizon; if growing, of the steps so far.", above=0
+        0.01,
+        "The share of the horizon that the average spans, or with growing, of the steps so far.",
+        above=0,
     )
     average_decay: float | None = setting(
-        None, "The EMA's decay, instead of average_span_factor.", at_least=0, below=1
+        None, "The decay of the ema average, in place of average_span_factor.", at_least=0, below=1
     )
     average_snapshots: int = setting(
-        4, "Copies of the weights in a window.", at_least=1, at_most=100
+        4, "How many copies of the weights the window average keeps.", at_least=1, at_most=100
     )
 
     precision: str = setting(
-        "float32", f"For matmuls and convolutions: {', '.join(MODES)}.", parse=mode_name
+        "float32",
+        f"The precision of matmuls and convolutions: {', '.join(MODES)}.",
+        parse=mode_name,
     )
     loss_scale: LossScale | None = setting(
         None,
-        '"dynamic", a number or a mapping; null is dynamic for float16, else none.',
+        '"dynamic", a number or a mapping. If null, only float16 gets a scale, a dynamic one.',
         parse=lambda value: None if value is None else parse_loss_scale(value),
     )
     fp8_scaling: Literal["current", "delayed"] = setting(
-        "current", "Scale each fp8 tensor by its own amax, or by that of earlier steps."
+        "current",
+        "Scale each fp8 tensor by its own largest magnitude, or by that of earlier steps.",
     )
     fp8_amax_history: int = setting(
-        16, "Steps that delayed scaling looks back.", at_least=1, at_most=4096
+        16, "How many steps delayed fp8 scaling looks back.", at_least=1, at_most=4096
     )
-    fp8_margin: int = setting(0, "Its headroom, in powers of two.", at_least=0, at_most=16)
+    fp8_margin: int = setting(
+        0, "The headroom of delayed fp8 scaling, in powers of two.", at_least=0, at_most=16
+    )
     fp8_update_interval: int = setting(
-        1, "Steps between its changes of scale.", at_least=1, at_most=1_000_000
+        1,
+        "Delayed fp8 scaling changes its scales every so many steps.",
+        at_least=1,
+        at_most=1_000_000,
     )
 
     def for_horizon(self, horizon: int) -> Self:
@@ -144,4 +169,4 @@ class MomentumSettings(Settings):
     decay_steps_factor: float = 0.9
     end_factor: float = 0.01
     weight_decay: float = 1e-5
-    beta1: float = setting(0.9, "Momentum.", at_least=0, below=1)
+    beta1: float = setting(0.9, "Decay of the momentum.", at_least=0, below=1)

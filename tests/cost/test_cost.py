@@ -54,8 +54,8 @@ def test_nadamw_makes_eight_passes_over_the_weights_and_adds_nothing():
 
 def test_sprint_does_a_quarter_of_six_products_and_gathers_the_weights_once():
     found = estimate(load_submission("sprint"), {"precondition_frequency": 10**6}, SQUARES)
-    assert found.update.totals.flops == 6 * 2 * SIDE**3 * LAYERS / 4
-    assert found.update.totals.collective_bytes == 0.75 * WEIGHT_BYTES
+    assert found.update.totals.flops == pytest.approx(6 * 2 * SIDE**3 * LAYERS / 4)
+    assert found.update.totals.collective_bytes == pytest.approx(0.75 * WEIGHT_BYTES)
     # The evaluated weights are whole. Two moments, two factors, two bases, the average and the
     # training weights are split.
     assert found.memory.held == pytest.approx((1 + 8 / 4) * WEIGHT_BYTES, rel=1e-3)

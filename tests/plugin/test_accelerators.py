@@ -71,7 +71,9 @@ def test_leaving_the_branch_out_changes_nothing_through_skips_and_resumes(name, 
                 branching.append(count)
             run = run.prepare_for_eval().resumed() if step == 30 else run
     assert sum("train_step" in name for name in names) == 2
-    assert set(due) <= set(branching) and len(set(branching) - set(due)) <= 6
+    # A step branches in vain only after one that was due or skipped, or at a start.
+    in_vain = set(branching) - set(due) - {count + 1 for count in due}
+    assert set(due) <= set(branching) and len(in_vain) <= len(skipped) + 2
     assert_close(training_part(run.snapshot())[1:], training_part(expected)[1:], atol=1e-5)
     assert run.state["skipped"] == len(skipped)
 

@@ -131,7 +131,7 @@ def test_a_turn_is_the_qr_step_at_any_scale(seed, exponent):
     basis = scipy.linalg.qr(matrix(seed + 1, 24, 24).astype(float))[0]
     expected = scipy.linalg.qr((factor + 1e-6 * np.trace(factor) * np.eye(24)) @ basis)[0]
     found = TURN((factor * 10**exponent).astype("f")[None], basis.astype("f")[None])[0]
-    assert_close(found * np.sign(np.sum(found * expected, axis=0)), expected, atol=1e-4)
+    assert_close(np.array(found) * np.sign(np.sum(found * expected, axis=0)), expected, atol=1e-4)
 
 
 @settings(max_examples=20)

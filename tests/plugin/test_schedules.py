@@ -15,7 +15,7 @@ peaks, counts = st.floats(1e-5, 5), st.integers(1, 150)
 @given(peaks, st.integers(0, 100), counts, st.floats(0, 1))
 def test_cosines_match_optax(peak, warmup, decay, end):
     expected = optax.warmup_cosine_decay_schedule(0, peak, warmup, warmup + decay, end * peak)(
-        STEPS
+        np.asarray(STEPS, np.float32)
     )
     for schedule in (
         optim.warmup_cosine(peak, warmup, decay, end),

@@ -133,7 +133,7 @@ WRAPPED = {
         lambda c, w: (layer(w, c), None), x, jnp.stack([w, w.T])
     )[0],
     "carry that becomes dependent": lambda w, x: lax.scan(
-        lambda c, _: (c @ W + w[0], None), x, length=3
+        lambda c, _: (c @ W + w[:1], None), x, length=3
     )[0],
     "vmap": lambda w, x: jax.vmap(layer, (None, 0))(w, jnp.stack([x, 2 * x])),
     "nested": lambda w, x: lax.map(
@@ -202,7 +202,7 @@ def test_custom_rules_are_kept_and_reported():
 
 def test_ids_stored_as_floats_and_preprocessing_are_untouched():
     def model(w, batch, activation):
-        features = batch[:, 1:] @ jnp.eye(15, 16)  # A front end.
+        features = batch[:, 1:] @ jnp.eye(15, 16, dtype=batch.dtype)  # A front end.
         return getattr(jnp, activation)(features @ w), batch[:, 0].astype(int), features
 
     batch = X.copy()

@@ -3,7 +3,7 @@ import pytest
 from benchmarks.convergence import mnist_accuracy, shakespeare_loss
 from benchmarks.precision import SETTINGS
 
-pytestmark = [pytest.mark.slow, pytest.mark.once]
+pytestmark = [pytest.mark.slow, pytest.mark.once, pytest.mark.optimized]
 
 
 def by_mode(measure, data_dir):

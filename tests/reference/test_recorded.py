@@ -29,6 +29,7 @@ def recorded():
 
 @pytest.mark.devices
 @pytest.mark.parametrize("name", ["nadamw", "adamw", "momentum", "nesterov"])
+@pytest.mark.optimized
 def test_follows_the_official_submission_under_the_official_runner(name, recorded, shim):
     expected = recorded[name]
     Path("space.json").write_text(json.dumps([expected["hparams"]]))
@@ -64,5 +65,5 @@ def test_a_resume_in_the_recorded_form_goes_on_as_an_unbroken_run(recorded):
     assert {k: spy.described(k, v) for k, v in ours.items()} == {k: arrived[k] for k in ours}
     assert "[1, 16, 16]" in arrived["current_param_container"]
 
-    unbroken = Run("schedule_free", SPY_POINT, run.workload, make_batch).train(5)
+    unbroken = Run("schedule_free", SPY_POINT, run.workload, make_batch).train(3)
     assert_close(training_part(run.train(2).snapshot()), training_part(unbroken.snapshot()))

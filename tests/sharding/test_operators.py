@@ -30,13 +30,13 @@ def draw(seed):
 
 def whole_loss(v):
     y = jnp.tanh(v["x"] @ v["up"]) @ v["down"] + v["x"]
-    return jnp.sum(jnp.sin(y * v["gain"]) @ v["out"])
+    return jnp.sum(jnp.sin(y * v["gain"][None]) @ v["out"])
 
 
 def split_loss(v):
     hidden = jnp.tanh(sharding.copy_to_shards(v["x"], "model") @ v["up"])
     y = sharding.sum_shards(hidden @ v["down"], "model") + v["x"]
-    y = sharding.gather_shards(sharding.take_shard(y, "model") * v["gain"], "model")
+    y = sharding.gather_shards(sharding.take_shard(y, "model") * v["gain"][None], "model")
     return jnp.sum(jnp.sin(y) @ v["out"])
 
 

@@ -168,7 +168,7 @@ def test_bad_input_is_refused_before_anything_is_written(shim, tmp_path, argv, m
 def test_list_and_help(shim):
     printed = shim("list")
     assert all(word in printed for word in ("nesterov.json", "beta2=", "grad_clip", "shakespeare"))
-    assert "Momentum." in shim("list", "momentum")
+    assert "Decay of the momentum." in shim("list", "momentum")
     assert "--hparam_end_index" in shim("run", "--help")
 
 
@@ -177,6 +177,7 @@ def test_it_runs_as_a_module():
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_mnist_reaches_its_target(shim, data_dir):
     assert "target reached" in shim("run", "--workload=mnist", f"--data_dir={data_dir}")
 

@@ -112,6 +112,7 @@ def test_a_bad_plan_is_refused_before_anything_runs(shim, tmp_path, flags, messa
 
 @pytest.mark.slow
 @pytest.mark.once
+@pytest.mark.optimized
 def test_the_baseline_runs_as_it_was_tuned(shim, tmp_path, data_dir):
     flags = "--submissions=tuned_nadamw --workloads=adult --num_studies=1 --hparam=beta1=0.5"
     shim("study", *flags.split(), f"--data_dir={data_dir}")

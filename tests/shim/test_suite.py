@@ -74,6 +74,7 @@ def test_slices_and_takes_of_different_splits_are_apart():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", workloads.SUITE)
+@pytest.mark.optimized
 def test_it_learns_and_evaluation_is_independent_of_its_batch_size(name, data_dir):
     workload = loaded(name, data_dir)
     queue = workload._build_input_queue(KEY, "train", data_dir, workload.default_batch_size)

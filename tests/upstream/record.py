@@ -81,10 +81,10 @@ def trajectory(name, folder):
 
 
 def calls(folder):
-    """Returns the calls of a run of three steps, and those of its resume to five."""
+    """Returns the calls of a run of three steps, and those of its resume after the first."""
     found = []
-    for steps in (3, 5):
-        train("tests/reference/spy.py", SPY_POINT, steps, folder)
+    for _ in range(2):
+        (train("tests/reference/spy.py", SPY_POINT, 3, folder) / "checkpoint_3").unlink()
         found.append(list(spy.CALLS))
         spy.CALLS.clear()
     return {"first": found[0], "resumed": found[1]}

@@ -22,7 +22,7 @@ from ..support import ROOT, assert_close, distance, read_csv, submission
 from . import official
 from .record import COUNTERPARTS, counterpart_module, counterpart_point
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,72 @@
+"""What sprint costs beside NAdamW on each workload of the suite, to compile and for a step."""
+
+import argparse
+import functools
+import math
+import statistics
+from types import ModuleType
+
+import jax
+
+from algoperf_shim.workloads import SUITE, builtin_class
+from algoperf_shim.workloads.base import SmallWorkload
+from submissions import nadamw, sprint
+
+from .driver import Driver
+from .measure import describe_machine, interleaved, ratio, seconds
+
+_EARLY_STEPS = 20  # Sprint turns its bases at each of these.
+
+
+def first_calls(module: ModuleType, workload: SmallWorkload, batch: object) -> tuple[Driver, float]:
+    """Times the first step and the first preparation to evaluate, which both compile."""
+    jax.clear_caches()
+    driver = Driver(module, workload, None, {})
+    driver.batch = batch
+    step = seconds(functools.partial(driver.run, 1))
+    return driver, step + seconds(lambda: driver.prepare_for_eval(1, driver.rng))
+
+
+def compare(name: str, data_dir: str | None, rounds: int) -> tuple[float, float]:
+    """Returns the extra seconds of compiling, and the ratio of the steps."""
+    workload = builtin_class(name)()
+    size, key = workload.default_batch_size, jax.random.PRNGKey(0)
+    batch = next(workload._build_input_queue(key, "train", data_dir, size))
+    drivers, compiles = {}, {"nadamw": math.inf, "sprint": math.inf}
+    for label, module in [("nadamw", nadamw), ("sprint", sprint)] * 2:  # The quicker one counts.
+        drivers[label], taken = first_calls(module, workload, batch)
+        compiles[label] = min(compiles[label], taken)
+    for driver in drivers.values():
+        driver.run(_EARLY_STEPS)
+    interval = sprint.rules(workload.step_hint)["precondition_frequency"]
+    times = interleaved({n: functools.partial(d.run, interval) for n, d in drivers.items()}, rounds)
+    extra = compiles["sprint"] - compiles["nadamw"]
+    print(
+        f"| {name} | {compiles['nadamw']:.1f} s | {extra:+.1f} s | "
+        f"{1e3 * statistics.median(times['nadamw']) / interval:.1f} ms | "
+        f"{ratio(times, 'sprint', 'nadamw')} |",
+        flush=True,
+    )
+    pairs = zip(times["sprint"], times["nadamw"], strict=True)
+    return extra, statistics.median(ours / theirs for ours, theirs in pairs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=SUITE)
+    parser.add_argument("--data_dir")
+    parser.add_argument("--rounds", type=int, default=8)
+    args = parser.parse_args()
+    describe_machine()
+    warm_up = builtin_class("digits")()  # The first compile in a process also pays for imports.
+    first_calls(sprint, warm_up, warm_up.example_batch(64))
+    print("| Workload | NAdamW's compile | Sprint's | NAdamW's step | Sprint's, as a ratio |")
+    extras, ratios = zip(
+        *(compare(n, args.data_dir, args.rounds) for n in args.workloads), strict=True
+    )
+    print(f"Mean extra compile: {statistics.mean(extras):.1f} s")
+    print(f"Geometric mean of the steps' ratios: {statistics.geometric_mean(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main()
