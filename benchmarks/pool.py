@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from algoperf_shim.runner.submission import builtin_names
+from algoperf_shim.runner.loading import builtin_names
 
 from .race import Point, Track
 

@@ -16,8 +16,8 @@ import filelock
 from algoperf_shim.files import write_json
 from algoperf_shim.runner.config import run_config
 from algoperf_shim.runner.job import make_job
+from algoperf_shim.runner.loading import load_submission
 from algoperf_shim.runner.loop import TrialLoop
-from algoperf_shim.runner.submission import load_submission
 
 Point = dict[str, Any]
 Curve = list[tuple[int, float]]  # The step and the validation metric of each evaluation.

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from algoperf_shim.runner.submission import load_submission
+from algoperf_shim.runner.loading import load_submission
 from submissions.core.trial import Trial
 
 from .driver import transformer

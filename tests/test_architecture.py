@@ -44,3 +44,17 @@ def test_the_leaderboards_entries_import_beside_ours(tmp_path):
         "import submissions.nadamw, submissions.self_tuning.theirs.submission as s; print(s.NAME)"
     )
     assert python("-c", code, cwd=tmp_path).strip() == "theirs"
+
+
+def test_each_file_of_the_core_names_its_job():
+    jobs = ("Authoring: ", "The step: ", "The trial: ", "Placement: ")
+    for path in set((PLUGIN / "core").glob("*.py")) - {PLUGIN / "core" / "__init__.py"}:
+        assert ast.get_docstring(ast.parse(path.read_text())).startswith(jobs), path
+        assert f"`{path.name}`" in (ROOT / "docs" / "architecture.md").read_text("utf-8"), path
+
+
+def test_no_two_modules_share_a_name():
+    """A command's file is named for what it calls, and so is an algorithm's."""
+    paths = (*PLUGIN.glob("*/*.py"), *(ROOT / "algoperf_shim").rglob("*.py"))
+    names = [path.stem for path in paths if path.parent.name != "cli" and path.stem != "__init__"]
+    assert sorted(names) == sorted(set(names))

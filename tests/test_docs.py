@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from algoperf_shim.runner.submission import builtin_names
+from algoperf_shim.runner.loading import builtin_names
 from submissions.core import Settings
 from submissions.core.fields import fields_of
 

@@ -10,7 +10,7 @@ import tokenize
 from pathlib import Path
 
 from ..errors import ShimError
-from ..runner.submission import PLUGIN
+from ..runner.loading import PLUGIN
 
 Name = tuple[str, ...]  # A module's dotted name inside the bundle.
 _EVERYTHING = "*"

@@ -17,7 +17,7 @@ from submissions.core.workload import Batch, ModelState, Params
 from submissions.optim.matrices import OnMatricesState
 
 from ..errors import ShimError
-from ..runner.submission import load_submission
+from ..runner.loading import load_submission
 from ..runner.tuning import default_ruleset, trial_points
 from ..workloads import example_batch, load_workload
 

@@ -15,8 +15,8 @@ from submissions.core.fields import fields_of
 from submissions.core.hyperparameters import field_name
 
 from ..errors import ShimError
+from ..runner.loading import LoadedSubmission, load_submission
 from ..runner.search_space import Point, check_keys, overridden, read_search_space
-from ..runner.submission import LoadedSubmission, load_submission
 from ..runner.tuning import search_space_of, self_tuning_point
 from .bundle import Bundle
 

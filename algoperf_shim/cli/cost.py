@@ -18,12 +18,12 @@ from submissions.core import HyperparameterError
 
 from ..cost.estimate import Estimate, estimate
 from ..cost.facts import Facts, official_facts
-from ..cost.measure import Measurement, measure
 from ..cost.memory import SPARE_BYTES
+from ..cost.timing import Measurement, measure
 from ..errors import ShimError, did_you_mean
 from ..files import atomic_write
+from ..runner.loading import load_submission
 from ..runner.search_space import check_keys
-from ..runner.submission import load_submission
 from ..runner.tuning import self_tuning_point
 from . import options
 from .console import errors, output, print_table

@@ -5,7 +5,6 @@ Downloads and verifies the data of these workloads, by default all. Intact files
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from absl import flags
 
@@ -25,7 +24,7 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     for name in arguments:
         if name not in workloads.NAMES:
             raise ShimError(f"There is no workload {name!r}.{did_you_mean(name, workloads.NAMES)}")
-    classes: list[Any] = [workloads.builtin_class(name) for name in arguments or workloads.NAMES]
+    classes = [workloads.builtin_class(name) for name in arguments or workloads.NAMES]
     failures = 0
     for file in (file for cls in classes for file in cls.files):
         try:

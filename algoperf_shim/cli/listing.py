@@ -6,7 +6,6 @@ Shows the submissions and the workloads. For each SUBMISSION named, describes ev
 import inspect
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from absl import flags
 
@@ -15,7 +14,7 @@ from submissions.core.fields import fields_of
 
 from .. import workloads
 from ..errors import ShimError
-from ..runner.submission import LoadedSubmission, builtin_names, load_submission
+from ..runner.loading import LoadedSubmission, builtin_names, load_submission
 from .console import output, print_table
 
 
@@ -65,7 +64,7 @@ def _print_fields(title: str, settings: type) -> None:
 
 
 def _row(name: str) -> tuple[object, ...]:
-    cls: Any = workloads.builtin_class(name)
+    cls = workloads.builtin_class(name)
     sign = ">=" if cls.higher_is_better else "<="
     target = f"{cls.target_metric_name} {sign} {cls.validation_target_value:g}"
     return name, target, cls.step_hint, cls.__doc__

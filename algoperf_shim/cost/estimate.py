@@ -13,8 +13,8 @@ from submissions.core.layout import PeriodicWork
 from submissions.core.step import own_copy
 from submissions.precision import jaxprs
 
+from ..runner.loading import LoadedSubmission, load_submission
 from ..runner.search_space import Point
-from ..runner.submission import LoadedSubmission, load_submission
 from . import a100
 from .facts import Facts
 from .ledger import Totals, Value, value_like
@@ -72,7 +72,7 @@ def traced_update(trial: OfficialTrial) -> Update:
     """Follows a trial in its choice between the programs with and without the periodic work."""
     steps = int(trial.config.timeline.horizon) // 2 + np.arange(_STEPS)
     trial.workload.passes = 0
-    with_branch = _Program(trial, "announce", steps)
+    with_branch = _TracedStep(trial, "announce", steps)
     passes = trial.workload.passes
     walk, last_result = with_branch.walk(np.ones(_STEPS, bool))
     walks = [walk]
@@ -80,7 +80,7 @@ def traced_update(trial: OfficialTrial) -> Update:
         idle_steps, runs, step = np.asarray(last_result.course()), np.zeros(_STEPS, bool), 0
         while step < _STEPS:
             runs[step], step = True, step + 1 + int(idle_steps[step])
-        walks = [with_branch.walk(runs)[0], _Program(trial, "omit", steps).walk(~runs)[0]]
+        walks = [with_branch.walk(runs)[0], _TracedStep(trial, "omit", steps).walk(~runs)[0]]
     return Update(
         totals=sum((walk.ledger.totals for walk in walks), Totals()),
         scratch_bytes=max(walk.ledger.peak_scratch_bytes() for walk in walks),
@@ -91,7 +91,7 @@ def traced_update(trial: OfficialTrial) -> Update:
     )
 
 
-class _Program:
+class _TracedStep:
     """One trace of the step, without the operations whose results nothing uses."""
 
     def __init__(

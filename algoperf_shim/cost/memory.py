@@ -14,8 +14,8 @@ from submissions.core.step_config import configure, trial_settings
 from submissions.sharding.mesh import BATCH_AXIS
 
 from ..errors import ShimError
+from ..runner.loading import LoadedSubmission
 from ..runner.search_space import Point, as_namedtuple
-from ..runner.submission import LoadedSubmission
 from .facts import DEVICES, Facts
 from .stand_in import StandIn
 

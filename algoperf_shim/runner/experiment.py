@@ -18,10 +18,10 @@ from ..workloads import workload_name
 from . import records
 from .folders import claim, workload_folder
 from .job import Job, make_job
+from .loading import LoadedSubmission, load_submission
 from .loop import OnStep, TrialLoop
 from .progress import STEP_LIMIT, Outcome, crashed
 from .search_space import Point
-from .submission import LoadedSubmission, load_submission
 from .tuning import default_ruleset, trial_points
 
 _PATHS = ("submission_path", "workload", "data_dir")  # These may differ from host to host.

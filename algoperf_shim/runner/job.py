@@ -8,7 +8,7 @@ from submissions.core.trial import SELF_TUNING_BUDGET
 
 from .. import spec
 from ..workloads import load_workload, prepare_data
-from .submission import LoadedSubmission, check_divisible
+from .loading import LoadedSubmission, check_divisible
 
 
 @dataclasses.dataclass(frozen=True)

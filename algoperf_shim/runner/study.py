@@ -14,8 +14,8 @@ from ..workloads import SUITE, load_workload, prepare_data, workload_name
 from . import records
 from .config import run_config
 from .experiment import is_finished, run_experiment
+from .loading import builtin_names, load_submission
 from .progress import Outcome, crashed
-from .submission import builtin_names, load_submission
 from .tuning import trial_points
 
 BASELINE = "tuned_nadamw"

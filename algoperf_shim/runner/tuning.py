@@ -6,8 +6,8 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from ..errors import ShimError
+from .loading import LoadedSubmission
 from .search_space import Point, check_keys, load_points, overridden
-from .submission import LoadedSubmission
 
 _LOG = logging.getLogger(__name__)
 _EXTERNAL_ONLY = ("tuning_search_space", "hparam_start_index", "hparam_end_index")

@@ -17,7 +17,7 @@ SUITE = ("adult", "mri", "fashion", "fsdd", "tox21", "cmudict", "shakespeare")
 NAMES = ("digits", "mnist", *SUITE)
 
 
-def builtin_class(name: str) -> type:
+def builtin_class(name: str) -> type[SmallWorkload]:
     return importlib.import_module(f"{__name__}.{name}").Workload
 
 

@@ -10,7 +10,6 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import rich.progress
 from rich.console import Console
@@ -118,5 +117,5 @@ def _download(url: str, path: Path) -> None:
 
     columns = (*rich.progress.Progress.get_default_columns(), rich.progress.DownloadColumn())
     with rich.progress.Progress(*columns, console=Console(stderr=True)) as progress:
-        bar: Any = _Bar(progress, path.name)
+        bar = _Bar(progress, path.name)
         pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16, timeout=30)(url, str(path), None)

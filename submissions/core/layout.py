@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ..optim._common import PyTree, Scalar
 from ..optim.spread import Spread
+from ..optim.trees import PyTree, Scalar
 from ..sharding.mesh import BATCH_AXIS, make_mesh, split, split_stack
 from .workload import Params
 

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 import jax
 
-from ..optim._common import PyTree
+from ..optim.trees import PyTree
 from .workload import Params, Workload
 
 Kind = Literal["hidden", "embedding", "head", "norm", "bias", "depthwise", "vector"]

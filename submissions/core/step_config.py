@@ -1,7 +1,6 @@
 """The step: all that it needs besides its state and its batch, as one argument for `jax.jit`."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Collection
 from typing import Any, Self
@@ -52,12 +51,12 @@ class StepConfig:
     @property
     def settings(self) -> Settings:
         """The trial's settings. Inside a step, the fields in `traced_names` are traced scalars."""
-        values = dict(zip(self.traced_names, self._scalars, strict=False))
+        values = dict(zip(self.traced_names, self._scalars(), strict=False))
         return dataclasses.replace(self.static_settings, **values)
 
     @property
     def timeline(self) -> Timeline:
-        return Timeline(*self._scalars[len(self.traced_names) :])
+        return Timeline(*self._scalars()[len(self.traced_names) :])
 
     @property
     def grad_clip(self) -> float:
@@ -79,7 +78,6 @@ class StepConfig:
     def with_periodic_work(self, periodic_work: PeriodicWork) -> Self:
         return dataclasses.replace(self, periodic_work=periodic_work)
 
-    @functools.cached_property
     def _scalars(self) -> list[Any]:
         """They stand in for the floats that `Settings` and `Timeline` declare."""
         return list(self.traced_values)

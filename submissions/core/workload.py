@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import jax
 import optax
 
-from ..optim._common import PyTree
+from ..optim.trees import PyTree
 
 Params: TypeAlias = optax.Params
 Updates: TypeAlias = optax.Updates  # Gradients and steps, shaped like the parameters.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ._common import (
+from .trees import (
     Params,
     Scalar,
     Updates,
@@ -123,8 +123,8 @@ def scale_by_ademamix(
         slow = ema(state.slow, grads, jnp.exp(-1 / lifetime))
         # `adam_direction` will divide the sum by the fast momentum's weight.
         share = alpha * ramp(alpha_warmup_steps) * ema_weight(b1, steps)
-        mixed = jax.tree.map(lambda f, s: f + share * s, fast, slow)
-        direction = adam_direction(mixed, nu, b1, b2, eps, steps)
+        combined = jax.tree.map(lambda f, s: f + share * s, fast, slow)
+        direction = adam_direction(combined, nu, b1, b2, eps, steps)
         return direction, ScaleByAdemamixState(steps, fast, slow, nu)
 
     return optax.GradientTransformation(init, update)

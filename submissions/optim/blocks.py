@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ._common import Updates, matrix_leaves
+from .trees import Updates, matrix_leaves
 
 # By the blocks' shape, as in "384x1024". Tall blocks are stored transposed, with the wide ones.
 Stacks = dict[str, jax.Array]

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from . import linalg
-from ._common import Scalar
 from .linalg import EXACT, RESOLUTION
 from .spread import UNSPREAD, Spread
+from .trees import Scalar
 
 T = TypeVar("T")
 

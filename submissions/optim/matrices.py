@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import optax
 
-from ._common import Params, PyTree, Updates
+from .trees import Params, PyTree, Updates
 
 
 class OnMatricesState(NamedTuple):

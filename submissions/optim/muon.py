@@ -9,9 +9,9 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from ._common import Params, Scalar, Updates, ema, zeros_like
 from .blocks import block_norms, stack, unstack
 from .spread import UNSPREAD, Spread
+from .trees import Params, Scalar, Updates, ema, zeros_like
 
 # An odd quintic that is as steep at 0 as it can be while keeping [0, 1] within about [0, 1.2].
 # It does not converge; five steps put all singular values above 0.002 between 0.68 and 1.21.

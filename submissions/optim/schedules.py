@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from ._common import Scalar
+from .trees import Scalar
 
 Schedule = Callable[[Scalar], jax.Array]
 

@@ -6,7 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ._common import (
+from .blocks import Stacks, block_norms, stack, unstack
+from .factors import Sides, grams, identities, inverse_roots
+from .spread import UNSPREAD, Spread, every
+from .trees import (
     Params,
     Scalar,
     Updates,
@@ -18,9 +21,6 @@ from ._common import (
     zero_count,
     zeros_like,
 )
-from .blocks import Stacks, block_norms, stack, unstack
-from .factors import Sides, grams, identities, inverse_roots
-from .spread import UNSPREAD, Spread, every
 
 
 class GraftState(NamedTuple):

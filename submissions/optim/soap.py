@@ -9,17 +9,6 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ._common import (
-    Params,
-    Scalar,
-    Updates,
-    adam_direction,
-    ema,
-    matrix_leaves,
-    square,
-    zero_count,
-    zeros_like,
-)
 from .adam import ScaleByQhadamState, scale_by_qhadam
 from .blocks import Stacks, stack, unstack
 from .factors import (
@@ -34,6 +23,17 @@ from .factors import (
 )
 from .spread import UNSPREAD, Spread, every
 from .tiles import from_tiles, tile_count, tile_shape, to_tiles
+from .trees import (
+    Params,
+    Scalar,
+    Updates,
+    adam_direction,
+    ema,
+    matrix_leaves,
+    square,
+    zero_count,
+    zeros_like,
+)
 
 _EARLY_STEPS = 20  # The tiles' bases start as the identity, and turn at each of these steps.
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ._common import PyTree, Scalar, as_float
+from .trees import PyTree, Scalar, as_float
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ._common import Updates, matrix_leaves
+from .trees import Updates, matrix_leaves
 
 Shape = tuple[int, ...]
 

@@ -1,7 +1,7 @@
 """Reads and evaluates jaxprs, whose form differs between the versions of JAX."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import jax
 from jax.extend import core
@@ -17,7 +17,7 @@ def array_type(atom: Atom) -> jax.core.ShapedArray:
 
 def bind(equation: core.JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     """Evaluates one equation as it stands."""
-    params: Any = equation.primitive.get_bind_params(equation.params)
+    params = equation.primitive.get_bind_params(equation.params)
     functions, params = params if isinstance(params, tuple) else ((), params)
     result = equation.primitive.bind(*functions, *inputs, **params)
     return list(result) if equation.primitive.multiple_results else [result]

@@ -7,7 +7,7 @@ from algoperf_shim.authoring.check import check, fitting
 from algoperf_shim.authoring.check.findings import Subject
 from algoperf_shim.authoring.check.training import Plain
 from algoperf_shim.runner.config import run_config
-from algoperf_shim.runner.submission import builtin_names, load_submission
+from algoperf_shim.runner.loading import builtin_names, load_submission
 
 from ..support import ROOT
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import yaml
 
-from algoperf_shim.runner.submission import builtin_names, hparams_dir, load_submission
+from algoperf_shim.runner.loading import builtin_names, hparams_dir, load_submission
 
 from ..support import ROOT, Run, assert_close
 

@@ -12,7 +12,7 @@ import pytest
 
 from algoperf_shim.cost import estimate, facts, memory
 from algoperf_shim.cost.stand_in import empty_batch
-from algoperf_shim.runner.submission import load_submission
+from algoperf_shim.runner.loading import load_submission
 from benchmarks.sharding import result_bytes
 from submissions.core import StepConfig, step
 
@@ -40,7 +40,7 @@ def test_the_steady_step_is_as_xla_compiles_it():
 def compare(name, workload):
     submission = load_submission(name)
     trial = memory.official_trial(submission, None, facts.official_facts()[workload])
-    walk, _ = estimate._Program(trial, "omit", np.arange(1)).walk(np.ones(1, bool))
+    walk, _ = estimate._TracedStep(trial, "omit", np.arange(1)).walk(np.ones(1, bool))
     shapes = trial.workload.shapes
     config = StepConfig.create(submission.definition, trial.workload, shapes)
     config = config.with_periodic_work("omit")

@@ -9,9 +9,9 @@ import pytest
 
 from algoperf_shim.runner.config import run_config
 from algoperf_shim.runner.job import make_job
+from algoperf_shim.runner.loading import hparams_dir, load_submission
 from algoperf_shim.runner.loop import TrialLoop
 from algoperf_shim.runner.search_space import load_points
-from algoperf_shim.runner.submission import hparams_dir, load_submission
 from submissions.core import HyperparameterError
 
 from ..support import ROOT, TOY, TOY_FILE, Run, assert_close, distance, training_part

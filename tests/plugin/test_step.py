@@ -1,6 +1,7 @@
 """The shared step with workloads that do awkward things."""
 
 import enum
+import functools
 import sys
 import types
 
@@ -13,10 +14,11 @@ import pytest
 from algoperf_shim import spec
 from algoperf_shim.authoring.compiles import compiles
 from submissions import nadamw
+from submissions.core import StepConfig, init_state, train_step
 from submissions.core.monitor import Monitor
 from submissions.core.state import Metrics
 
-from ..support import Recorder, Run, assert_close, distance
+from ..support import TOY, Recorder, Run, assert_close, distance
 from ..toy import Toy, make_batch
 
 pytestmark = pytest.mark.devices
@@ -179,3 +181,22 @@ def test_the_accelerators_form_of_the_guard_gives_the_same_run(monkeypatch):
         snapshots.append(Run("nadamw", workload=Toy(), batches=batches).train(5).snapshot())
     assert_close(*snapshots, atol=1e-6)
     assert snapshots[1][0]["skipped"] == 1
+
+
+def test_the_exported_step_gives_the_submissions_run_however_it_is_jitted():
+    params, model_state = TOY.init_model_fn(jax.random.PRNGKey(0))
+    config = StepConfig.create(nadamw.SUBMISSION, TOY, params, {"warmup_steps": 0})
+    closed_over = (jax.jit(functools.partial(train_step, config)) for _ in range(2))
+    carry = init_state(config, params), params, model_state
+    for number, step in enumerate([*closed_over, functools.partial(jax.jit(train_step), config)]):
+        *carry, metrics = step(*carry, make_batch(number), np.array([0, number], np.uint32))
+    run = Run("nadamw", {"warmup_steps": 0}).train(3).prepare_for_eval()
+    assert_close(carry[1], run.params, atol=1e-6)
+    assert metrics.read()["loss"] == pytest.approx(run.log.rows[2]["loss"], rel=1e-5)
+
+
+def test_averaged_weights_outlive_the_next_step():
+    run = Run("nadamw", {"weight_average": "ema"}).train(2).prepare_for_eval()
+    evaluated = jax.tree.leaves(run.params)
+    run.step()
+    assert not any(leaf.is_deleted() for leaf in evaluated)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from algoperf_shim.runner import checkpoint
-from algoperf_shim.runner.submission import load_submission
+from algoperf_shim.runner.loading import load_submission
 
 from ..full_rank import FullRank, make_batch
 from ..support import ROOT, Run, assert_close, read_csv, training_part

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from algoperf_shim.runner.submission import builtin_names
+from algoperf_shim.runner.loading import builtin_names
 from submissions.core.trial import Trial
 
 from ..described import Described

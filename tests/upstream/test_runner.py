@@ -14,7 +14,7 @@ import pytest
 from absl.testing import flagsaver
 from flax.training import checkpoints
 
-from algoperf_shim.runner.submission import builtin_names, hparams_dir
+from algoperf_shim.runner.loading import builtin_names, hparams_dir
 from algoperf_shim.workloads import mnist
 from submissions.core import evaluation, step
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from ml_collections import ConfigDict
 
 from ...errors import ShimError
-from ...runner.submission import find_submission
+from ...runner.loading import find_submission
 from ...runner.tuning import default_ruleset, search_space_of
 from . import devices, fitting, interface, saving, training
 from .findings import Finding, Findings, Skipped, Subject, summary

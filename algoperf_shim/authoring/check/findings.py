@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import ShimError
+from ...runner.loading import LoadedSubmission
 from ...runner.search_space import Point, read_search_space
-from ...runner.submission import LoadedSubmission
 
 
 @dataclasses.dataclass(frozen=True)

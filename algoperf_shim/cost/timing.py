@@ -11,8 +11,8 @@ import numpy as np
 from submissions.core.state import Carry
 from submissions.core.trial import Trial
 
+from ..runner.loading import LoadedSubmission, load_submission
 from ..runner.search_space import Point, as_namedtuple
-from ..runner.submission import LoadedSubmission, load_submission
 from .estimate import BASELINE, Estimate, is_counter
 from .facts import DEVICES
 from .stand_in import StandIn, empty_batch

@@ -1,4 +1,4 @@
-"""Types and moment arithmetic that the transformations share."""
+"""Names for trees of arrays, and the arithmetic on them that the transformations share."""
 
 from typing import Any, TypeAlias, TypeVar
 
