@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias, TypeVar
 
 import jax
@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from ..optim.spread import Spread
 from ..optim.trees import PyTree, Scalar
 from ..sharding.mesh import BATCH_AXIS, make_mesh, split, split_stack
+from .roles import Role
 from .workload import Params
 
 T = TypeVar("T")
@@ -88,11 +89,28 @@ class Layout:
 
         return jax.tree.map_with_path(place, state)
 
-    def constrain(self, like_params: T) -> T:
-        """Inside a step, lays gradients or new weights out as the training weights are."""
+    def constrain(self, params: T) -> T:
+        """Inside a step, lays new weights out as the training weights are."""
         if self.replicates_all:
-            return like_params
-        return jax.lax.with_sharding_constraint(like_params, self.for_training())
+            return params
+        return jax.lax.with_sharding_constraint(params, self.for_training())
+
+    def constrain_gradient(self, grads: T, roles: Sequence[Role]) -> T:
+        """Inside a step, lays a gradient out as the training weights are, but for its tables.
+
+        Matrices stay whole because an optimizer may stack them. A table is only ever updated entry
+        by entry, so each device needs just the rows that it has the state for.
+        """
+        if self.replicates_all:
+            return grads
+        places = (
+            self._weight(path, shape, self.mode == "full" or self._splits_as_table(role))
+            for (path, shape), role in zip(self.shapes, roles, strict=True)
+        )
+        return jax.lax.with_sharding_constraint(grads, jax.tree.unflatten(self.structure, places))
+
+    def _splits_as_table(self, role: Role) -> bool:
+        return self.mode != "replicated" and role.kind == "embedding"
 
     def gather(self, params: T) -> T:
         """Inside a step, joins split weights for a pass over the batch.

@@ -47,7 +47,8 @@ def train_step(
     def update(old: Carry) -> Carry:
         # Clip the gradient, then apply the optimizer's update.
         clip = jnp.minimum(config.grad_clip / (norm + _CLIP_EPSILON), 1)
-        grads = config.layout.constrain(jax.tree.map(lambda g: g * clip, gradient.grads))
+        grads = jax.tree.map(lambda g: g * clip, gradient.grads)
+        grads = config.layout.constrain_gradient(grads, config.roles)
         optimizer = config.optimizer(rate, old.state["step"], spread)
         updates, optimizer_state = optimizer.update(
             grads, old.state["optimizer"], old.params, value=gradient.loss
@@ -135,7 +136,7 @@ def _mean_loss_gradient(
 
     def gradient_at(weights: Params) -> Gradient:
         gradient = objective.accumulated_gradient(layout.gather(weights), batch, model_state, rng)
-        return gradient._replace(grads=layout.constrain(gradient.grads))
+        return gradient._replace(grads=layout.constrain_gradient(gradient.grads, config.roles))
 
     own_rule = config.algorithm.gradient
     return own_rule(settings, gradient_at, params) if own_rule else gradient_at(params)

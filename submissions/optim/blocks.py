@@ -5,10 +5,12 @@ and not the depth of the model.
 """
 
 import collections
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .trees import Updates, matrix_leaves
 
@@ -50,7 +52,13 @@ def stack(matrices: Updates, block_size: int | None = None) -> Stacks:
                 groups[_key(rows, columns)].append(
                     blocks.mT if rows.size > columns.size else blocks
                 )
-    return {key: jnp.concatenate(parts) for key, parts in groups.items()}
+    return {key: join(parts) for key, parts in groups.items()}
+
+
+def join(stacks: Sequence[jax.Array]) -> jax.Array:
+    """Concatenates in one round. `jnp.concatenate` takes two for many arrays, and copies twice."""
+    dtype = jnp.result_type(*stacks)
+    return lax.concatenate([jnp.asarray(part, dtype) for part in stacks], 0)
 
 
 def unstack(stacks: Stacks, like: Updates, block_size: int | None = None) -> Updates:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from .blocks import join
 from .trees import Updates, matrix_leaves
 
 Shape = tuple[int, ...]
@@ -47,18 +48,18 @@ def to_tiles(matrices: Updates, tile: Shape) -> jax.Array:
         )
         return padded.reshape(rows, tile[0], columns, tile[1]).swapaxes(1, 2).reshape(-1, *tile)
 
-    return jnp.concatenate([cut(matrix) for matrix in matrix_leaves(matrices)], dtype=jnp.float32)
+    return join([cut(matrix).astype(jnp.float32) for matrix in matrix_leaves(matrices)])
 
 
 def from_tiles(tiles: jax.Array, like: Updates) -> Updates:
     """The inverse of `to_tiles(like, tile)`."""
     tile, used = tiles.shape[1:], 0
 
-    def join(leaf: jax.Array) -> jax.Array:
+    def untile(leaf: jax.Array) -> jax.Array:
         nonlocal used
         rows, columns = _grid(leaf.shape, tile)
         own, used = tiles[used : used + rows * columns], used + rows * columns
         padded = own.reshape(rows, columns, *tile).swapaxes(1, 2).reshape(rows * tile[0], -1)
         return padded[: leaf.shape[0], : leaf.shape[1]].astype(leaf.dtype)
 
-    return jax.tree.map(join, like)
+    return jax.tree.map(untile, like)

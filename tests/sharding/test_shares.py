@@ -4,7 +4,6 @@ import collections
 import functools
 import json
 import math
-import re
 import sys
 from pathlib import Path
 
@@ -14,14 +13,13 @@ import pytest
 
 from algoperf_shim.runner.loading import builtin_names
 from submissions.core.trial import Trial
+from submissions.precision import jaxprs
 
 from ..described import Described
 from ..support import python, submission
 
 WORKLOADS = ("criteo1tb", "finewebedu_lm")
 SPREAD = ("muon", "shampoo", "soap", "sprint")
-# A stack as a GPU would decompose it. Under `shard_map`, the shape is that on one device.
-DECOMPOSED = re.compile(r":f32\[(\d+),(\d+),\d+\][^=\n]* = (eigh|qr|cholesky)\b")
 
 
 @pytest.mark.slow
@@ -47,14 +45,24 @@ def memory_share(name, workload):
     return own / sum(map(np.prod, shapes))
 
 
+def decomposed(jaxpr):
+    """Yields each stack as a GPU gets it. Under `shard_map`, its shape is that on one device."""
+    for equation in jaxprs.open_jaxpr(jaxpr)[0].eqns:
+        if equation.primitive.name in ("eigh", "qr", "cholesky"):
+            yield equation.primitive.name, equation.invars[0].aval.shape
+        bodies = jaxprs.inner_jaxprs(equation)
+        for body in bodies[-1:] if equation.params.get("branches_platforms") else bodies:
+            yield from decomposed(body)
+
+
 def work(name, workload, mode):
     """The FLOPs that XLA counts, and how many matrices of each size each decomposition gets."""
     trial, state = prepared(name, workload, mode)
     batch = {"targets": np.zeros(jax.device_count(), np.float32)}
     traced = trial.trace((state, workload.params, None), batch, jax.random.PRNGKey(0))
     compiled, matrices = traced.lower().compile(), collections.Counter()
-    for count, size, routine in DECOMPOSED.findall(str(traced.jaxpr)):
-        matrices[routine, int(size)] += int(count)
+    for routine, (count, size, _) in decomposed(traced.jaxpr):
+        matrices[routine, size] += count
     assert matrices or name == "muon"
     return compiled.cost_analysis()["flops"], matrices
 
