@@ -62,7 +62,14 @@ def shim(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def leaderboard():
+def other_peoples_code():
+    """It may rely on implicit promotion."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.fixture
+def leaderboard(other_peoples_code):
     if not os.environ.get("ALGOPERF_LEADERBOARD"):
         pytest.skip("ALGOPERF_LEADERBOARD is not set; see docs/architecture.md")
     return Path(os.environ["ALGOPERF_LEADERBOARD"])

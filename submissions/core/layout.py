@@ -95,19 +95,19 @@ class Layout:
             return params
         return jax.lax.with_sharding_constraint(params, self.for_training())
 
-    def constrain_gradient(self, grads: T, roles: Sequence[Role]) -> T:
-        """Inside a step, lays a gradient out as the training weights are, but for its tables.
+    def constrain_for_update(self, tree: T, roles: Sequence[Role]) -> T:
+        """Inside a step, lays a gradient or the weights out as in training, except for tables.
 
         Matrices stay whole because an optimizer may stack them. A table is only ever updated entry
         by entry, so each device needs just the rows that it has the state for.
         """
         if self.replicates_all:
-            return grads
+            return tree
         places = (
             self._weight(path, shape, self.mode == "full" or self._splits_as_table(role))
             for (path, shape), role in zip(self.shapes, roles, strict=True)
         )
-        return jax.lax.with_sharding_constraint(grads, jax.tree.unflatten(self.structure, places))
+        return jax.lax.with_sharding_constraint(tree, jax.tree.unflatten(self.structure, places))
 
     def _splits_as_table(self, role: Role) -> bool:
         return self.mode != "replicated" and role.kind == "embedding"

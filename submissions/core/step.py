@@ -35,7 +35,8 @@ def train_step(
     A step whose gradient is not finite, or whose batch has no valid example, is only counted.
     `budget_used` is the share of the time that is spent, if the schedule is to follow the clock.
     """
-    settings, spread = config.settings, config.new_spread()
+    settings, layout, roles = config.settings, config.layout, config.roles
+    spread = config.new_spread()
     rate = learning_rate(settings, config.timeline, state["step"], budget_used)
 
     # The gradient of the mean loss, and its norm, which one bad entry is enough to spoil.
@@ -47,17 +48,17 @@ def train_step(
     def update(old: Carry) -> Carry:
         # Clip the gradient, then apply the optimizer's update.
         clip = jnp.minimum(config.grad_clip / (norm + _CLIP_EPSILON), 1)
-        grads = jax.tree.map(lambda g: g * clip, gradient.grads)
-        grads = config.layout.constrain_gradient(grads, config.roles)
+        grads = layout.constrain_for_update(jax.tree.map(lambda g: g * clip, gradient.grads), roles)
+        weights = layout.constrain_for_update(old.params, roles)
         optimizer = config.optimizer(rate, old.state["step"], spread)
         updates, optimizer_state = optimizer.update(
-            grads, old.state["optimizer"], old.params, value=gradient.loss
+            grads, old.state["optimizer"], weights, value=gradient.loss
         )
-        new_params = config.layout.constrain(optax.apply_updates(old.params, updates))
+        new_params = layout.constrain(optax.apply_updates(weights, updates))
         new_state = _after_update(config, old.state, optimizer_state, new_params, gradient)
         return Carry(new_state, new_params, new_model_state)
 
-    new = _apply_if(good, update, Carry(state, params, model_state), config.layout.is_on_cpu)
+    new = _apply_if(good, update, Carry(state, params, model_state), layout.is_on_cpu)
     counted = _after_any_step(config, new.state, good, norm, gradient)
     skips = counted["skipped"], counted["consecutive_skips"]
     report = gradient.loss, norm, rate, *skips, *scalers_of(settings).scale_to_log(state)
@@ -136,7 +137,7 @@ def _mean_loss_gradient(
 
     def gradient_at(weights: Params) -> Gradient:
         gradient = objective.accumulated_gradient(layout.gather(weights), batch, model_state, rng)
-        return gradient._replace(grads=layout.constrain_gradient(gradient.grads, config.roles))
+        return gradient._replace(grads=layout.constrain_for_update(gradient.grads, config.roles))
 
     own_rule = config.algorithm.gradient
     return own_rule(settings, gradient_at, params) if own_rule else gradient_at(params)
