@@ -1,6 +1,7 @@
 """Sprint's first design, which `algoperf-shim cost` should find too large and too slow.
 
-Every device keeps all the state, the bases turn by QR, and a `cond` in each step decides when.
+Every device keeps all the state, the bases turn by QR and more often, and a `cond` in each step
+decides when.
 """
 
 from dataclasses import dataclass, replace
@@ -17,6 +18,10 @@ from submissions.optim.spread import Spread
 @dataclass(frozen=True, kw_only=True)
 class QrSprintSettings(sprint.SprintSettings):
     sharding: ShardingName = "replicated"
+
+    def for_horizon(self, horizon: int) -> "QrSprintSettings":
+        interval = round(10 * (horizon / 700) ** (1 / 3))
+        return replace(super().for_horizon(horizon), precondition_frequency=interval)
 
 
 class TurnByQr(Spread):

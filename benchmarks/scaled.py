@@ -72,6 +72,7 @@ def baseline(track: Track) -> Point:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
+    parser.add_argument("--seeds", type=int, nargs="+", default=_SEEDS, help="for sprint")
     parser.add_argument("--data_dir")
     parser.add_argument("--log_dir", type=Path, default=Path("experiments/scaled"))
     args = parser.parse_args()
@@ -83,7 +84,7 @@ def main() -> None:
             write_json(_BASELINES, baselines)
         track.workload.validation_target_value = baselines[case]["target"]
         theirs = baselines[case]["steps"]
-        ours = [track.steps(track.curve("sprint", None, seed)) for seed in _SEEDS]
+        ours = [track.steps(track.curve("sprint", None, seed)) for seed in args.seeds]
         ratio = theirs / statistics.median(ours)
         print(f"{case}: NAdamW {theirs} steps, sprint {ours}: {ratio:.2f}×", flush=True)
 
