@@ -158,7 +158,7 @@ def test_an_ignored_key_is_a_failure_only_if_the_search_space_has_it(tmp_path):
 
 @pytest.mark.slow
 def test_a_submission_that_updates_only_now_and_then_is_given_time(tmp_path):
-    edit = ('h["learning_rate"] * m', '(state["steps"] % 50 == 49) * 0.1 * m')
+    edit = ('h["learning_rate"] * m', 'jnp.where(state["steps"] % 50 == 49, 0.1 * m, 0)')
     assert findings_of(write(tmp_path, [edit]), "checkpoints") == []
 
 
