@@ -26,7 +26,7 @@ SIZES = {"up": (64, 256), "down": (256, 64), "head": (64, 10)}
 def forward(params: Any, x: jax.Array) -> jax.Array:
     """Sees one shard of the batch, and one of each split weight."""
     up, down, head = params["up"], params["down"], params["head"]
-    hidden = jax.nn.relu(sharding.copy_to_shards(x, "model") @ up["kernel"] + up["bias"])
+    hidden = jax.nn.gelu(sharding.copy_to_shards(x, "model") @ up["kernel"] + up["bias"])
     x = x + sharding.sum_shards(hidden @ down["kernel"], "model") + down["bias"]
     return x @ head["kernel"] + head["bias"]
 

@@ -122,9 +122,12 @@ def test_a_job_that_is_killed_and_resized_equals_one_process(tmp_path):
 @pytest.mark.slow
 def test_processes_read_their_own_rows_and_agree_on_the_clock(tmp_path):
     flags = ["--max_global_steps=30", "--hparam=sharding=optimizer_state"]
+    flags.append(f"--workload={ROOT / 'tests' / 'sharding' / 'smooth_digits.py'}")
     finish(start(tmp_path / "one", 1, *flags))
     finish(start(tmp_path / "two", 2, *flags, "--eval_period_sec=0.02"))
-    one, two = (tmp_path / name / "run" / "digits_jax" / "trial_1" for name in ("one", "two"))
+    one, two = (
+        tmp_path / name / "run" / "smooth_digits_jax" / "trial_1" for name in ("one", "two")
+    )
     assert_close(weights(two), weights(one), atol=1e-5)
     printed = finish(start(tmp_path / "two", 2, *flags), status=2)
     assert "already holds an experiment" in printed[0] and printed[1].strip() == ""
