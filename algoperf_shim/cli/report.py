@@ -11,11 +11,11 @@ from absl import flags
 from ..errors import ShimError
 from ..files import atomic_write
 from ..results.charts import save_profile
-from ..results.logs import REPORT_NAME
 from ..results.report import render
 from .console import output
 from .score import define_scoring, load_scores
 
+REPORT_NAME = "report.html"
 _PICTURES = (".png", ".svg", ".pdf")
 
 

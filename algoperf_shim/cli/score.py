@@ -11,6 +11,7 @@ from absl import flags
 from ..errors import ShimError
 from ..results import summary
 from ..results.logs import Logs, read_logs
+from ..results.problems import by_kind, in_brief
 from ..results.scoring import Scores, score
 from .console import errors, output, print_table
 
@@ -33,6 +34,12 @@ def define_scoring(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "baseline", None, "Show speed-ups over this submission, which must be in DIR.", values
     )
+    flags.DEFINE_bool(
+        "all_warnings",
+        False,
+        "Print every warning, where the default groups those of a kind.",
+        values,
+    )
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -51,8 +58,12 @@ def load_scores(values: flags.FlagValues, arguments: Sequence[str]) -> tuple[Log
         raise ShimError("Name one folder of logs, such as a study's --experiment_dir.")
     logs = read_logs(Path(arguments[0]).expanduser())
     scores = score(logs, values.tuning_ruleset, values.by)
-    for problem in scores.problems:
-        errors.print(f"Warning: {problem}", style="yellow", soft_wrap=True)
+    every = [str(problem) for kind in by_kind(scores.problems) for problem in kind]
+    shown = every if values.all_warnings else list(in_brief(scores.problems))
+    for warning in shown:
+        errors.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+    if len(shown) < len(every):
+        errors.print(f"--all_warnings prints all {len(every):,}.", soft_wrap=True)
     return logs, scores
 
 

@@ -1,6 +1,7 @@
 """Finds the trials under a folder: `SUBMISSION/study_N/WORKLOAD_FRAMEWORK/trial_N`."""
 
 import dataclasses
+import itertools
 import json
 import math
 import re
@@ -10,14 +11,20 @@ from typing import NamedTuple
 
 from ..errors import ShimError
 from ..files import JsonObject
+from .problems import Problem, in_brief
 from .tables import STEP, read_columns
-from .targets import Target, known_targets, target_from
+from .targets import OFFICIAL_BUDGETS, Target, known_targets, target_from
 
-REPORT_NAME = "report.html"
-
+_EVALUATIONS = "eval_measurements.csv"
+_UNFINISHED = "has not finished; it counts as missing its target"
 _STUDY = re.compile(r"study_\d+")
 _WORKLOAD = re.compile(r"(.+)_(?:jax|pytorch)(?:_[\d_-]+)?")  # Official runs may add a timestamp.
 _TRIAL = re.compile(r"trial_(\d+)")
+# What the runners, our commands and file managers leave beside the trials.
+_EXPECTED = re.compile(
+    r".*\.(log|json|html|pdf|svg|png|tex|md)|(scores|speedups|\w+_to_targets)\.csv"
+    r"|Thumbs\.db|desktop\.ini|__MACOSX"
+)
 
 
 class Evaluation(NamedTuple):
@@ -36,24 +43,35 @@ class Trial:
     target: Target
     evaluations: list[Evaluation]
     outcome: JsonObject  # Empty for a trial of the official runner.
+    ruleset: str | None  # As its flags record it.
+    cut_short: bool  # It missed its target, and did not come to its proper end.
+
+    def hit(self) -> int | None:
+        """The index of the first evaluation that meets the target."""
+        return next(
+            (i for i, e in enumerate(self.evaluations) if self.target.is_met_by(e.value)), None
+        )
 
     def to_target(self, by: str) -> float:
-        """The "time" or "steps" at the first evaluation that meets the target, or infinity."""
-        reached = (e for e in self.evaluations if self.target.is_met_by(e.value))
-        return next((getattr(evaluation, by) for evaluation in reached), math.inf)
+        """The "time" or "steps" at that evaluation, or infinity."""
+        return math.inf if (hit := self.hit()) is None else getattr(self.evaluations[hit], by)
+
+    def best_value(self) -> float:
+        """Of the target's metric, or NaN if no evaluation has one that can be true."""
+        values = (e.value for e in self.evaluations if not self.target.is_too_good(e.value))
+        best = max if self.target.higher_is_better else min
+        return best(filter(math.isfinite, values), default=math.nan)
 
 
 @dataclasses.dataclass
 class Logs:
-    """`problems` has a sentence for all that was left out or looked wrong."""
-
     root: Path
     trials: list[Trial] = dataclasses.field(default_factory=list)
     targets: dict[str, Target] = dataclasses.field(default_factory=dict)
-    problems: list[str] = dataclasses.field(default_factory=list)
+    problems: list[Problem] = dataclasses.field(default_factory=list)
 
     def note(self, path: Path, problem: str) -> None:
-        self.problems.append(f"{path.relative_to(self.root)} {problem}.")
+        self.problems.append(Problem(str(path.relative_to(self.root)), problem))
 
     def read_json(self, path: Path) -> JsonObject:
         try:
@@ -78,18 +96,14 @@ def read_logs(root: Path) -> Logs:
             submission.resolve().name if is_submission else submission.name,
             len(logs.trials),
         )
-        for study, workload, folder in _workload_folders(logs, submission):
-            for trial in _folders(logs, folder):
-                if match := _TRIAL.fullmatch(trial.name):
-                    _add_trial(logs, (name, study, workload, int(match[1])), trial, known)
-                else:
-                    logs.note(trial, "is not a trial_N folder; it is ignored")
+        for (study, workload), folders in _workload_folders(logs, submission).items():
+            _add_fullest(logs, (name, study, workload), folders, known)
         if len(logs.trials) == before:
             logs.note(submission, "holds no trial that can be scored; it is ignored")
     if not logs.trials:
         raise ShimError(
             f"{root} holds no logs. Name the folder with SUBMISSION/study_N/WORKLOAD_jax/trial_N "
-            f"in it. {' '.join(logs.problems[:3])}"
+            f"in it. {' '.join(list(in_brief(logs.problems))[:3])}"
         )
     return logs
 
@@ -98,11 +112,21 @@ def _children(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
+def _is_expected(path: Path) -> bool:
+    """A folder of saved tables or figures is, too."""
+    if path.is_file() or path.name == "__MACOSX":
+        return bool(_EXPECTED.fullmatch(path.name))
+    if not path.is_dir() or _TRIAL.match(path.name) or _WORKLOAD.fullmatch(path.name):
+        return False
+    inside = _children(path)
+    return bool(inside) and all(p.is_file() and _is_expected(p) for p in inside)
+
+
 def _folders(logs: Logs, parent: Path) -> Iterator[Path]:
-    for path in _children(parent):
+    for path in itertools.filterfalse(_is_expected, _children(parent)):
         if path.is_dir():
             yield path
-        elif path != logs.root / REPORT_NAME:
+        else:
             logs.note(path, "is a stray file; it is ignored")
 
 
@@ -111,45 +135,100 @@ def _holds_trials(path: Path) -> bool:
     return bool(_WORKLOAD.fullmatch(path.name)) and any(path.glob("trial_*"))
 
 
-def _workload_folders(logs: Logs, submission: Path) -> Iterator[tuple[str, str, Path]]:
-    found: dict[tuple[str, str], Path] = {}
+def _workload_folders(logs: Logs, submission: Path) -> dict[tuple[str, str], list[Path]]:
+    """By study and workload."""
+    found: dict[tuple[str, str], list[Path]] = {}
     for child in _folders(logs, submission):
         is_study = _STUDY.fullmatch(child.name)
         for folder in _folders(logs, child) if is_study else [child]:
-            if not (match := _WORKLOAD.fullmatch(folder.name)):
+            if match := _WORKLOAD.fullmatch(folder.name):
+                found.setdefault((child.name if is_study else "study_0", match[1]), []).append(
+                    folder
+                )
+            else:
                 logs.note(folder, "is neither study_N nor WORKLOAD_FRAMEWORK; it is ignored")
-                continue
-            key = (child.name if is_study else "study_0", match[1])
-            if key in found:
-                logs.note(found[key], f"is ignored: {folder.name} has the same workload and study")
-            found[key] = folder
-    return ((study, workload, folder) for (study, workload), folder in found.items())
+    return found
+
+
+def _add_fullest(
+    logs: Logs, name: tuple[str, str, str], folders: list[Path], known: dict[str, Target]
+) -> None:
+    """Of several folders for one workload and study, that with the most whole trials counts."""
+    read = {folder: Logs(logs.root, targets=dict(logs.targets)) for folder in folders}
+    for folder, part in read.items():
+        for trial in _folders(part, folder):
+            if match := _TRIAL.fullmatch(trial.name):
+                _add_trial(part, (*name, int(match[1])), trial, known)
+            else:
+                part.note(trial, "is not a trial_N folder; it is ignored")
+
+    def fullness(folder: Path) -> tuple[int, int, int, str]:
+        begun = [trial for trial in read[folder].trials if trial.evaluations]
+        whole = sum(not trial.cut_short for trial in begun)
+        return whole, len(begun), len(read[folder].trials), folder.name
+
+    *others, kept = sorted(folders, key=fullness)
+    for folder in others:
+        logs.note(folder, f"is ignored for another folder of its workload and study: {kept.name}")
+    logs.trials += read[kept].trials
+    logs.problems += read[kept].problems
+    logs.targets |= read[kept].targets
 
 
 def _add_trial(
     logs: Logs, name: tuple[str, str, str, int], folder: Path, known: dict[str, Target]
 ) -> None:
     workload = name[2]
-    recorded = target_from(logs.read_json(folder / "meta_data_0.json"))
+    meta_data, flags, outcome = (
+        logs.read_json(folder / f"{stem}.json") for stem in ("meta_data_0", "flags_0", "outcome")
+    )
+    is_ours = bool(outcome) or "submission_name" in flags
+    if not (is_ours or (folder / _EVALUATIONS).exists()):
+        logs.note(folder, f"has no {_EVALUATIONS}; it is left out, as on the leaderboard")
+        return
+    recorded = target_from(meta_data)
     target = logs.targets.get(workload) or known.get(workload) or recorded
     if target is None:
         logs.note(folder, f"is ignored: no target is known for {workload}, or for its direction")
         return
     if recorded not in (None, target):
         logs.note(
-            folder, f"ran with another target; it is scored by {target.metric} {target.value:g}"
+            folder, f"ran with another target: it is scored by {target.metric} {target.value:g}"
         )
     logs.targets[workload] = target
-    outcome = logs.read_json(folder / "outcome.json")
+    evaluations, interruption = _evaluations(logs, folder / _EVALUATIONS, target), None
     if outcome.get("ending") == "crashed":
-        logs.note(folder, f"crashed: {str(outcome.get('message')).rstrip('.')}")
-    elif not outcome and "submission_name" in logs.read_json(folder / "flags_0.json"):
-        logs.note(folder, "has not finished")
-    logs.trials.append(Trial(*name, folder, target, _evaluations(logs, folder, target), outcome))
+        interruption = f"crashed: {str(outcome.get('message')).rstrip('.')}"
+    reached = any(target.is_met_by(evaluation.value) for evaluation in evaluations)
+    if not (reached or outcome):
+        budget = meta_data.get("workload.max_allowed_runtime_sec", OFFICIAL_BUDGETS.get(workload))
+        interruption = _UNFINISHED if is_ours else _interruption(folder, evaluations, budget)
+    if interruption:
+        logs.note(folder, interruption)
+    cut_short = bool(interruption) and not reached
+    ruleset = flags.get("tuning_ruleset")
+    logs.trials.append(Trial(*name, folder, target, evaluations, outcome, ruleset, cut_short))
 
 
-def _evaluations(logs: Logs, folder: Path, target: Target) -> list[Evaluation]:
-    path, wanted = folder / "eval_measurements.csv", (STEP, "score", target.column)
+def _interruption(folder: Path, evaluations: list[Evaluation], budget: object) -> str | None:
+    """The official runner ends a trial's measurements with a row that has only the time."""
+    path = folder / "measurements.csv"
+    times = read_columns(path, ("score", "total_duration"), lambda problem: None)
+    if times.get("score") and "total_duration" in times:
+        closed = times["score"][-1] > 0 and math.isnan(times["total_duration"][-1])
+        return None if closed else _UNFINISHED
+    if evaluations and isinstance(budget, (int, float)) and evaluations[-1].time < budget / 2:
+        return (
+            f"ends after {evaluations[-1].time:,.0f} of its {budget:,.0f} s, so it may have been "
+            "interrupted; it counts as missing its target"
+        )
+    return None
+
+
+def _evaluations(logs: Logs, path: Path, target: Target) -> list[Evaluation]:
+    if not path.exists():
+        return []
+    wanted = (STEP, "score", target.column)
     columns = read_columns(path, wanted, lambda problem: logs.note(path, problem))
     if missing := [name for name in wanted if name not in columns]:
         if columns:
@@ -158,9 +237,13 @@ def _evaluations(logs: Logs, folder: Path, target: Target) -> list[Evaluation]:
     rows = list(map(Evaluation, *columns.values()))
     timed = sorted(row for row in rows if 0 < row.time < math.inf and 0 < row.steps < math.inf)
     if len(timed) < len(rows):
-        logs.note(
-            path, f"has {len(rows) - len(timed)} rows without a time or a step; they are left out"
-        )
+        count = f"{len(rows) - len(timed)} of {len(rows)}"
+        logs.note(path, f"has rows without a time or a step, which are left out: {count}")
     elif not rows:
         logs.note(path, "has no rows")
+    if false := next((row for row in timed if target.is_too_good(row.value)), None):
+        where = f"{target.metric} {false.value:g} at step {false.steps:.0f}"
+        logs.note(path, f"has a result that can't be true, and does not count: {where}")
+    if back := next((b for a, b in itertools.pairwise(timed) if b.time < a.time), None):
+        logs.note(path, f"has a time that runs backwards at step {back.steps:.0f}; check the file")
     return timed

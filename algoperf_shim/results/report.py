@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from . import charts, summary
 from .logs import Logs, Trial
+from .problems import by_kind
 from .scoring import Scores
 from .tables import STEP, read_columns
 
@@ -34,7 +35,7 @@ def render(logs: Logs, scores: Scores, baseline: str | None) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
     return environment.from_string(template).render(
-        page, problems=scores.problems + logs.problems[known:]
+        page, problems=by_kind(scores.problems + logs.problems[known:])
     )
 
 
@@ -98,9 +99,10 @@ def _training_curves(logs: Logs, trial: Trial) -> dict[str, tuple[np.ndarray, np
 
 
 def _row(logs: Logs, trial: Trial) -> list[str]:
-    values = [e.value for e in trial.evaluations if math.isfinite(e.value)]
-    best = (max if trial.target.higher_is_better else min)(values, default=None)
+    best = trial.best_value()
     outcome = "target reached" if math.isfinite(trial.to_target("time")) else "target missed"
+    if trial.cut_short and not trial.outcome:
+        outcome = "not finished"
     if trial.evaluations and not math.isfinite(trial.evaluations[-1].value):
         outcome = "diverged"
     details = [str(trial.outcome[key]) for key in ("ending", "message") if trial.outcome.get(key)]
@@ -111,7 +113,7 @@ def _row(logs: Logs, trial: Trial) -> list[str]:
         str(trial.number),
         ": ".join(dict.fromkeys((outcome, *details))),
         *(summary.amount(trial.to_target(by), by) for by in ("time", "steps")),
-        "-" if best is None else f"{best:.5g}",
+        "-" if math.isnan(best) else f"{best:.5g}",
         ", ".join(f"{key}={_text(value)}" for key, value in hyperparameters.items()) or "none",
     ]
 

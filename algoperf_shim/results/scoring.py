@@ -4,14 +4,14 @@ import collections
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import ShimError, did_you_mean
+from .completeness import Studies, gaps
 from .logs import Logs, Trial
-from .targets import OFFICIAL
+from .problems import Problem
 
 TAUS = np.linspace(1, 4, 100)
 ALL_WORKLOADS = "geometric mean"
@@ -32,7 +32,7 @@ class Scores:
     workloads: list[str]
     best: dict[tuple[str, str], dict[str, Trial]]  # By submission and workload, then by study.
     submissions: list[str]
-    problems: list[str]
+    problems: list[Problem]
 
     def by_study(self, submission: str, workload: str) -> dict[str, float]:
         trials = self.best.get((submission, workload), {})
@@ -75,17 +75,17 @@ class Scores:
 
 
 def score(logs: Logs, tuning_ruleset: str | None, by: str) -> Scores:
-    """Unless the ruleset is "self", a study takes its fastest trial."""
-    studies: dict[tuple[str, str], dict[str, list[Trial]]] = collections.defaultdict(dict)
+    """Unless the ruleset is "self", a study takes the trial that needs the fewest evaluations."""
+    studies: Studies = collections.defaultdict(dict)
     for trial in logs.trials:
         studies[trial.submission, trial.workload].setdefault(trial.study, []).append(trial)
     submissions, workloads = (sorted({key[i] for key in studies}) for i in (0, 1))
-    problems = [*logs.problems, *_gaps(studies, submissions, workloads, tuning_ruleset)]
+    problems = [*logs.problems, *gaps(studies, submissions, workloads, tuning_ruleset)]
 
     def choose(trials: list[Trial]) -> Trial:
         if tuning_ruleset == "self":
             return min(trials, key=lambda trial: trial.number)
-        return min(trials, key=lambda trial: (trial.to_target(by), _shortfall(trial)))
+        return min(trials, key=lambda trial: _merit(trial, by))
 
     best = {
         key: {s: choose(trials) for s, trials in found.items()} for key, found in studies.items()
@@ -93,31 +93,9 @@ def score(logs: Logs, tuning_ruleset: str | None, by: str) -> Scores:
     return Scores(by, workloads, best, submissions, problems)
 
 
-def _shortfall(trial: Trial) -> float:
+def _merit(trial: Trial, by: str) -> tuple[float, float]:
     """Among trials that all miss, the report shows the one that came closest."""
-    gaps = (abs(e.value - trial.target.value) for e in trial.evaluations if math.isfinite(e.value))
-    return min(gaps, default=math.inf)
-
-
-def _gaps(
-    studies: dict[tuple[str, str], dict[str, list[Trial]]],
-    submissions: list[str],
-    workloads: list[str],
-    tuning_ruleset: str | None,
-) -> Iterator[str]:
-    if OFFICIAL.keys() & workloads and (absent := sorted(OFFICIAL.keys() - workloads)):
-        yield f"No submission has {', '.join(absent)}; scores leave that out."
-    most_studies = max(map(len, studies.values()))
-    most_trials = max(len(trials) for found in studies.values() for trials in found.values())
-    for submission in submissions:
-        for workload in workloads:
-            found, name = studies.get((submission, workload), {}), f"{submission} on {workload}"
-            if not found:
-                yield f"{name} is missing; it counts as missing the target."
-            elif len(found) < most_studies:
-                yield f"{name} has {len(found)} of {most_studies} studies; the median is of those."
-            for study, trials in found.items():
-                if tuning_ruleset == "self" and len(trials) > 1:
-                    yield f"{name} has {len(trials)} trials in {study}; only the first counts."
-                elif tuning_ruleset != "self" and len(trials) < most_trials:
-                    yield f"{name} has {len(trials)} of {most_trials} trials in {study}."
+    if (hit := trial.hit()) is not None:
+        return hit, trial.to_target(by)
+    shortfall = abs(trial.best_value() - trial.target.value)
+    return math.inf, math.inf if math.isnan(shortfall) else shortfall

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..files import atomic_write
+from .numerals import decimal_marks, read_number
 
 Note = Callable[[str], None]
 
@@ -19,7 +20,20 @@ _WHOLE_NUMBER = re.compile(r"-?\d*[.,]\d{6,}")  # So long that losing more digit
 
 
 def read_columns(path: Path, wanted: Sequence[str], note: Note) -> dict[str, list[float]]:
-    """Those of the wanted columns that the file has, with NaN for a blank.
+    """Those of the wanted columns that the file has, with NaN for a blank."""
+    names = {name.lower(): name for name in wanted}
+    found = read_cells(path, lambda heading: names.get(heading.lower()), note)
+    return {
+        name: [math.nan if value is None else value for value in found[name]]
+        for name in wanted
+        if name in found
+    }
+
+
+def read_cells(
+    path: Path, name_of: Callable[[str], str | None], note: Note
+) -> dict[str, list[float | None]]:
+    """The columns whose headings `name_of` gives a name, with `None` for a blank.
 
     A row that can't be trusted is left out, and `note` is told.
     """
@@ -36,14 +50,14 @@ def read_columns(path: Path, wanted: Sequence[str], note: Note) -> dict[str, lis
         return {}
     delimiter = max(_DELIMITERS, key=lines[start].count)
     rows = [_cells(line, delimiter) for line in lines[start:]]
-    header = [name.lower() for name in rows[0]]
-    if repeated := [name for name in wanted if header.count(name.lower()) > 1]:
-        note(f"has two columns named {repeated[0]}")
-        return {}
-    places = {name: header.index(name.lower()) for name in wanted if name.lower() in header}
-    columns: dict[str, list[float]] = {name: [] for name in places}
+    header, places = rows[0], dict[str, int]()
+    for place, heading in enumerate(header):
+        if (name := name_of(heading)) and places.setdefault(name, place) != place:
+            note(f"has two columns of one name: {name}")
+            return {}
+    whole = {}
     for number, cells in enumerate(rows[1:], start + 2):
-        if not any(cells) or cells == rows[0]:
+        if not any(cells) or cells == header:
             continue
         unfinished = number == len(lines) and not lines[-1].endswith("\n")
         may_lack_digits = len(cells) - 1 in places.values() and not _WHOLE_NUMBER.fullmatch(
@@ -55,15 +69,33 @@ def read_columns(path: Path, wanted: Sequence[str], note: Note) -> dict[str, lis
             or (unfinished and may_lack_digits)
         ):
             note(f"line {number} is cut off or has the wrong number of cells; it is left out")
-            continue
+        else:
+            whole[number] = cells
+    read = _number_reader(header, list(whole.values()), delimiter)
+    columns: dict[str, list[float | None]] = {name: [] for name in places}
+    for number, cells in whole.items():
         try:
-            values = [_number(cells[place], delimiter) for place in places.values()]
+            values = [
+                None if cells[i].lower() in _BLANKS else read(cells[i]) for i in places.values()
+            ]
         except ValueError as error:
             note(f"line {number} is left out: {error}")
             continue
         for column, value in zip(columns.values(), values, strict=True):
             column.append(value)
     return columns
+
+
+def _number_reader(
+    header: list[str], rows: list[list[str]], delimiter: str
+) -> Callable[[str], float]:
+    """A file with commas only between its cells has decimal points, as the runners write it."""
+    if delimiter == "," and not any("," in "".join(row) for row in rows):
+        marks = {"."}
+    else:
+        steps = [heading.lower() for heading in header].index(STEP)
+        marks = decimal_marks({cell for row in rows for cell in row}, (row[steps] for row in rows))
+    return lambda cell: read_number(cell, marks)
 
 
 def _names_the_steps(line: str) -> bool:
@@ -77,17 +109,6 @@ def _cells(line: str, delimiter: str) -> list[str]:
     except csv.Error:
         row = [line]
     return [cell.strip() for cell in row]
-
-
-def _number(cell: str, delimiter: str) -> float:
-    if cell.lower() in _BLANKS:
-        return math.nan
-    # Where commas don't separate cells they are decimal marks, unless they could group thousands.
-    ambiguous = delimiter == "," or re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell)
-    try:
-        return float(cell if ambiguous else cell.replace(",", "."))
-    except ValueError:
-        raise ValueError(f"{cell[:40]!r} is not a plain number") from None
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from pathlib import Path
 
 from ..files import JsonObject
@@ -20,7 +21,8 @@ _LOWER_IS_BETTER = (
     "mse",
     "mae",
 )
-_HIGHER_IS_BETTER = ("accuracy", "ssim", "bleu", "mean_average_precision")
+_SHARES = ("accuracy", "ssim", "mean_average_precision")
+_HIGHER_IS_BETTER = (*_SHARES, "bleu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +35,15 @@ class Target:
     def column(self) -> str:
         return f"validation/{self.metric}"
 
+    def is_too_good(self, value: float) -> bool:
+        """Whether the value beats the target by more than any model can."""
+        if self.metric in _SHARES and self.higher_is_better and self.value <= 1:
+            return value > 1.001
+        return value == (math.inf if self.higher_is_better else -math.inf)
+
     def is_met_by(self, value: float) -> bool:
-        return value >= self.value if self.higher_is_better else value <= self.value
+        beats = value >= self.value if self.higher_is_better else value <= self.value
+        return beats and not self.is_too_good(value)
 
 
 # The scored workloads of AlgoPerf v1.0. Version 0.6 had the same targets, without finewebedu_lm.
@@ -48,6 +57,18 @@ OFFICIAL = {
     "librispeech_deepspeech": Target("wer", 0.119936, False),
     "ogbg": Target("mean_average_precision", 0.28098, True),
     "wmt": Target("bleu", 30.8491, True),
+}
+# Their seconds under external tuning. No earlier version allowed fewer.
+OFFICIAL_BUDGETS = {
+    "criteo1tb": 13_372,
+    "fastmri": 4_117,
+    "finewebedu_lm": 47_950,
+    "imagenet_resnet": 74_877,
+    "imagenet_vit": 96_438,
+    "librispeech_conformer": 65_520,
+    "librispeech_deepspeech": 55_423,
+    "ogbg": 16_954,
+    "wmt": 24_171,
 }
 
 
