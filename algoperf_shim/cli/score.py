@@ -71,13 +71,16 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     _, scores = load_scores(values, arguments)
     if values.output_dir:  # Before printing, which a closed pipe may cut short.
         summary.write_tables(scores, values.baseline, Path(values.output_dir).expanduser())
-    speedups = values.baseline and summary.speedup_table(scores, values.baseline)
+    names = list(scores.ranking())
+    speedups = values.baseline and summary.speedup_table(scores, values.baseline, names)
     print_table(
         f"Scores, and {'steps' if scores.by == 'steps' else 'seconds'} to target",
-        *summary.leaderboard(scores),
+        *summary.leaderboard(scores, names),
     )
     if speedups:
-        print_table(f"Speed-ups over {values.baseline}, with their range over studies", *speedups)
+        print_table(f"Speed-ups over {values.baseline}, with 95% confidence intervals", *speedups)
+        for note in summary.footnotes(speedups):
+            output.print(note, soft_wrap=True)
     if values.output_dir:
         output.print(f"\nWritten to {values.output_dir}.", soft_wrap=True)
     return 1 if values.strict and scores.problems else 0

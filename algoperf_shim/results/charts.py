@@ -1,111 +1,124 @@
-"""The report's charts, as SVG."""
+"""Draws the performance profile, and curves with their bands."""
 
-import io
-import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
+from .bands import Band
+from .pictures import COLUMN, PAGE, style_of, wrapped
 from .scoring import TAUS
 
-# By the submission's rank, the x and y of its curve.
-Curves = Mapping[int, tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]]
-
-_COLOURS = ("#1f77b4", "#d95f02", "#1b9e77", "#d62728", "#7570b3", "#8c564b", "#e7298a", "#a6a000")
-_DASHES = ("solid", "dashed", "dotted")
-_STYLE: Any = {
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "font.size": 9,
-    "svg.fonttype": "none",
-    "text.parse_math": False,  # A dollar sign in a name is not mathematics.
-}
+_LANE = 1.6 / 72  # Inches between the middles of two lines that are drawn side by side.
 
 
-def style_of(rank: int) -> tuple[str, str]:
-    """A colour and a dash pattern, by names that matplotlib and CSS both know."""
-    turn, colour = divmod(rank, len(_COLOURS))
-    return _COLOURS[colour], _DASHES[turn % len(_DASHES)]
+def pen(rank: int, **style: Any) -> dict[str, Any]:
+    colour, dash = style_of(rank)
+    return {"color": colour, "linestyle": dash, "gid": f"rank{rank}"} | style
 
 
-def _axes(curves: Curves, size: tuple[float, float], **options: Any) -> Axes:
-    axes = Figure(size, layout="constrained").add_subplot()
-    for rank in sorted(curves, reverse=True):  # The leader is drawn last, on top.
-        colour, dash = style_of(rank)
-        axes.plot(
-            *curves[rank], color=colour, linestyle=dash, linewidth=1.3, gid=f"rank{rank}", **options
+def explain_mark(axes: Axes, label: str, color: str = "#444444", **style: Any) -> None:
+    """Adds to a saved chart's legend."""
+    axes.plot([], [], color=color, linestyle="none", label=label, **style)
+
+
+def count_along(axis: Axis) -> None:
+    """Thousands are shortened to k, but a part of a second is not called m."""
+    large = ticker.EngFormatter(sep="")
+    axis.set_major_formatter(lambda value, _: large(value) if value >= 1000 else f"{value:g}")
+
+
+def draw_target(axes: Axes, target: float, values: np.ndarray) -> None:
+    """Narrows the view to its neighbourhood, since the first values would flatten the rest."""
+    axes.axhline(target, color="black", linewidth=0.8, linestyle="dashdot", label="target")
+    if len(values) and (reach := 2.5 * np.median(abs(values - target))):
+        low, high = np.clip(
+            (min(values.min(), target), max(values.max(), target)), target - reach, target + reach
         )
-    axes.grid(color="#e6e6e6", linewidth=0.6)
-    return axes
+        axes.set_ylim(low - (high - low) / 15, high + (high - low) / 15)
+    axes.ticklabel_format(axis="y", useOffset=False)
 
 
-def _figure(axes: Axes) -> Figure:
-    return axes.figure.figure  # The first may be a subfigure, as far as its type says.
-
-
-def _svg(axes: Axes) -> str:
-    text = io.StringIO()
-    _figure(axes).savefig(
-        text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+def profile_chart(profiles: Sequence[np.ndarray], workloads: int, by: str) -> Figure:
+    """Lines that would cover one another run side by side, within one step of the scale."""
+    counts = np.rint(np.array(profiles) * workloads)
+    before, after = counts[:, :-1], counts[:, 1:]
+    level = _lanes((counts[:, None] == counts).any(axis=-1))
+    rise = _lanes(
+        (np.minimum(after[:, None], after) > np.maximum(before[:, None], before)).any(axis=-1)
     )
-    svg = text.getvalue()
-    # A page holds many charts: an id may stand only once, and global styles are the page's.
-    svg = re.sub(r'<g id="(rank\d+)"', r'<g class="curve \1"', svg[svg.index("<svg") :])
-    return re.sub(r'(?<=<g) id="[^"]*"|<style.*?</style>', "", svg, flags=re.DOTALL)
-
-
-def _profile_axes(profiles: Sequence[np.ndarray], by: str) -> Axes:
-    axes = _axes(
-        {rank: (TAUS, p) for rank, p in enumerate(profiles)}, (8, 3.6), drawstyle="steps-post"
-    )
-    axes.set(xlim=(1, 4), ylim=(-0.02, 1.02), ylabel="share of workloads")
+    lanes = np.ptp(level) + 1
+    height = float(np.clip(lanes * _LANE * (workloads + 1) / 0.65, 2.4, 6))
+    gap = min(_LANE * (workloads + 1) / height, 0.65 / lanes)
+    figure = Figure((PAGE, height + 0.5), layout="constrained")
+    axes = figure.add_subplot()
+    for rank in reversed(range(len(counts))):  # The leader is drawn last, on top.
+        taus = TAUS.copy()
+        taus[1:-1] += rise[rank] * min(_LANE * 3 / PAGE, 0.05 / (np.ptp(rise) + 1))
+        shares = (counts[rank] - level[rank] * gap) / workloads
+        axes.plot(taus, shares, drawstyle="steps-post", **pen(rank))
+    margin = (lanes * gap / 2 + 0.02 * workloads) / workloads
+    axes.set(xlim=(1, 4), ylim=(-margin, 1 + margin), ylabel="share of workloads")
+    ticks = range(workloads, -1, -(workloads // 20 + 1))
+    axes.set_yticks([k / workloads for k in ticks], [f"{k}/{workloads}" for k in ticks])
     axes.set_xlabel(f"{by} to target, at most this multiple of the fastest submission's")
-    return axes
+    axes.grid()
+    return figure
 
 
-@matplotlib.rc_context(_STYLE)
-def profile_chart(profiles: Sequence[np.ndarray], by: str) -> str:
-    return _svg(_profile_axes(profiles, by))
+def _lanes(meet: np.ndarray) -> np.ndarray:
+    """For each line, the first lane that no earlier line that it meets has; centred on 0."""
+    lanes = np.zeros(len(meet))
+    for line in range(len(meet)):
+        lanes[line] = min(set(range(line + 1)) - set(lanes[:line][meet[line, :line]]))
+    return lanes - lanes.max() / 2
 
 
-@matplotlib.rc_context(_STYLE)
-def save_profile(path: Path, profiles: Mapping[str, np.ndarray], by: str) -> None:
-    """With a legend of its own, for use outside the report."""
-    axes = _profile_axes(list(profiles.values()), by)
-    axes.figure.legend(axes.lines[::-1], list(profiles), loc="outside right center", frameon=False)
-    _figure(axes).savefig(path, dpi=120)
-
-
-@matplotlib.rc_context(_STYLE)
-def curve_chart(curves: Curves, x_label: str, y_label: str, target: float | None = None) -> str:
-    """With a target, the view is of its neighbourhood; without, the scale is logarithmic."""
-    axes = _axes(curves, (4.2, 2.8))
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    values = np.concatenate([[], *(y for _, y in curves.values())])
-    values = values[np.isfinite(values)]
+def curve_chart(
+    bands: Mapping[int, Band], x_label: str, y_label: str, target: float | None = None
+) -> Figure:
+    """`bands` are by rank. Without a target, the scale is logarithmic if the values allow."""
+    figure = Figure((COLUMN, 2.3), layout="constrained")
+    axes = figure.add_subplot(xlabel=x_label, ylabel=wrapped(y_label, 34))
+    for rank in sorted(bands, reverse=True):
+        band, (colour, _) = bands[rank], style_of(rank)
+        if len(band.area[0]):
+            shade = 0.22 if len(bands) < 6 else 0.1
+            axes.fill_between(*band.area, color=colour, alpha=shade, linewidth=0, gid=f"rank{rank}")
+        for tail in band.tails:
+            axes.plot(*tail, **pen(rank), linewidth=0.5, alpha=0.7)
+        axes.plot(*band.median, **pen(rank), marker="." if len(band.median[0]) == 1 else "")
+    lines = [line for band in bands.values() for line in (band.median, *band.tails)]
+    values = np.concatenate([[], *(y for _, y in lines)])
+    lows = np.concatenate([values, *(band.area[1] for band in bands.values())])
     if target is not None:
-        axes.axhline(target, color="black", linewidth=1, linestyle="dashdot")
-        if len(values) and (reach := 2.5 * np.median(abs(values - target))):
-            low, high = np.clip(
-                (min(values.min(), target), max(values.max(), target)),
-                target - reach,
-                target + reach,
-            )
-            axes.set_ylim(low - reach / 20, high + reach / 20)
-    elif (values > 0).any():
-        axes.set_yscale("log", nonpositive="mask")
-        # The first steps' values would flatten all the rest.
-        low, high = np.percentile(values[values > 0], (0, 95)) * (0.98, 1.02)
-        axes.set_ylim(low, high)
-        ticks = ticker.MaxNLocator(5) if high < 10 * low else ticker.LogLocator()
+        draw_target(axes, target, values)
+    elif len(values) and lows.min() > 0:
+        low, high = lows.min() * 0.98, np.percentile(values, 95) * 1.02
+        axes.set(yscale="log", ylim=(low, high))
+        ticks = ticker.MaxNLocator(5) if high < 20 * low else ticker.LogLocator(numticks=7)
         axes.yaxis.set(
             major_locator=ticks, major_formatter="{x:g}", minor_locator=ticker.NullLocator()
         )
-    return _svg(axes)
+    _mark_breaks(axes, bands)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    count_along(axes.xaxis)
+    axes.grid()
+    return figure
+
+
+def _mark_breaks(axes: Axes, bands: Mapping[int, Band]) -> None:
+    """A last value that is out of view is marked at the edge."""
+    low, high = axes.set_ylim(axes.get_ylim())
+    for rank, band in bands.items():
+        if band.breaks:
+            x, y = np.array(band.breaks).T
+            style = pen(rank, linestyle="none", marker="x", markersize=5)
+            axes.plot(x, np.clip(np.nan_to_num(y, nan=high), low, high), clip_on=False, **style)
+    if any(band.breaks for band in bands.values()):
+        explain_mark(axes, "diverged", marker="x", markersize=5)

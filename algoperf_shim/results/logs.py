@@ -56,6 +56,9 @@ class Trial:
         """The "time" or "steps" at that evaluation, or infinity."""
         return math.inf if (hit := self.hit()) is None else getattr(self.evaluations[hit], by)
 
+    def diverged(self) -> bool:
+        return bool(self.evaluations) and not math.isfinite(self.evaluations[-1].value)
+
     def best_value(self) -> float:
         """Of the target's metric, or NaN if no evaluation has one that can be true."""
         values = (e.value for e in self.evaluations if not self.target.is_too_good(e.value))

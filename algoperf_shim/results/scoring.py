@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import math
 import statistics
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,16 +13,6 @@ from .logs import Logs, Trial
 from .problems import Problem
 
 TAUS = np.linspace(1, 4, 100)
-ALL_WORKLOADS = "geometric mean"
-
-
-class Speedup(NamedTuple):
-    """The baseline's time over the submission's, and the range of that ratio over the studies."""
-
-    ratio: float
-    low: float
-    high: float
-    workloads: int  # How many it covers: those whose target both reached.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,23 +44,12 @@ class Scores:
         scores = {s: float(np.trapezoid(p, TAUS) / span) for s, p in self.profiles().items()}
         return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
-    def speedups(self, submission: str, baseline: str) -> dict[str, Speedup]:
-        """By workload, and under `ALL_WORKLOADS`. A study that misses has a ratio of 0."""
-        if baseline not in self.submissions:
-            hint, names = did_you_mean(baseline, self.submissions), ", ".join(self.submissions)
-            raise ShimError(f"The logs have no submission {baseline!r}.{hint} They have: {names}.")
-        result: dict[str, Speedup] = {}
-        for workload in self.workloads:
-            reference, own = self.time(baseline, workload), self.time(submission, workload)
-            if math.isfinite(reference) and math.isfinite(own):
-                ratios = [reference / t for t in self.by_study(submission, workload).values()]
-                result[workload] = Speedup(reference / own, min(ratios), max(ratios), 1)
-        if result:
-            ratio, low, high, _ = (
-                math.prod(x) ** (1 / len(x)) for x in zip(*result.values(), strict=True)
+    def require(self, submission: str) -> None:
+        if submission not in self.submissions:
+            hint, names = did_you_mean(submission, self.submissions), ", ".join(self.submissions)
+            raise ShimError(
+                f"The logs have no submission {submission!r}.{hint} They have: {names}."
             )
-            result[ALL_WORKLOADS] = Speedup(ratio, low, high, len(result))
-        return result
 
 
 def score(logs: Logs, tuning_ruleset: str | None, by: str) -> Scores:

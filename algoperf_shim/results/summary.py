@@ -1,12 +1,23 @@
-"""Scores as rows of text for a person, and as CSV files."""
+"""Scores and trials as rows of text for a person, and as CSV files."""
 
+import collections
+import json
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .scoring import ALL_WORKLOADS, Scores, Speedup
+from .logs import Logs, Trial
+from .scoring import Scores
+from .speedups import ALL_WORKLOADS, WITHIN_NOISE, Speedup, speedups
+from .step_logs import Fault
 from .tables import write_csv
+from .typeset import Table
 
-Rows = tuple[list[str], list[list[str]]]  # The header, then the rest.
+_FOOTNOTES = {
+    "†": "† A study missed the target. The interval counts it at the end of its run, and so may "
+    "be too narrow.",
+    "×?": "? With a single study there is no interval, so the difference may be noise.",
+}
 
 
 def amount(value: float, by: str) -> str:
@@ -15,37 +26,122 @@ def amount(value: float, by: str) -> str:
     return f"{value:,.0f}" if by == "steps" or value >= 1000 else f"{value:.1f}"
 
 
-def leaderboard(scores: Scores) -> Rows:
-    rows = []
-    for submission, score in scores.ranking().items():
-        times = [scores.time(submission, workload) for workload in scores.workloads]
+def leaderboard(scores: Scores, names: Sequence[str]) -> Table:
+    rows, ranking = [], scores.ranking()
+    for name in names:
+        times = [scores.time(name, workload) for workload in scores.workloads]
         reached = f"{sum(map(math.isfinite, times))}/{len(times)}"
-        rows.append([submission, f"{score:.4f}", reached, *(amount(t, scores.by) for t in times)])
-    return ["submission", "score", "targets", *scores.workloads], rows
+        rows.append([name, f"{ranking[name]:.4f}", reached, *(amount(t, scores.by) for t in times)])
+    return Table(["submission", "score", "targets", *scores.workloads], rows)
 
 
-def speedup_table(scores: Scores, baseline: str) -> Rows:
-    def text(speedup: Speedup | None) -> str:
+def _interval(speedup: Speedup) -> str:
+    if speedup.interval is None:
+        return "-"
+    return "{:.2f} to {:.2f}".format(*speedup.interval) + "†" * bool(speedup.misses)
+
+
+def speedup_table(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
+    def text(name: str, speedup: Speedup | None) -> str:
         if speedup is None:
             return "-"
-        spread = f" ({speedup.low:.2f} to {speedup.high:.2f})" if speedup.low < speedup.high else ""
-        return f"{speedup.ratio:.2f}×{spread}"
+        if speedup.interval is None:
+            return f"{speedup.ratio:.2f}×" + "?" * (name != baseline)
+        noise = f", {WITHIN_NOISE}" * (speedup.verdict == WITHIN_NOISE)
+        return f"{speedup.ratio:.2f}× ({_interval(speedup)}{noise})"
 
     rows = []
-    for submission in scores.ranking():
-        found = scores.speedups(submission, baseline)
+    for name in names:
+        found = speedups(scores, name, baseline)
         count = found[ALL_WORKLOADS].workloads if found else 0
-        cells = [text(found.get(column)) for column in (ALL_WORKLOADS, *scores.workloads)]
-        rows.append([submission, cells[0], str(count), *cells[1:]])
-    return ["submission", ALL_WORKLOADS, "over", *scores.workloads], rows
+        cells = [text(name, found.get(column)) for column in (ALL_WORKLOADS, *scores.workloads)]
+        rows.append([name, cells[0], str(count), *cells[1:]])
+    return Table(["submission", ALL_WORKLOADS, "over", *scores.workloads], rows)
+
+
+def footnotes(table: Table) -> list[str]:
+    """Those that a `speedup_table` needs."""
+    cells = " ".join(cell for row in table.rows for cell in row[1:])
+    return [note for mark, note in _FOOTNOTES.items() if mark in cells]
+
+
+def speedup_list(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
+    """With a row for each workload, it is narrow enough for a paper."""
+    rows = []
+    for name in (name for name in names if name != baseline):
+        found = speedups(scores, name, baseline)
+        for workload in [*scores.workloads, *[ALL_WORKLOADS] * (len(found) > 2)]:
+            if speedup := found.get(workload):
+                missed = f"; {speedup.misses} missed" * bool(speedup.misses)
+                interval = _interval(speedup).rstrip("†")
+                cells = [f"{speedup.ratio:.2f}×", interval, speedup.verdict + missed]
+            else:
+                sides = {"submission": name, "baseline": baseline}.items()
+                missing = [side for side, s in sides if math.isinf(scores.time(s, workload))]
+                cells = ["-", "-", f"{' and '.join(missing)} missed"]
+            count = f" of {len(found) - 1}" * (workload == ALL_WORKLOADS)
+            rows.append([name, workload + count, *cells])
+    return Table(["submission", "workload", "speed-up", "95% interval", "verdict"], rows)
+
+
+def _named(trial: Trial) -> list[str]:
+    return [trial.submission, trial.study.removeprefix("study_"), str(trial.number)]
+
+
+def trial_table(logs: Logs, trials: Sequence[Trial], metric: str) -> Table:
+    header = ["submission", "study", "trial", "outcome", "seconds to target", "steps to target"]
+    rows = []
+    for trial in trials:
+        best, point = trial.best_value(), logs.read_json(trial.folder / "hparams.json")
+        rows.append(
+            [
+                *_named(trial),
+                _outcome(trial),
+                *(amount(trial.to_target(by), by) for by in ("time", "steps")),
+                "-" if math.isnan(best) else f"{best:.5g}",
+                ", ".join(f"{key}={_text(value)}" for key, value in point.items()) or "none",
+            ]
+        )
+    return Table([*header, f"best {metric}", "hyperparameters"], rows)
+
+
+def _outcome(trial: Trial) -> str:
+    outcome = "target missed" if trial.hit() is None else "target reached"
+    if trial.cut_short and not trial.outcome:
+        outcome = "not finished"
+    if trial.diverged():
+        outcome = "diverged" if trial.hit() is None else "target reached, then diverged"
+    details = [str(trial.outcome[key]) for key in ("ending", "message") if trial.outcome.get(key)]
+    return ": ".join(dict.fromkeys((outcome, *details)))
+
+
+def _text(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+
+
+def fault_table(trials: Sequence[Trial], faults: Mapping[Path, Sequence[Fault]]) -> Table:
+    """A row for each parameter that made a trial skip steps, the earliest first."""
+    rows = []
+    for trial in trials:
+        steps = collections.defaultdict(list)
+        for fault in faults[trial.folder]:
+            steps[fault.path, fault.kind].append(fault.step)
+        for (path, kind), found in steps.items():
+            counts = (amount(number, "steps") for number in (found[0], found[-1], len(found)))
+            rows.append([*_named(trial), path, kind, *counts])
+    header = ["submission", "study", "trial", "parameter", "in its", "first step", "last step"]
+    return Table([*header, "logged skips"], rows)
 
 
 def write_tables(scores: Scores, baseline: str | None, folder: Path) -> None:
     ranking = scores.ranking()
-    speedups = [
-        (submission, baseline, workload, *speedup)
-        for submission in ranking
-        for workload, speedup in (scores.speedups(submission, baseline) if baseline else {}).items()
+    rows = [
+        (
+            *(name, baseline, workload, *speedup[:4], *(speedup.interval or ("", ""))),
+            *("" if name == baseline else speedup.verdict, speedup.misses),
+        )
+        for name in ranking
+        for workload, speedup in (speedups(scores, name, baseline) if baseline else {}).items()
     ]
     folder.mkdir(parents=True, exist_ok=True)
     write_csv(folder / "scores.csv", ("submission", "score"), ranking.items())
@@ -53,4 +149,5 @@ def write_tables(scores: Scores, baseline: str | None, folder: Path) -> None:
     write_csv(folder / f"{scores.by}_to_targets.csv", ("submission", *scores.workloads), times)
     if baseline:
         header = ("submission", "baseline", "workload", "speedup", "low", "high", "workloads")
-        write_csv(folder / "speedups.csv", header, speedups)
+        sureness = ("interval_low", "interval_high", "verdict", "misses")
+        write_csv(folder / "speedups.csv", (*header, *sureness), rows)

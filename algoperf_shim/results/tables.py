@@ -37,18 +37,9 @@ def read_cells(
 
     A row that can't be trusted is left out, and `note` is told.
     """
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        note(f"can't be read ({error.strerror})")
+    lines, start, delimiter = _lines(path, note)
+    if not lines:
         return {}
-    text = data.decode(json.detect_encoding(data), errors="replace").replace("\0", "")
-    lines = io.StringIO(text, newline=None).readlines()
-    start = next((i for i, line in enumerate(lines) if _names_the_steps(line)), None)
-    if start is None:
-        note(f"has no {STEP} column" if text.strip() else "is empty")
-        return {}
-    delimiter = max(_DELIMITERS, key=lines[start].count)
     rows = [_cells(line, delimiter) for line in lines[start:]]
     header, places = rows[0], dict[str, int]()
     for place, heading in enumerate(header):
@@ -84,6 +75,27 @@ def read_cells(
         for column, value in zip(columns.values(), values, strict=True):
             column.append(value)
     return columns
+
+
+def read_headings(path: Path, note: Note) -> list[str]:
+    lines, start, delimiter = _lines(path, note)
+    return _cells(lines[start], delimiter) if lines else []
+
+
+def _lines(path: Path, note: Note) -> tuple[list[str], int, str]:
+    """With the header's index and the delimiter. A file without a header has no lines."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        note(f"can't be read ({error.strerror})")
+        return [], 0, ""
+    text = data.decode(json.detect_encoding(data), errors="replace").replace("\0", "")
+    lines = io.StringIO(text, newline=None).readlines()
+    start = next((i for i, line in enumerate(lines) if _names_the_steps(line)), None)
+    if start is None:
+        note(f"has no {STEP} column" if text.strip() else "is empty")
+        return [], 0, ""
+    return lines, start, max(_DELIMITERS, key=lines[start].count)
 
 
 def _number_reader(

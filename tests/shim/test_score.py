@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algoperf_shim.results.logs import read_logs
-from algoperf_shim.results.scoring import ALL_WORKLOADS, score
+from algoperf_shim.results.scoring import score
+from algoperf_shim.results.speedups import ALL_WORKLOADS, speedups
 from algoperf_shim.results.tables import read_columns
 from algoperf_shim.results.targets import OFFICIAL
 
@@ -55,9 +56,11 @@ def test_a_pool_worked_by_hand(shim, pool):
         "criteo1tb": "10.0",
         "fastmri": "inf",
     }
-    assert "2.50× (1.25 to 3.12)" in printed
+    assert "2.50× (" in printed
+    row = next(row for row in read_csv("out/speedups.csv") if row["submission"] == "fast")
+    assert [float(row[key]) for key in ("speedup", "low", "high")] == [2.5, 1.25, 3.125]
     by_steps = score(read_logs(pool), "self", "steps")
-    assert by_steps.speedups("slow", "fast")[ALL_WORKLOADS] == (2.5, 0, 2.5, 1)
+    assert speedups(by_steps, "slow", "fast")[ALL_WORKLOADS][:4] == (2.5, 0, 2.5, 1)
     shim("score", pool, "--strict", status=1)
 
 

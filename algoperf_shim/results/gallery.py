@@ -1,0 +1,163 @@
+"""Chooses what a report shows: its charts and tables, each under the name of its file."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from . import step_logs, summary
+from .bands import Curve, band_of
+from .charts import curve_chart, profile_chart
+from .key_chart import key_chart
+from .layer_chart import layer_chart
+from .logs import Logs, Trial
+from .pictures import Chart
+from .scoring import Scores
+from .step_logs import Fault
+from .targets import Target
+from .tuned_keys import searches
+from .typeset import Table
+
+# Each chart takes a part of a second to draw, so a large pool needs limits.
+_MOST_CURVES, _MOST_KEYS, _MOST_FAULTY = 12, 12, 2
+
+
+class Section(NamedTuple):
+    workload: str
+    target: Target
+    curves: list[Chart]
+    keys: list[Chart]
+    maps: dict[str, list[Chart]]  # By the trial that they show.
+    left_out: list[str]
+    faults: Table
+    trials: Table
+
+
+@dataclasses.dataclass
+class Gallery:
+    logs: Logs
+    scores: Scores
+    names: list[str]  # The submissions to show, best first.
+    baseline: str | None
+    sections: list[Section] = dataclasses.field(init=False)
+    tables: dict[str, Table] = dataclasses.field(init=False)
+    _stems: set[str] = dataclasses.field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.tables = {"scores": summary.leaderboard(self.scores, self.names)}
+        if self.baseline:
+            self.tables["speedups"] = summary.speedup_list(self.scores, self.baseline, self.names)
+        self.sections = [self._section(workload) for workload in self.scores.workloads]
+        for section in self.sections:
+            for kind, table in (("trials", section.trials), ("faults", section.faults)):
+                if table.rows:
+                    self.tables[self._stem(section.workload, kind)] = table
+
+    @property
+    def profile(self) -> Chart:
+        profiles, scores = self.scores.profiles(), self.scores
+        shown = [profiles[name] for name in self.names]
+        return Chart("profile", "", partial(profile_chart, shown, len(scores.workloads), scores.by))
+
+    def charts(self) -> Iterator[Chart]:
+        yield self.profile
+        for section in self.sections:
+            yield from section.curves + section.keys
+            for maps in section.maps.values():
+                yield from maps
+
+    def _stem(self, *parts: str) -> str:
+        """Safe in a shell and in LaTeX, and unique even where file names ignore case."""
+        words = (re.sub(r"[^a-z0-9]+", "_", part.lower()).strip("_")[:40] for part in parts)
+        stem = wanted = "-".join(word or "x" for word in words)
+        count = 1
+        while stem in self._stems:
+            stem = f"{wanted}-{(count := count + 1)}"
+        self._stems.add(stem)
+        return stem
+
+    def _section(self, workload: str) -> Section:
+        trials = [t for t in self.logs.trials if t.workload == workload]
+        trials = [trial for trial in trials if trial.submission in self.names]
+        faults = {trial.folder: step_logs.faults(self.logs, trial) for trial in trials}
+        left_out: list[str] = []
+        return Section(
+            workload,
+            self.logs.targets[workload],
+            self._curves(workload, left_out),
+            self._keys(workload, trials, left_out),
+            self._maps(workload, trials, faults),
+            left_out,
+            summary.fault_table(trials, faults),
+            summary.trial_table(self.logs, trials, self.logs.targets[workload].metric),
+        )
+
+    def _best(self, submission: str, workload: str) -> list[Trial]:
+        """Each study's best trial, soonest first."""
+        trials = self.scores.best.get((submission, workload), {}).values()
+        return sorted(trials, key=lambda trial: trial.to_target(self.scores.by))
+
+    def _curves(self, workload: str, left_out: list[str]) -> list[Chart]:
+        target, by = self.logs.targets[workload], self.scores.by
+        validation = {}
+        logged: dict[str, dict[int, list[Curve]]] = collections.defaultdict(dict)
+        for rank, name in enumerate(self.names):
+            curves = []
+            for trial in self._best(name, workload):
+                x = [getattr(evaluation, by) for evaluation in trial.evaluations]
+                y = [evaluation.value for evaluation in trial.evaluations]
+                curves.append(Curve(x, y, trial.hit() is not None))
+                for label, curve in step_logs.scalars(self.logs, trial).items():
+                    logged[label].setdefault(rank, []).append(curve)
+            if curves:
+                validation[rank] = band_of(curves, target.higher_is_better)
+        unit, label = "steps" if by == "steps" else "seconds", f"validation {target.metric}"
+        draw = partial(curve_chart, validation, unit, label, target.value)
+        charts = [Chart(self._stem(workload, "validation"), workload, draw)]
+        usual = [step_logs.TRAINING_LOSS, *step_logs.SCALARS.values()]
+        labels = [label for label in usual if label in logged] + sorted(logged.keys() - set(usual))
+        left_out += labels[_MOST_CURVES:]
+        for label in labels[:_MOST_CURVES]:
+            bands = {rank: band_of(curves) for rank, curves in logged[label].items()}
+            draw = partial(curve_chart, bands, "steps", label)
+            charts.append(Chart(self._stem(workload, label), workload, draw))
+        return charts
+
+    def _keys(self, workload: str, trials: Sequence[Trial], left_out: list[str]) -> list[Chart]:
+        found, unit = searches(self.logs, trials, self.scores.by)
+        counts = collections.Counter(key for search in found.values() for key in search.keys)
+        keys = [key for key, _ in counts.most_common()]
+        left_out += keys[_MOST_KEYS:]
+        charts = []
+        for key in keys[:_MOST_KEYS]:
+            tuned = {self.names.index(name): s for name, s in found.items() if key in s.keys}
+            draw = partial(key_chart, tuned, key, unit, self.logs.targets[workload])
+            charts.append(Chart(self._stem(workload, "against", key), workload, draw))
+        return charts
+
+    def _maps(
+        self, workload: str, trials: Sequence[Trial], faults: dict[Path, list[Fault]]
+    ) -> dict[str, list[Chart]]:
+        """For each submission: its first trials that went wrong, and its median one."""
+        maps = {}
+        for name in self.names:
+            own = [t for t in trials if t.submission == name and step_logs.has_layers(t)]
+            wrong = [trial for trial in own if faults[trial.folder] or trial.diverged()]
+            best = [trial for trial in self._best(name, workload) if trial in own] or own
+            chosen = wrong[:_MOST_FAULTY] + best[(len(best) - 1) // 2 :][:1]
+            for trial in {trial.folder: trial for trial in chosen}.values():
+                if layers := step_logs.layers(self.logs, trial):
+                    where = (trial.study, f"trial_{trial.number}")
+                    title = f"{name} on {workload}, {', '.join(where)}"
+                    maps[title] = [
+                        Chart(
+                            self._stem(workload, "layers", name, *where, quantity),
+                            title,
+                            partial(layer_chart, layers, quantity, faults[trial.folder]),
+                        )
+                        for quantity in layers.values
+                    ]
+        return maps

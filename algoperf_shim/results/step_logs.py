@@ -1,0 +1,118 @@
+"""What a trial logged while it trained: its scalars, its layers and its faults."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .bands import Curve
+from .logs import Logs, Trial
+from .tables import STEP, read_cells, read_columns, read_headings
+
+SCALARS = {"loss": "batch loss", "grad_norm": "gradient norm"}
+TRAINING_LOSS = "training loss"
+QUANTITIES = {
+    "grad_norm": "gradient norm",
+    "update_norm": "update norm",
+    "weight_norm": "weight norm",
+    "update_ratio": "update norm / weight norm",
+}
+_LAYER = re.compile(rf"layer/(.*)/({'|'.join(QUANTITIES)})")
+_FAULT = re.compile(r"fault/(gradient|update)/(.*)")
+
+
+class Fault(NamedTuple):
+    step: float
+    kind: str  # "gradient" or "update"
+    path: str
+
+
+class Layers(NamedTuple):
+    paths: list[str]
+    steps: np.ndarray
+    values: dict[str, np.ma.MaskedArray]  # By quantity, then path and step. A blank is masked.
+
+
+def scalars(logs: Logs, trial: Trial) -> dict[str, Curve]:
+    """By their labels."""
+
+    def label(heading: str) -> str | None:
+        return heading if heading.startswith("optimizer/") else SCALARS.get(heading.lower())
+
+    steps, columns = _measurements(logs, trial, label)
+    if (path := trial.folder / "eval_measurements.csv").exists():
+        found = read_columns(path, (STEP, "train/loss", "train/ctc_loss"), lambda known: None)
+        evaluated = found.pop(STEP, [])
+    else:
+        found, evaluated = {}, []
+    series = [(TRAINING_LOSS, zip(evaluated, values, strict=True)) for values in found.values()]
+    curves = {}
+    for name, pairs in [*series, *((n, zip(steps, v, strict=True)) for n, v in columns.items())]:
+        if kept := [(x, y) for x, y in pairs if y is not None and math.isfinite(x)]:
+            curves[name] = Curve(
+                [x for x, _ in kept], [y for _, y in kept], trial.hit() is not None
+            )
+    return curves
+
+
+def faults(logs: Logs, trial: Trial) -> list[Fault]:
+    """The skipped steps, in order."""
+    _, columns = _measurements(logs, trial, lambda h: h if _FAULT.fullmatch(h) else None)
+    found = {
+        Fault(step, match[1], match[2])
+        for heading, steps in columns.items()
+        if (match := _FAULT.fullmatch(heading))
+        for step in steps
+        if step is not None and math.isfinite(step)
+    }
+    return sorted(found)
+
+
+def has_layers(trial: Trial) -> bool:
+    headings = read_headings(trial.folder / "measurements.csv", lambda problem: None)
+    return any(map(_LAYER.fullmatch, headings))
+
+
+def layers(logs: Logs, trial: Trial) -> Layers | None:
+    steps, columns = _measurements(logs, trial, lambda h: h if _LAYER.fullmatch(h) else None)
+    rows = {  # If a resumed run logged a step again, the later row counts.
+        step: row
+        for row, step in enumerate(steps)
+        if math.isfinite(step) and any(column[row] is not None for column in columns.values())
+    }
+    if not rows:
+        return None
+    order = sorted(rows)
+    matches = [match for heading in columns if (match := _LAYER.fullmatch(heading))]
+    paths = sorted({match[1] for match in matches}, key=_naturally)
+    values = {
+        quantity: np.ma.array(np.zeros((len(paths), len(order))), mask=True)
+        for quantity in QUANTITIES
+        if any(match[2] == quantity for match in matches)
+    }
+    for match in matches:
+        cells = [columns[match[0]][rows[step]] for step in order]
+        blank = [cell is None for cell in cells]
+        values[match[2]][paths.index(match[1])] = np.ma.array(np.array(cells, float), mask=blank)
+    return Layers(paths, np.array(order), values)
+
+
+def _naturally(path: str) -> tuple[str, str]:
+    """Dense_2 comes before Dense_10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), path), path
+
+
+def _measurements(
+    logs: Logs, trial: Trial, name_of: Callable[[str], str | None]
+) -> tuple[list[float], dict[str, list[float | None]]]:
+    path = trial.folder / "measurements.csv"
+
+    def note(problem: str) -> None:
+        logs.note(path, problem)
+
+    if not (path.exists() and any(map(name_of, read_headings(path, note)))):
+        return [], {}
+    columns = read_cells(path, lambda h: STEP if h.lower() == STEP else name_of(h), note)
+    return [math.nan if step is None else step for step in columns.pop(STEP, [])], columns

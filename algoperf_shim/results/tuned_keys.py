@@ -1,0 +1,88 @@
+"""Which keys differ between a submission's trials on one workload, and what each point gave."""
+
+import collections
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..files import JsonObject
+from .logs import Logs, Trial
+
+BATCH_SIZE = "batch_size"
+
+
+class Result(NamedTuple):
+    """Of one point: the medians over its trials, with infinity for a miss."""
+
+    point: JsonObject
+    to_target: float
+    shortfall: float  # How far the best value is on the wrong side of the target.
+
+
+class Search(NamedTuple):
+    keys: list[str]
+    results: list[Result]  # The best is first.
+
+
+def point_of(logs: Logs, trial: Trial) -> JsonObject:
+    """Its hyperparameters, and its batch size if our runner recorded one."""
+    size = logs.read_json(trial.folder / "flags_0.json").get(BATCH_SIZE)
+    recorded = {BATCH_SIZE: size} if isinstance(size, int) else {}
+    return recorded | logs.read_json(trial.folder / "hparams.json")
+
+
+def searches(logs: Logs, trials: Sequence[Trial], by: str) -> tuple[dict[str, Search], str]:
+    """By submission, for those whose trials differ; and the unit of their results.
+
+    Steps of different sizes can't be compared, so with a swept batch size they become examples.
+    """
+    groups: dict[str, dict[str, list[Trial]]] = collections.defaultdict(dict)
+    points = {}
+    for trial in trials:
+        point = point_of(logs, trial)
+        points[identity := _identity(point)] = point
+        groups[trial.submission].setdefault(identity, []).append(trial)
+    tuned = {
+        name: keys
+        for name, found in groups.items()
+        if (keys := _varied([points[i] for i in found]))
+    }
+    in_examples = (
+        by == "steps"
+        and any(BATCH_SIZE in keys for keys in tuned.values())
+        and all(isinstance(points[i].get(BATCH_SIZE), int) for name in tuned for i in groups[name])
+    )
+
+    def result(point: JsonObject, repeats: list[Trial]) -> Result:
+        needed = statistics.median(trial.to_target(by) for trial in repeats)
+        size = point[BATCH_SIZE] if in_examples else 1
+        return Result(point, needed * size, statistics.median(map(_shortfall, repeats)))
+
+    found = {
+        name: Search(
+            keys,
+            sorted((result(points[i], t) for i, t in groups[name].items()), key=lambda r: r[1:]),
+        )
+        for name, keys in tuned.items()
+    }
+    return found, "examples" if in_examples else "steps" if by == "steps" else "seconds"
+
+
+def _identity(value: object) -> str:
+    """0 and 0.0 are one value, and true is not 1."""
+    return repr(json.loads(json.dumps(value, sort_keys=True), parse_int=float))
+
+
+def _varied(points: list[JsonObject]) -> list[str]:
+    keys = sorted({key for point in points for key in point})
+    return [key for key in keys if len({_identity(point.get(key)) for point in points}) > 1]
+
+
+def _shortfall(trial: Trial) -> float:
+    """Infinite for a trial that diverged short of its target, or has no result."""
+    best = trial.best_value()
+    if math.isnan(best) or (trial.diverged() and trial.hit() is None):
+        return math.inf
+    return trial.target.value - best if trial.target.higher_is_better else best - trial.target.value

@@ -1,0 +1,76 @@
+"""Tables as LaTeX and Markdown, in which every cell stays text."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#{}"}
+    | {character: f"{{{character}}}" for character in "[]*"}  # They would continue a \\.
+    | {
+        "_": r"\_\allowbreak{}",
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        "'": r"\textquotesingle{}",
+        '"': r"\texttt{\char34}",
+        "×": r"$\times$",
+        "†": r"\dag{}",
+    }
+)
+_NUMERIC = re.compile(r"[-\d.,/×†() e+]*(to [\d.,†) ]*)?")
+_LONG = 40  # A column with a longer cell is wrapped.
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def printable(text: str) -> str:
+    """One line, without what no font or encoding has."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
+
+
+def latex(table: Table) -> str:
+    """A tabular that shrinks if it is wider than the text."""
+
+    def line(cells: Sequence[str]) -> str:
+        escaped = (printable(cell).translate(_LATEX) for cell in cells)
+        return " & ".join(re.sub(r"([-,])(?=\1)", r"\1{}", cell) for cell in escaped) + r" \\"
+
+    columns = "".join(
+        r">{\raggedright\arraybackslash}p{0.45\linewidth}"
+        if any(len(row[i]) > _LONG for row in table.rows)
+        else "lr"[_is_numeric(table, i)]
+        for i in range(len(table.header))
+    )
+    lines = [
+        r"% It needs \usepackage{array, booktabs, graphicx}.",
+        r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\toprule",
+        line(table.header),
+        r"\midrule",
+        *map(line, table.rows),
+        r"\bottomrule",
+        r"\end{tabular}}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def markdown(table: Table) -> str:
+    def line(cells: Sequence[str]) -> str:
+        escaped = (re.sub(r"[\\`*_\[\]<>|&~$@]|:(?!\s)", r"\\\g<0>", printable(c)) for c in cells)
+        return f"| {' | '.join(escaped)} |"
+
+    rule = "".join("---:|" if _is_numeric(table, i) else "---|" for i in range(len(table.header)))
+    return "\n".join([line(table.header), f"|{rule}", *map(line, table.rows)]) + "\n"
+
+
+def _is_numeric(table: Table, column: int) -> bool:
+    return column > 0 and all(_NUMERIC.fullmatch(row[column]) for row in table.rows)
