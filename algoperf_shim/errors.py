@@ -1,6 +1,7 @@
 """The error that the command line shows without a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -10,6 +11,22 @@ class ShimError(Exception):
 
 class ShownElsewhere(ShimError):
     """The first process of the job has met a problem, and reports it."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def explained(error: BaseException) -> str:
+    if isinstance(error, OSError) and is_disk_full(error):
+        where = error.filename or "A file"
+        return f"{where} can't be written: {error.strerror}. Make room, and then resume."
+    return str(error)
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {first_line[:400]}"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -13,10 +13,26 @@ JsonObject: TypeAlias = dict[str, Any]  # As it is read from a file, or will be 
 
 
 @contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """A failed write does not say to which file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+def append(path: Path, data: bytes) -> None:
+    """A crash may leave a part of `data`."""
+    with _naming(path), path.open("ab") as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with _naming(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -7,7 +7,10 @@ from pathlib import Path
 from types import ModuleType
 
 from . import jax_sharding_utils, param_utils, spec
-from .errors import ShimError
+from .errors import ShimError, summary
+from .old_api import old_api_notice
+
+_TORCH = " The shim runs JAX code only; use the official runner for PyTorch."
 
 
 def stand_in_for_algoperf() -> None:
@@ -43,6 +46,9 @@ def import_file(path: Path) -> ModuleType:
             module_spec.loader.exec_module(module)
         except BaseException as error:
             del sys.modules[name]
+            if isinstance(error, Exception) and (notice := old_api_notice(path, error)):
+                hint = _TORCH * ("torch" in str(error))
+                raise ShimError(f"{notice} Its import stops with {summary(error)}.{hint}") from None
             if isinstance(error, (ImportError, SyntaxError)):
                 raise ShimError(f"{path} can't be imported: {error}.{_hint(error)}") from None
             raise
@@ -52,7 +58,7 @@ def import_file(path: Path) -> ModuleType:
 def _hint(error: Exception) -> str:
     missing = getattr(error, "name", None) or ""
     if "torch" in missing:
-        return " The shim runs JAX code only; use the official runner for PyTorch."
+        return _TORCH
     if missing.startswith("algoperf"):
         return " Of algoperf, the shim provides spec, jax_sharding_utils and param_utils."
     return " Install what it needs, or correct the file."

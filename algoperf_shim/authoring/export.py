@@ -39,7 +39,7 @@ class Entry:
 def export(config: ConfigDict, entry: Entry, root: Path) -> Path:
     """Returns the entry's folder, which is written whole or not at all."""
     submission = load_submission(config.submission_path)
-    source, name = Path(str(submission.module.__file__)), entry.name or submission.name
+    source, name = submission.path, entry.name or submission.name
     if not name.isidentifier():
         raise ShimError(
             f"The runner imports an entry by its name, and {name!r} won't do. Pass --name with "
@@ -81,9 +81,14 @@ def _write(files: dict[str, str], folder: Path) -> None:
             path = Path(scratch, "new", place)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, "utf-8")
-        if folder.exists():
-            shutil.move(folder, Path(scratch, "old"))
-        shutil.move(Path(scratch, "new"), folder)
+        old = Path(scratch, "old")
+        try:
+            if folder.exists():
+                shutil.move(folder, old)
+            shutil.move(Path(scratch, "new"), folder)
+        finally:
+            if old.exists() and not folder.exists():
+                shutil.move(old, folder)
 
 
 def _requirements(libraries: set[str]) -> str:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from ..errors import ShimError, did_you_mean
+from ..errors import ShimError, did_you_mean, explained
 from .console import errors, show_warnings
+from .interrupts import INTERRUPTED, watch_for_interrupt
 
 # Each module has `define_flags(values)` and `main(values, arguments)`, and is imported on use.
 _COMMANDS = {
@@ -63,12 +64,17 @@ def run_command(argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (ShimError, OSError) as error:
-        errors.print(f"Error: {error}", style="red", soft_wrap=True)
+        errors.print(f"Error: {explained(error)}", style="red", soft_wrap=True)
         return 2
     except KeyboardInterrupt:
         errors.print("Interrupted.")
-        return 130
+        return INTERRUPTED
 
 
 def main() -> None:
-    sys.exit(run_command(sys.argv[1:]))
+    interrupted = watch_for_interrupt()
+    try:
+        sys.exit(run_command(sys.argv[1:]))
+    finally:
+        if interrupted.is_set():  # An import that is cut short may raise anything.
+            sys.exit(INTERRUPTED)

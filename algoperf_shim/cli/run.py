@@ -15,7 +15,7 @@ from absl import flags
 from ml_collections import ConfigDict
 from rich import progress as bars
 
-from ..errors import ShimError, ShownElsewhere
+from ..errors import ShimError, ShownElsewhere, explained
 from ..runner import cluster
 from ..runner.config import run_config
 from ..runner.experiment import Experiment, run_experiment
@@ -54,7 +54,11 @@ def define_flags(values: flags.FlagValues) -> None:
         0,
         MAX_TRIALS,
     )
-    options.define_count(values, "max_global_steps", "End each trial after this many steps.")
+    options.define_count(
+        values,
+        "max_global_steps",
+        "End each trial after this many steps, and not at the end of its schedule.",
+    )
     options.define_count(values, "batch_size", "Use this batch size in place of the submission's.")
     options.define_eval_period(values)
     options.define_count(
@@ -117,7 +121,7 @@ def _abandon_job(error: BaseException) -> NoReturn:
     if isinstance(error, (ShimError, OSError)):
         status = 1 if isinstance(error, cluster.ProcessLost) else 2
         if not isinstance(error, ShownElsewhere):
-            errors.print(f"Error: {error}", style="red", soft_wrap=True)
+            errors.print(f"Error: {explained(error)}", style="red", soft_wrap=True)
     elif status == 1:
         traceback.print_exception(error)
     sys.stdout.flush()

@@ -13,8 +13,9 @@ from absl import flags
 from rich import progress as bars
 
 from ..errors import ShimError
-from ..runner.launchers import Launcher, LocalLauncher, SlurmLauncher, run_tasks
-from ..runner.study import BASELINE, Task, plan
+from ..runner.launchers import LocalLauncher, SlurmLauncher
+from ..runner.study import BASELINE, StudyTask, plan
+from ..runner.tasks import SPARE_SECONDS, Launcher, Task, run_tasks
 from . import options
 from .console import errors, output, print_table
 
@@ -79,6 +80,15 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string(
         "sbatch", [], "Pass an option to sbatch, as NAME=VALUE, such as gpus=1.", values
     )
+    flags.DEFINE_float(
+        "stuck_after_sec",
+        None,
+        "End a trial that takes no step for this long. The default is its budget plus "
+        f"{SPARE_SECONDS} s.",
+        1,
+        None,
+        values,
+    )
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
@@ -86,6 +96,7 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     given = options.options_of(values)
     root = Path(given["experiment_dir"]).expanduser()
     launcher = _launcher(given.pop("launcher"), given.pop("jobs"), given.pop("sbatch"), root)
+    stuck_after_sec = given.pop("stuck_after_sec")
     if given["tuning_ruleset"] == "external":
         given["num_tuning_trials"] = given["num_tuning_trials"] or _OFFICIAL_TRIALS
     grid = [
@@ -95,7 +106,7 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     tasks = plan(grid[0], grid[1], grid[2], grid[3], given)
     if not tasks:
         raise ShimError("There is nothing to run. Name at least one submission and one workload.")
-    refusals = _run(tasks, launcher)
+    refusals = _run(tasks, launcher, stuck_after_sec)
 
     endings: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for task in tasks:
@@ -121,7 +132,9 @@ def _launcher(kind: str, jobs: int | None, sbatch: Sequence[str], root: Path) ->
     return LocalLauncher(jobs or 1)
 
 
-def _run(tasks: Sequence[Task], launcher: Launcher) -> list[str]:
+def _run(
+    tasks: Sequence[StudyTask], launcher: Launcher, stuck_after_sec: float | None
+) -> list[str]:
     """Prints a line for each trial that ends, above a bar with the time left."""
     seen = {(task.title, number) for task in tasks for number in task.outcomes()}
     columns = (
@@ -152,7 +165,7 @@ def _run(tasks: Sequence[Task], launcher: Launcher) -> list[str]:
                         )
 
         try:
-            return run_tasks(tasks, launcher, on_poll)
+            return run_tasks(tasks, launcher, on_poll, stuck_after_sec)
         except KeyboardInterrupt:
             errors.print("To go on, run the same command again.")
             raise

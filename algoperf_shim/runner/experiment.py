@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -12,17 +12,18 @@ from ml_collections import ConfigDict
 from submissions.core import HyperparameterError
 
 from .. import hosts
-from ..errors import ShimError
-from ..files import JsonObject
+from ..errors import ShimError, is_disk_full, summary
+from ..files import JsonObject, append
+from ..old_api import old_api_notice
 from ..workloads import workload_name
 from . import records
-from .folders import claim, workload_folder
+from .folders import claim, discard, workload_folder
 from .job import Job, make_job
 from .loading import LoadedSubmission, load_submission
 from .loop import OnStep, TrialLoop
-from .progress import STEP_LIMIT, Outcome, crashed
+from .progress import SCHEDULE_OVER, STEP_LIMIT, Outcome, crashed
 from .search_space import Point
-from .tuning import default_ruleset, trial_points
+from .tuning import default_ruleset, self_tuning_point, suited, trial_points
 
 _PATHS = ("submission_path", "workload", "data_dir")  # These may differ from host to host.
 
@@ -63,28 +64,33 @@ def run_experiment(
     own = {name: config[name] for name in _PATHS if config[name] is not None}
     config.update(options | own)
     job = make_job(config, submission)
+    points = {n: suited(point, config, submission, job.workload) for n, point in points.items()}
+    self_tuned = None
+    if submission.definition is not None:
+        self_tuned = suited(self_tuning_point(submission, {}), config, submission, job.workload)
 
     with contextlib.ExitStack() as stack:
         hold = claim(folder, config.resume_last_run, config.overwrite)
         hosts.on_first(stack.enter_context, hold)
-        points = {
-            n: hosts.on_first(records.resumed_point, folder / f"trial_{n}", point, overrides)
-            for n, point in points.items()
-        }
+        replace = config.overwrite
+        if not replace:
+            points = {
+                n: hosts.on_first(
+                    records.resumed_point, folder / f"trial_{n}", self_tuned, point, overrides
+                )
+                for n, point in points.items()
+            }
         trials = {}
         for number, point in points.items():
             trial_folder = folder / f"trial_{number}"
-            outcome = hosts.on_first(records.read_outcome, trial_folder)
+            outcome = None if replace else hosts.on_first(records.read_outcome, trial_folder)
             if outcome is None or not is_finished(outcome, job.max_global_steps):
-                try:
-                    outcome = _run_trial(job, point, trial_folder, config, on_trial(job, number))
-                except Exception as error:
-                    if not keep_going or isinstance(error, ShimError):
-                        raise
-                    (trial_folder / "traceback.txt").write_text(traceback.format_exc(), "utf-8")
-                    outcome = crashed(traceback.format_exception_only(error)[0].splitlines()[0])
-                hosts.on_first(records.write_outcome, trial_folder, outcome)
-            trials[number] = (point, outcome)
+                on_step = on_trial(job, number)
+                with crash_recorded(trial_folder) if keep_going else contextlib.nullcontext():
+                    run_trial(job, point, trial_folder, config, on_step, replace)
+                outcome = hosts.on_first(records.read_outcome, trial_folder)
+            assert outcome is not None
+            trials[number], replace = (point, outcome), False
     return Experiment(job, folder, trials)
 
 
@@ -102,17 +108,60 @@ def _plan(
 
 
 def is_finished(outcome: Outcome, max_global_steps: int | None) -> bool:
-    """A trial that a step limit ended goes on under a higher one."""
+    """A trial that a step limit or its schedule ended goes on under a higher limit."""
+    if outcome.ending == SCHEDULE_OVER:
+        return outcome.steps >= (max_global_steps or 0)
     return outcome.ending != STEP_LIMIT or outcome.steps >= (max_global_steps or math.inf)
 
 
-def _run_trial(
-    job: Job, point: Point | None, folder: Path, config: ConfigDict, on_step: OnStep
-) -> Outcome:
-    hosts.on_first(lambda: folder.mkdir(exist_ok=True))
+@contextlib.contextmanager
+def crash_recorded(folder: Path) -> Iterator[None]:
+    """Makes an exception the trial's outcome, unless the user can mend its cause and go on."""
     try:
-        loop = TrialLoop(job, point, folder, hosts.on_first(records.times_started, folder))
-        hosts.on_first(records.write_start, folder, job, point, config)
-        return loop.run(on_step)
+        yield
+    except Exception as error:
+        if isinstance(error, ShimError) or is_disk_full(error):
+            raise
+        append(folder / "traceback.txt", traceback.format_exc().encode(errors="replace"))
+        records.write_outcome(folder, crashed(summary(error)))
+
+
+def run_trial(
+    job: Job,
+    point: Point | None,
+    folder: Path,
+    config: ConfigDict,
+    on_step: OnStep,
+    replace: bool = False,
+) -> None:
+    """With `replace`, the experiment that `folder` is part of is removed after the first step."""
+
+    def begin() -> None:
+        if replace:
+            discard(folder.parent)
+        folder.mkdir(exist_ok=True)
+        records.write_start(folder, job, point, config)
+
+    has_stepped = False
+
+    def after_step(step: int, result: dict[str, float] | None) -> None:
+        nonlocal has_stepped
+        has_stepped = True
+        on_step(step, result)
+
+    try:
+        if replace:
+            loop = TrialLoop(job, point, folder, 0, lambda: hosts.on_first(begin))
+        else:
+            hosts.on_first(lambda: folder.mkdir(exist_ok=True))
+            loop = TrialLoop(job, point, folder, hosts.on_first(records.times_started, folder))
+            hosts.on_first(begin)
+        outcome = loop.run(after_step)
     except HyperparameterError as error:  # Some show only beside a batch.
         raise ShimError(str(error)) from None
+    except Exception as error:
+        is_its_own = not (has_stepped or isinstance(error, (ShimError, OSError)))
+        if is_its_own and (notice := old_api_notice(job.submission.path, error)):
+            raise ShimError(f"{notice} Its first step stops with {summary(error)}.") from None
+        raise
+    hosts.on_first(records.write_outcome, folder, outcome)

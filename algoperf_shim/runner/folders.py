@@ -1,6 +1,7 @@
 """Where an experiment is written, and who may write there."""
 
 import contextlib
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from pathlib import Path
 import filelock
 from ml_collections import ConfigDict
 
-from ..errors import ShimError
+from ..errors import ShimError, is_disk_full
 
 _LOCK = ".lock"
+_DISCARDED = ".discarded"  # It marks a folder whose contents were being removed.
 
 
 def workload_folder(config: ConfigDict, submission_name: str, workload_name: str) -> Path:
@@ -48,21 +50,51 @@ def claim(folder: Path, resume: bool, overwrite: bool) -> Iterator[None]:
             f"Another run is using {folder}. Wait for it, or choose another --experiment_name."
         ) from None
     except OSError as error:
+        if is_disk_full(error):
+            raise
         raise ShimError(
             f"{folder} can't be written: {error.strerror}. Choose another --experiment_dir."
         ) from None
     try:
-        contents = [path for path in folder.iterdir() if path.name != _LOCK]
-        if contents and not (resume or overwrite):
+        if is_discarded(folder):
+            discard(folder)
+        if _contents(folder) and not (resume or overwrite):
             raise ShimError(
                 f"{folder} already holds an experiment. Continue it with --resume_last_run, "
                 "replace it with --overwrite, or choose another --experiment_name."
             )
-        for path in contents if overwrite else ():
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
         yield
     finally:
         lock.release()
+
+
+def discard(folder: Path) -> None:
+    """Empties a claimed folder. If that is cut short, no run takes the rest for an experiment."""
+    (folder / _DISCARDED).touch()
+    for path in _contents(folder):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    (folder / _DISCARDED).unlink()
+
+
+def is_discarded(folder: Path) -> bool:
+    return (folder / _DISCARDED).exists()
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.name not in (_LOCK, _DISCARDED)]
+
+
+def show_life(folder: Path) -> None:
+    """Tells whoever watches a claimed folder, from any machine, that its process gets on."""
+    with contextlib.suppress(OSError):
+        os.utime(folder / _LOCK)
+
+
+def last_sign_of_life(folder: Path) -> int | None:
+    try:
+        return (folder / _LOCK).stat().st_mtime_ns
+    except OSError:
+        return None

@@ -28,8 +28,11 @@ class Job:
 
     @property
     def budget(self) -> float:
-        factor = SELF_TUNING_BUDGET if self.tuning_ruleset == "self" else 1
-        return factor * self.workload.max_allowed_runtime_sec
+        return budget_of(self.workload, self.tuning_ruleset)
+
+
+def budget_of(workload: spec.Workload, ruleset: str) -> float:
+    return (SELF_TUNING_BUDGET if ruleset == "self" else 1) * workload.max_allowed_runtime_sec
 
 
 def make_job(config: ConfigDict, submission: LoadedSubmission) -> Job:

@@ -1,6 +1,5 @@
-"""Runs a study's tasks, each in a process of its own: on this machine, or through Slurm."""
+"""Starts a task's process: on this machine, or through Slurm."""
 
-import collections
 import contextlib
 import functools
 import logging
@@ -11,65 +10,20 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ..errors import ShimError
 from ..files import JsonObject
 from .gpus import equal_share, visible_gpus, worker_variables
-from .study import Task
+from .tasks import Complaint, Handle, Task, work
 
 _LOG = logging.getLogger(__name__)
 _PRELOADED = ["algoperf_shim.runner.study", "sklearn.metrics"]
+_EXIT_SECONDS = 3
 _SQUEUE_SECONDS = 10
 _RESULT_SECONDS = 30  # A shared file system may show a result some time after its job ends.
-
-
-class Handle(Protocol):
-    def done(self) -> bool: ...
-
-    def result(self) -> str | None:
-        """That of `Task.run`. Raises `ChildProcessError` if the process died."""
-
-    def cancel(self) -> None: ...
-
-
-class Launcher(Protocol):
-    slots: int
-    poll_seconds: float
-
-    def start(self, task: Task, slot: int) -> Handle: ...
-
-
-def run_tasks(
-    tasks: Sequence[Task], launcher: Launcher, on_poll: Callable[[list[Task]], None]
-) -> list[str]:
-    """Returns why tasks could not start. `on_poll` gets those that are running, or just were."""
-    waiting = collections.deque(task for task in tasks if len(task.outcomes()) < len(task.trials))
-    running: dict[int, tuple[Task, Handle]] = {}
-    refusals = []
-    try:
-        while waiting or running:
-            while waiting and len(running) < launcher.slots:
-                slot, task = min(set(range(len(running) + 1)) - running.keys()), waiting.popleft()
-                running[slot] = (task, launcher.start(task, slot))
-            time.sleep(launcher.poll_seconds)
-            active = [task for task, _ in running.values()]
-            for slot in [slot for slot, (_, handle) in running.items() if handle.done()]:
-                task, handle = running.pop(slot)
-                try:
-                    if (refusal := handle.result()) is not None:
-                        refusals.append(f"{task.title}: {refusal}")
-                except ChildProcessError as error:
-                    task.record_death(str(error))
-                    waiting.extendleft([task] * (len(task.outcomes()) < len(task.trials)))
-            on_poll(active)
-    finally:
-        for _, handle in running.values():
-            handle.cancel()
-    return refusals
 
 
 def _work(task: Task, cores: list[int], variables: dict[str, str], parent: Connection) -> None:
@@ -82,7 +36,7 @@ def _work(task: Task, cores: list[int], variables: dict[str, str], parent: Conne
     if cores and sys.platform == "linux":
         os.sched_setaffinity(0, cores)
     os.environ.update(variables)  # JAX reads them when it first asks for a device.
-    parent.send(task.run())
+    parent.send(work(task))
 
 
 class _LocalHandle:
@@ -95,19 +49,22 @@ class _LocalHandle:
         theirs.close()
 
     def done(self) -> bool:
-        return not self._process.is_alive()
+        return self._pipe.poll() or not self._process.is_alive()
 
-    def result(self) -> str | None:
-        try:
-            return self._pipe.recv()
-        except EOFError:
-            raise ChildProcessError(
-                f"Its process ended with status {self._process.exitcode}."
-            ) from None
+    def is_queued(self) -> bool:
+        return False
+
+    def result(self) -> Complaint:
+        self._process.join(_EXIT_SECONDS)
+        self.cancel()  # A thread that the submission left behind may keep it from ending.
+        with contextlib.suppress(EOFError):
+            if self._pipe.poll():
+                return self._pipe.recv()
+        raise ChildProcessError(f"Its process ended with status {self._process.exitcode}.")
 
     def cancel(self) -> None:
         self._process.kill()
-        self._process.join()
+        self._process.join(_EXIT_SECONDS)
 
 
 class LocalLauncher:
@@ -160,7 +117,10 @@ class _SlurmHandle:
             self._last_seen = now
         return now - self._last_seen > _RESULT_SECONDS
 
-    def result(self) -> str | None:
+    def is_queued(self) -> bool:
+        return not self._job.paths.stdout.exists()
+
+    def result(self) -> Complaint:
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
         if self._job.paths.result_pickle.exists():
@@ -200,6 +160,6 @@ class SlurmLauncher:
         from submitit.core.utils import FailedJobError
 
         try:
-            return _SlurmHandle(self._executor.submit(task.run))
+            return _SlurmHandle(self._executor.submit(work, task))
         except FailedJobError as error:
             raise ShimError(f"sbatch refused the job; check --sbatch. {error}") from None

@@ -17,6 +17,7 @@ from submissions.core.hyperparameters import read_settings
 from .. import spec
 from ..errors import ShimError, did_you_mean
 from ..importing import import_file
+from ..old_api import old_api_notice
 from .search_space import Point
 
 _LOG = logging.getLogger(__name__)
@@ -30,6 +31,10 @@ class LoadedSubmission:
     name: str
     module: ModuleType
     search_space: Path | None  # The file that comes with it, if any.
+
+    @property
+    def path(self) -> Path:
+        return Path(str(self.module.__file__))
 
     @property
     def definition(self) -> Submission[Any] | None:
@@ -87,6 +92,8 @@ def hparams_dir() -> Path:
 
 def load_submission(name_or_path: str) -> LoadedSubmission:
     loaded = find_submission(name_or_path)
+    if notice := old_api_notice(loaded.path):  # No refusal: code that splits its own batch works.
+        _LOG.warning("%s", notice)
     missing = [name for name in _REQUIRED if not callable(getattr(loaded.module, name, None))]
     if missing:
         raise ShimError(f"{name_or_path} is not a submission: define {', '.join(missing)} in it.")

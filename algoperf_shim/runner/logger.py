@@ -7,11 +7,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorboardX import SummaryWriter
+from submissions.core.fields import plain
 
-from submissions.core.fields import is_number, plain
-
-from ..files import JsonObject, atomic_write
+from ..files import JsonObject, append, atomic_write
+from .events import new_event_file, scalars_record
 
 
 class Row(NamedTuple):
@@ -21,55 +20,79 @@ class Row(NamedTuple):
 
 
 class _Table:
-    """A CSV file that is appended to, and rewritten only when it gains a column."""
+    """A CSV file that is appended to. New columns go last, so old lines only gain commas."""
 
     def __init__(self, path: Path, rows: list[JsonObject]) -> None:
-        self._path, self._rows = path, rows
-        self._columns = list(dict.fromkeys(name for row in rows for name in sorted(row)))
+        self._path = path
+        self._columns: dict[str, None] = {}
+        self._lines: list[tuple[bytes, int]] = []  # Each with the number of its cells.
+        for row in rows:
+            self._add(row)
         if rows:
             self._rewrite()
         else:
             path.unlink(missing_ok=True)
 
     def append(self, row: JsonObject) -> None:
-        self._rows.append(row)
-        if new := sorted(row.keys() - set(self._columns)):
-            self._columns += new
-            self._rewrite()
+        width = len(self._columns)
+        line = self._add(row)
+        if len(self._columns) == width:
+            append(self._path, line + b"\n")
         else:
-            with self._path.open("ab") as file:
-                file.write(self._encode([row]))
+            self._rewrite()
+
+    def _add(self, row: JsonObject) -> bytes:
+        self._columns.update(dict.fromkeys(sorted(k for k in row if k not in self._columns)))
+        line = _line(map(row.get, self._columns))
+        self._lines.append((line, len(self._columns)))
+        return line
 
     def _rewrite(self) -> None:
+        width = len(self._columns)
         with atomic_write(self._path) as file:
-            file.write(self._encode([{name: name for name in self._columns}, *self._rows]))
+            file.write(_line(self._columns) + b"\n")
+            file.writelines(line + b"," * (width - cells) + b"\n" for line, cells in self._lines)
 
-    def _encode(self, rows: Iterable[JsonObject]) -> bytes:
-        text = io.StringIO()
-        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
-        return text.getvalue().encode()
+
+def _line(cells: Iterable[object]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)
+    return text.getvalue().removesuffix("\r\n").encode()
+
+
+class _Files:
+    """No file stays open and nothing is buffered, so there is nothing to close."""
+
+    def __init__(self, folder: Path, rows: list[Row]) -> None:
+        self._all = _Table(folder / "measurements.csv", [r.values for r in rows])
+        evaluations = [r.values for r in rows if r.is_eval]
+        self._evaluations = _Table(folder / "eval_measurements.csv", evaluations)
+        self._events = new_event_file(folder)
+        append(self._events, b"".join(map(_event, rows)))
+
+    def add(self, row: Row) -> None:
+        self._all.append(row.values)
+        if row.is_eval:
+            self._evaluations.append(row.values)
+        append(self._events, _event(row))
 
 
 class MetricsLogger:
     """Starts the logs afresh from `rows`.
 
     A checkpoint holds the rows logged up to it. Starting from those drops whatever a killed run
-    logged afterwards, which the resumed run is about to log again. Without a folder, it only
+    logged afterwards, which the resumed run is about to log again. Until it has a folder, it only
     keeps the rows.
     """
 
     def __init__(self, folder: Path | None, rows: Iterable[Row] = ()) -> None:
-        self.rows, self._writes = list(rows), folder is not None
-        if folder is None:
-            return
-        self._all = _Table(folder / "measurements.csv", [r.values for r in self.rows])
-        evaluations = [r.values for r in self.rows if r.is_eval]
-        self._evaluations = _Table(folder / "eval_measurements.csv", evaluations)
-        for old in folder.glob("events.out.tfevents.*"):
-            old.unlink()
-        self._events = SummaryWriter(str(folder), flush_secs=5)
-        for row in self.rows:
-            self._add_events(row)
+        self.rows = list(rows)
+        self._files: _Files | None = None
+        if folder is not None:
+            self.write_to(folder)
+
+    def write_to(self, folder: Path) -> None:
+        self._files = _Files(folder, self.rows)
 
     def append_scalar_metrics(
         self,
@@ -78,27 +101,20 @@ class MetricsLogger:
         preemption_count: int | None = None,
         is_eval: bool = False,
     ) -> None:
-        values = {str(name): _cell(value) for name, value in metrics.items()}
+        values = {str(k): v if type(v) is float else _cell(v) for k, v in metrics.items()}
         values["global_step"] = int(global_step)
         if preemption_count is not None:
             values["preemption_count"] = preemption_count
-        row = Row(values, is_eval, time.time())
-        self.rows.append(row)
-        if not self._writes:
-            return
-        self._all.append(values)
-        if is_eval:
-            self._evaluations.append(values)
-        self._add_events(row)
+        self.rows.append(row := Row(values, is_eval, time.time()))
+        if self._files is not None:
+            self._files.add(row)
 
     def finish(self) -> None:
-        if self._writes:
-            self._events.close()
+        self._files = None
 
-    def _add_events(self, row: Row) -> None:
-        for name, value in row.values.items():
-            if is_number(value) and name != "global_step":
-                self._events.add_scalar(name, value, row.values["global_step"], row.wall_time)
+
+def _event(row: Row) -> bytes:
+    return scalars_record(row.values, row.values["global_step"], row.wall_time)
 
 
 def _cell(value: Any) -> float | str | None:

@@ -8,13 +8,16 @@ from pathlib import Path
 import jax
 
 from .. import hosts, spec
+from ..files import JsonObject
 from . import checkpoint
 from .calls import Calls
+from .clock import Clock
 from .job import Job
 from .logger import MetricsLogger, Row
-from .progress import CountedQueue, Outcome, Progress, outcome_of
+from .progress import SCHEDULE_OVER, CountedQueue, Outcome, Progress, outcome_of
 from .restore import restore, with_scalers_for
 from .search_space import Point
+from .standstill import Standstill
 
 # Called between steps, off the clock, with the step count and the evaluation just made, if any.
 OnStep = Callable[[int, dict[str, float] | None], None]
@@ -27,10 +30,21 @@ def _step_keys(rng: jax.Array, step: int) -> tuple[jax.Array, ...]:
 
 
 class TrialLoop:
-    """Sets a trial up, from the folder's newest checkpoint if it has one."""
+    """Sets a trial up, from the folder's newest checkpoint if it has one.
 
-    def __init__(self, job: Job, point: Point | None, folder: Path, preemption_count: int) -> None:
-        self._job, self._point, self._folder = job, point, folder
+    With `make_way`, the trial starts from the beginning and leaves the folder alone until its first
+    step and evaluation have worked. Then it calls that function, and starts to write.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        point: Point | None,
+        folder: Path,
+        preemption_count: int,
+        make_way: Callable[[], None] | None = None,
+    ) -> None:
+        self._job, self._point, self._folder, self._make_way = job, point, folder, make_way
         self._workload = job.workload
         root = jax.random.split(jax.random.PRNGKey(job.seed))[0]
         data_rng, optimizer_rng, model_rng, self._rng = jax.random.split(root, 4)
@@ -45,31 +59,37 @@ class TrialLoop:
             optimizer_rng,
             job.tuning_ruleset == "self",
         )
-        self._progress, self._rows = self._resume()
+        self._progress, self._rows, standstill = self._resume()
+        self._clock = Clock(resumed=self._progress.global_step > 0)
+        self._standstill = Standstill(job, self._calls, standstill)
         self._progress.preemption_count = preemption_count
         self._queue = CountedQueue(queue, self._progress)
         evaluations = (row.values for row in self._rows if row.is_eval)
         self._calls.eval_results = [(values["global_step"], values) for values in evaluations]
 
-    def _resume(self) -> tuple[Progress, list[Row]]:
-        saved = hosts.on_first(checkpoint.load_latest, self._folder)
+    def _resume(self) -> tuple[Progress, list[Row], JsonObject]:
+        saved = None if self._make_way else hosts.on_first(checkpoint.load_latest, self._folder)
         if saved is None:
-            return Progress(), []
-        if self._job.submission.definition is not None:
-            saved = with_scalers_for(self._point, saved, self._calls.optimizer_state[0])
+            return Progress(), [], {}
+        if (definition := self._job.submission.definition) is not None:
+            self_tuned = definition.settings.SELF_TUNING
+            saved = with_scalers_for(self._point, self_tuned, saved, self._calls.optimizer_state[0])
         self._calls.trees = restore(saved, self._calls.trees)
         progress = Progress(**saved.progress["loop"])
         progress.train_state.update(training_complete=False, last_eval_time=time.time())
-        return progress, [Row(*row) for row in saved.progress["rows"]]
+        rows = [Row(*row) for row in saved.progress["rows"]]
+        return progress, rows, saved.progress.get("standstill", {})
 
     def run(self, on_step: OnStep) -> Outcome:
         progress = self._progress
-        self._logger = MetricsLogger(self._folder if hosts.is_first() else None, self._rows)
-        self._workload.attach_metrics_logger(self._logger)
-        self._wait()
-        self._start = time.perf_counter() - progress.total_duration
+        self._logger = MetricsLogger(None, self._rows)
         try:
-            while (ending := progress.ending(self._job.max_global_steps)) is None:
+            if not self._make_way:
+                self._start_writing()
+            self._workload.attach_metrics_logger(self._logger)
+            self._wait()
+            self._start = time.perf_counter() - progress.total_duration
+            while (ending := self._ending()) is None:
                 result = self._iterate()
                 on_step(progress.global_step, result)
             score = {"score": progress.train_state["accumulated_submission_time"]}
@@ -79,7 +99,15 @@ class TrialLoop:
         finally:
             self._logger.finish()
             self._workload.attach_metrics_logger(None)
-        return outcome_of(progress, ending, self._logger.rows, self._workload)
+        message = self._standstill.reason if ending == SCHEDULE_OVER else progress.stop_message
+        return outcome_of(progress, ending, message, self._logger.rows, self._workload)
+
+    def _start_writing(self) -> None:
+        hosts.on_first(self._logger.write_to, self._folder)
+
+    def _ending(self) -> str | None:
+        ending = self._progress.ending(self._job.max_global_steps)
+        return ending or (SCHEDULE_OVER if self._standstill.reason else None)
 
     def _iterate(self) -> dict[str, float] | None:
         progress, state = self._progress, self._progress.train_state
@@ -89,22 +117,26 @@ class TrialLoop:
         progress.global_step += 1
         state["training_complete"] = progress.ending(self._job.max_global_steps) is not None
         (is_due,) = hosts.agree(self._is_eval_due())
-        if not (state["training_complete"] or is_due):
+        is_at_rest = self._standstill.is_due(progress.global_step)
+        if not (state["training_complete"] or is_due or is_at_rest):
             return None
 
         self._timed(self._calls.prepare_for_eval, progress.global_step, prepare_rng)
         state["is_time_remaining"] = state["accumulated_submission_time"] < self._job.budget
         result = self._evaluate(eval_rng) if state["is_time_remaining"] else None
+        if is_at_rest:
+            self._standstill.look(progress.global_step)
         started = time.perf_counter()
         self._record(result)
         state["accumulated_logging_time"] += time.perf_counter() - started
         return result
 
     def _timed(self, function: Callable[..., None], *args: object) -> None:
-        started = time.perf_counter()
-        function(*args)
-        self._wait()
-        (elapsed,) = hosts.agree(time.perf_counter() - started)  # A schedule may read this clock.
+        def call() -> None:
+            function(*args)
+            self._wait()
+
+        (elapsed,) = hosts.agree(self._clock.charge(function.__name__, call))  # Schedules read it.
         self._progress.train_state["accumulated_submission_time"] += elapsed
 
     def _wait(self) -> None:
@@ -155,6 +187,10 @@ class TrialLoop:
 
     def _record(self, result: dict[str, float] | None) -> None:
         progress = self._progress
+        if self._make_way:
+            self._make_way()
+            self._make_way = None
+            self._start_writing()
         if result is not None:
             self._logger.append_scalar_metrics(
                 result, progress.global_step, progress.preemption_count, is_eval=True
@@ -164,6 +200,7 @@ class TrialLoop:
                 "loop": dataclasses.asdict(progress),
                 "rows": self._logger.rows,
                 "hparams": self._point,
+                "standstill": self._standstill.state,
             }
             trees = hosts.gathered(self._calls.trees)
             hosts.on_first(checkpoint.save, self._folder, progress.global_step, trees, saved)

@@ -14,6 +14,7 @@ OUT_OF_TIME = "out of time"
 STEP_LIMIT = "step limit"
 CRASHED = "crashed"
 STOPPED = "stopped by the submission"
+SCHEDULE_OVER = "schedule over"
 
 
 def _new_train_state() -> JsonObject:
@@ -71,14 +72,14 @@ def crashed(reason: str) -> Outcome:
 
 
 def outcome_of(
-    progress: Progress, ending: str, rows: list[Row], workload: spec.Workload
+    progress: Progress, ending: str, message: str | None, rows: list[Row], workload: spec.Workload
 ) -> Outcome:
     results = [row.values for row in rows if row.is_eval]
     reached = next((r for r in results if workload.has_reached_validation_target(r)), {})
     last = results[-1].get(f"validation/{workload.target_metric_name}") if results else None
     return Outcome(
         ending=ending,
-        message=progress.stop_message or "",
+        message=message or "",
         steps=progress.global_step,
         seconds=progress.train_state["accumulated_submission_time"],
         validation=last,

@@ -16,6 +16,7 @@ from submissions.core.scalers import PRECISION_KEYS
 from .. import spec
 from ..errors import ShimError
 from ..files import JsonObject, read_json, write_json
+from .folders import is_discarded
 from .job import Job
 from .progress import Outcome
 from .search_space import Point, overridden
@@ -52,7 +53,7 @@ def last_flags(folder: Path) -> JsonObject | None:
     """Those of the latest start of any trial in a workload's folder."""
     starts = folder.glob("trial_*/flags_*.json")
     latest = max(starts, key=lambda path: (path.stat().st_mtime_ns, path.name), default=None)
-    return None if latest is None else read_json(latest)
+    return None if latest is None or is_discarded(folder) else read_json(latest)
 
 
 def inherit_flags(config: ConfigDict, folder: Path, submission_name: str) -> None:
@@ -76,14 +77,18 @@ def inherit_flags(config: ConfigDict, folder: Path, submission_name: str) -> Non
     config.hparams = overridden(saved.get("hparams", {}), config.hparams)
 
 
-def resumed_point(folder: Path, asked: Point | None, overrides: Point) -> Point | None:
+def resumed_point(
+    folder: Path, self_tuned: Point | None, asked: Point | None, overrides: Point
+) -> Point | None:
     """A trial keeps the hyperparameters that it began with, but for `_CHANGEABLE`."""
     if not (folder / "flags_0.json").exists():
         return asked
     path = folder / "hparams.json"
     saved = read_json(path) if path.exists() else None
-    if replaced := {k: v for k, v in (asked or {}).items() if k in _CHANGEABLE}:
-        saved = {**(saved or {}), **replaced}
+    if saved is None and asked is not None:
+        saved = self_tuned  # That is what `None` stood for.
+    if saved is not None:
+        saved |= {k: v for k, v in (asked or {}).items() if k in _CHANGEABLE}
     changed = [k for k, v in (asked or {}).items() if (k, v) not in (saved or {}).items()]
     if refused := [key for key in changed if key in overrides]:
         raise ShimError(
@@ -106,6 +111,8 @@ def write_start(folder: Path, job: Job, point: Point | None, config: ConfigDict)
     count = times_started(folder)
     if point is not None:
         write_json(folder / "hparams.json", point)
+    else:  # A start that was cut short may have left one.
+        (folder / "hparams.json").unlink(missing_ok=True)
     write_json(folder / f"meta_data_{count}.json", _meta_data(job))
     flags = {
         **config.to_dict(),

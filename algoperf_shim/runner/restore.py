@@ -34,9 +34,11 @@ def restore(checkpoint: Checkpoint, fresh: Trees) -> Trees:
     return restored
 
 
-def with_scalers_for(point: Point | None, saved: Checkpoint, fresh: TrainState) -> Checkpoint:
+def with_scalers_for(
+    point: Point | None, self_tuned: Point, saved: Checkpoint, fresh: TrainState
+) -> Checkpoint:
     """If the precision has changed since the checkpoint, its scalers start afresh."""
-    before, now = saved.progress["hparams"] or {}, point or {}
+    before, now = (self_tuned if p is None else p for p in (saved.progress["hparams"], point))
     if all(before.get(key) == now.get(key) for key in PRECISION_KEYS):
         return saved
     scalers = [("optimizer_state", name) for name in SCALER_STATE]

@@ -19,6 +19,7 @@ from .json_file import read_user_json
 Point = dict[str, Any]
 
 _LOG = logging.getLogger(__name__)
+_MOST_VALUES = 1_000_000  # Over all sampled points.
 _RANGE = ("min", "max", "scaling")
 _WORDS = (*_RANGE, "feasible_points")
 _FORMS = '{"min": 0.1, "max": 1, "scaling": "log"} or {"feasible_points": [0.1, 1]}'
@@ -186,6 +187,11 @@ def _dimension(
 
 
 def _sample(dimensions: dict[str, _Choice | _Range], count: int, seed: int) -> list[Point]:
+    if count * len(dimensions) > _MOST_VALUES:
+        raise ShimError(
+            f"{count:,} trials of the search space's {len(dimensions):,} keys are over the limit "
+            f"of {_MOST_VALUES:,} values. Run fewer trials, or move fixed keys into the submission."
+        )
     from scipy.stats import qmc  # Half a second that a list of points need not pay.
 
     # Fixed keys and the order of the keys have no effect on the samples.

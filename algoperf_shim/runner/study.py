@@ -1,7 +1,6 @@
 """A study's plan: one task for each submission, workload and seed, in the official layout."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,21 +13,24 @@ from ..workloads import SUITE, load_workload, prepare_data, workload_name
 from . import records
 from .config import run_config
 from .experiment import is_finished, run_experiment
+from .job import budget_of
 from .loading import builtin_names, load_submission
-from .progress import Outcome, crashed
+from .loop import OnStep
+from .progress import Outcome
 from .tuning import trial_points
 
 BASELINE = "tuned_nadamw"
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class StudyTask:
     """The trials that share a process, and so a compile. `options` are those of `run_config`."""
 
     title: str
     folder: Path
     trials: tuple[int, ...]
     options: JsonObject
+    budget: float  # Each trial's, in seconds.
 
     def outcomes(self) -> dict[int, Outcome]:
         """Of the trials that need not run again."""
@@ -37,20 +39,12 @@ class Task:
             n: o for n, o in found.items() if o and is_finished(o, self.options["max_global_steps"])
         }
 
-    def run(self) -> str | None:
-        """Returns the reason if the task could not start."""
-        logging.getLogger().addHandler(logging.NullHandler())  # Planning has shown the warnings.
-        try:
-            run_experiment(run_config(**self.options, resume_last_run=True), keep_going=True)
-        except ShimError as error:
-            return str(error)
-        return None
+    def next_trial(self) -> int | None:
+        return min(set(self.trials) - self.outcomes().keys(), default=None)
 
-    def record_death(self, reason: str) -> None:
-        """Blames the trial that was running when the process died, so that the rest can go on."""
-        for number in sorted(set(self.trials) - self.outcomes().keys())[:1]:
-            (folder := self.folder / f"trial_{number}").mkdir(parents=True, exist_ok=True)
-            records.write_outcome(folder, crashed(reason))
+    def run(self, on_step: OnStep) -> None:
+        config = run_config(**self.options, resume_last_run=True)
+        run_experiment(config, lambda job, number: on_step, keep_going=True)
 
 
 def plan(
@@ -59,7 +53,7 @@ def plan(
     num_studies: int,
     max_steps_factor: float,
     options: JsonObject,
-) -> list[Task]:
+) -> list[StudyTask]:
     """Checks every submission, hyperparameter and data file, and writes nothing.
 
     Submissions take turns, so that a machine's drift in speed falls on all of them alike.
@@ -86,11 +80,12 @@ def plan(
                 }
                 folder = root / own["experiment_name"] / f"{name}_jax"
                 tasks.append(
-                    Task(
+                    StudyTask(
                         f"{label} on {name}, study {study}",
                         folder,
                         _checked_trials(own, folder),
                         own,
+                        budget_of(workload, own["tuning_ruleset"]),
                     )
                 )
     return tasks

@@ -1,12 +1,15 @@
 """Decides the ruleset and each trial's hyperparameters."""
 
+import inspect
+import json
 import logging
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from .. import spec
 from ..errors import ShimError
-from .loading import LoadedSubmission
+from .loading import LoadedSubmission, hparams_dir
 from .search_space import Point, check_keys, load_points, overridden
 
 _LOG = logging.getLogger(__name__)
@@ -30,6 +33,21 @@ def self_tuning_point(submission: LoadedSubmission, overrides: Point) -> Point:
 def search_space_of(config: ConfigDict, submission: LoadedSubmission) -> Path | None:
     path = config.tuning_search_space or submission.search_space
     return Path(path).expanduser() if path else None
+
+
+def suited(
+    point: Point | None, config: ConfigDict, submission: LoadedSubmission, workload: spec.Workload
+) -> Point | None:
+    """Leaves out a dropout rate that the model can't take, unless it is the user's own."""
+    if point is None or "dropout_rate" in config.hparams:
+        return point
+    parameters = inspect.signature(workload.model_fn).parameters.values()
+    if any(p.name == "dropout_rate" or p.kind is p.VAR_KEYWORD for p in parameters):
+        return point
+    space = None if config.tuning_ruleset == "self" else search_space_of(config, submission)
+    if space is not None and space.resolve().parent != hparams_dir():
+        return point
+    return {key: value for key, value in point.items() if key != "dropout_rate"}
 
 
 def trial_points(config: ConfigDict, submission: LoadedSubmission) -> dict[int, Point | None]:
@@ -68,4 +86,18 @@ def trial_points(config: ConfigDict, submission: LoadedSubmission) -> dict[int, 
             f"--hparam_start_index and --hparam_end_index select none of the {len(points)} trials. "
             "They count from 0, and the end is left out."
         )
+    _warn_of_repeats(chosen)
     return chosen
+
+
+def _warn_of_repeats(points: dict[int, Point | None]) -> None:
+    first: dict[str, int] = {}
+    pairs = [(n, first.setdefault(json.dumps(p, sort_keys=True), n)) for n, p in points.items()]
+    if repeats := [pair for pair in pairs if pair[0] != pair[1]]:
+        _LOG.warning(
+            "Trial %d repeats the point of trial %d, and the %d trials try only %d points. To try "
+            "each combination once, list the points, or use `algoperf-shim tune --grid`.",
+            *repeats[0],
+            len(points),
+            len(first),
+        )

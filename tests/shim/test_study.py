@@ -16,6 +16,7 @@ from ..support import read_csv
 # Its hyperparameter `fate` says how each trial ends.
 FICKLE = """
 import os
+import time
 from submissions.nadamw import data_selection, get_batch_size
 
 def init_optimizer_state(workload, params, model_state, hyperparameters, rng):
@@ -24,6 +25,8 @@ def init_optimizer_state(workload, params, model_state, hyperparameters, rng):
 def update_params(hyperparameters, current_param_container, optimizer_state, **_):
     if hyperparameters.fate == "die":
         os._exit(9)
+    if hyperparameters.fate == "hang":
+        time.sleep(1000)
     if hyperparameters.fate == "raise":
         raise FloatingPointError("it went wrong")
     return optimizer_state, current_param_container, None
@@ -65,6 +68,16 @@ def test_crashes_are_recorded_and_the_rest_go_on(shim):
     assert "fickle.py" in Path("logs/fickle/study_0/digits_jax/trial_1/traceback.txt").read_text()
     assert "[1/" not in shim(*command)  # Nothing is run again.
     assert "trial_2 crashed" in shim("score", "logs")
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_a_stuck_trial_is_ended_and_the_rest_go_on(shim):
+    Path("fickle.py").write_text(FICKLE)
+    Path("fickle.json").write_text('[{"fate": "hang"}, {"fate": "live"}]')
+    flags = "--submissions=fickle.py --tuning_ruleset=external --num_studies=1 --stuck_after_sec=15"
+    assert "took no step for 15 s" in shim(*STUDY, *flags.split(), "--max_global_steps=3")
+    assert endings("fickle/study_0/digits_jax/*") == ["crashed", "step limit"]
 
 
 @pytest.mark.slow

@@ -7,11 +7,12 @@ from typing import TypeVar
 
 from ml_collections import ConfigDict
 
-from ...errors import ShimError
+from ...errors import ShimError, summary
+from ...old_api import changes_needed
 from ...runner.loading import find_submission
 from ...runner.tuning import default_ruleset, search_space_of
 from . import devices, fitting, interface, saving, training
-from .findings import Finding, Findings, Skipped, Subject, summary
+from .findings import Finding, Findings, Skipped, Subject
 
 T = TypeVar("T")
 
@@ -90,4 +91,6 @@ def _run(test: Callable[[T], Findings], argument: T, subject: Subject) -> Result
         return Result(test.__name__, [], str(reason))
     except Exception as error:
         fix = "Correct that: the official runner would stop there too."
+        if changes := changes_needed(subject.submission.path, error):
+            fix = f"Move it from the API before v1.0 to the present one. {changes}"
         return Result(test.__name__, [Finding(f"It stops with {subject.describe(error)}", fix)])

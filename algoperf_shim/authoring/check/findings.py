@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...errors import ShimError
+from ...errors import ShimError, summary
 from ...runner.loading import LoadedSubmission
 from ...runner.search_space import Point, read_search_space
 
@@ -51,8 +51,3 @@ class Subject:
         own = [frame for frame in frames if Path(frame.filename).parent == folder]
         where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         return f"{summary(error)}{where}."
-
-
-def summary(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0].rstrip(".")
-    return f"{type(error).__name__}: {first_line[:400]}"

@@ -5,6 +5,7 @@ import json
 import numbers
 
 from ...errors import ShimError
+from ...old_api import changes_needed
 from ...results.targets import OFFICIAL
 from ...runner.search_space import read_search_space
 from .findings import Finding, Findings, Skipped, Subject
@@ -27,6 +28,8 @@ _BY_KEYWORD = {
 
 
 def functions(subject: Subject) -> Findings:
+    if changes := changes_needed(subject.submission.path):
+        yield Finding("It seems to be written for the API before v1.0.", changes, is_failure=False)
     for name, listed in (_BY_POSITION | _BY_KEYWORD).items():
         fix = f"Define {name}({listed})."
         function = getattr(subject.submission.module, name, None)
