@@ -144,7 +144,9 @@ def _listed(path: Path, points: list[Point]) -> list[Point]:
 
 def _is_dimension(value: object) -> bool:
     """Tells a range, even a misspelled one, from a value that is itself a mapping."""
-    return isinstance(value, dict) and (not value or any(did_you_mean(k, _WORDS) for k in value))
+    if not isinstance(value, dict):
+        return False
+    return not value or any(key in _WORDS or did_you_mean(key, _WORDS) for key in value)
 
 
 def _dimension(

@@ -39,7 +39,7 @@ def suited(
     point: Point | None, config: ConfigDict, submission: LoadedSubmission, workload: spec.Workload
 ) -> Point | None:
     """Leaves out a dropout rate that the model can't take, unless it is the user's own."""
-    if point is None or "dropout_rate" in config.hparams:
+    if point is None or config.hparams.get("dropout_rate") is not None:
         return point
     parameters = inspect.signature(workload.model_fn).parameters.values()
     if any(p.name == "dropout_rate" or p.kind is p.VAR_KEYWORD for p in parameters):

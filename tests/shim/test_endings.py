@@ -8,9 +8,13 @@ import pytest
 from tensorboardX.record_writer import masked_crc32c
 
 from algoperf_shim.runner import checkpoint, clock
+from algoperf_shim.runner.config import run_config
 from algoperf_shim.runner.folders import claim
+from algoperf_shim.runner.loading import load_submission
 from algoperf_shim.runner.logger import MetricsLogger
+from algoperf_shim.runner.tuning import suited
 
+from ..line import Line
 from ..support import ROOT, TOY_FILE, assert_close, read_csv
 
 LINE = ROOT / "tests" / "line.py"
@@ -105,6 +109,14 @@ def test_a_shipped_dropout_rate_is_left_out_for_a_model_without_one(shim):
     for flags in ([], ["--tuning_ruleset=self", "--hparam=beta1=0.5"]):
         shim(*RUN, "--overwrite", "--max_global_steps=1", *flags)
         assert "dropout_rate" not in json.loads((TRIAL / "hparams.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "options", [{"hparams": {"dropout_rate": 0.1}}, {"tuning_search_space": "mine.json"}]
+)
+def test_the_users_own_dropout_rate_is_never_left_out(options):
+    point, config = {"dropout_rate": 0.1}, run_config(tuning_ruleset="external", **options)
+    assert suited(point, config, load_submission("nadamw"), Line()) == point
 
 
 def test_a_huge_sample_is_refused_and_a_repeated_point_is_named(shim):
