@@ -1,8 +1,7 @@
 """Parameter shapes and types as the official `algoperf.param_utils` gives them, quirks included."""
 
-from collections.abc import Mapping
-
 import jax
+from flax.core import FrozenDict
 
 from . import spec
 from .spec import ParameterType
@@ -28,13 +27,28 @@ def jax_param_shapes(params: spec.ParameterContainer) -> spec.ParameterShapeTree
 def jax_param_types(
     param_shapes: spec.ParameterShapeTree, parent_name: str = ""
 ) -> spec.ParameterTypeTree:
-    """Guesses each type from the names on its path. The result's keys are lower-cased."""
-    return {
-        key.lower(): jax_param_types(child, f"{parent_name}/{key.lower()}")
-        if isinstance(child, Mapping)
-        else _type_of(parent_name, key.lower())
-        for key, child in param_shapes.items()
-    }
+    """Guesses each type from the names on its path, in any pytree.
+
+    The keys of dicts come back lower-cased. Other containers keep their form.
+    """
+    if isinstance(param_shapes, (dict, FrozenDict)):
+        return {
+            key.lower() if isinstance(key, str) else key: _type_of(parent_name, str(key).lower())
+            if jax.tree_util.all_leaves([child])
+            else jax_param_types(child, f"{parent_name}/{str(key).lower()}")
+            for key, child in param_shapes.items()
+        }
+    return jax.tree.map_with_path(lambda path, _: _type_at(parent_name, path), param_shapes)
+
+
+def _type_at(parent_name: str, path: jax.tree_util.KeyPath) -> ParameterType:
+    if path and getattr(path[-1], "name", None) == "value":  # The box around a flax variable.
+        path = path[:-1]
+    name = "/".join((parent_name, *(jax.tree_util.keystr((key,), simple=True) for key in path)))
+    layers, _, leaf = name.lower().rpartition("/")
+    if leaf == "weight":  # Equinox has this one name for both of flax's.
+        leaf = "scale" if any(word in layers for word in _NORMS) else "kernel"
+    return _type_of(layers, leaf)
 
 
 def _type_of(layers: str, leaf: str) -> ParameterType:

@@ -53,6 +53,6 @@ def make_job(config: ConfigDict, submission: LoadedSubmission) -> Job:
         eval_batch_size=eval_batch_size,
         eval_period_steps=config.eval_period_steps or by_steps,
         eval_period_sec=config.eval_period_sec or workload.eval_period_time_sec,
-        max_global_steps=config.max_global_steps,
+        max_global_steps=config.max_global_steps or getattr(workload, "max_global_steps", None),
         save_checkpoints=config.save_checkpoints,
     )

@@ -59,7 +59,8 @@ class LoadedSubmission:
             return None
 
     def batch_size(self, workload_name: str, workload: spec.Workload) -> int:
-        if (size := self.own_batch_size(workload_name)) is None:
+        chosen = getattr(workload, "chosen_batch_size", None)
+        if (size := chosen or self.own_batch_size(workload_name)) is None:
             size = getattr(workload, "default_batch_size", _FALLBACK_BATCH_SIZE)
             _LOG.warning("%s has no batch size for %s; using %d.", self.name, workload_name, size)
         return size

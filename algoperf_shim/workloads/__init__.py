@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from pathlib import Path
+from types import ModuleType
 
 import jax
 
@@ -11,6 +12,9 @@ from ..errors import ShimError, did_you_mean
 from ..importing import import_file
 from .base import SmallWorkload
 from .batches import Batch
+from .own.made import MadeWorkload, make_workload
+
+__all__ = ["make_workload"]
 
 # Each is the class `Workload` in the module of that name, imported when it is asked for.
 SUITE = ("adult", "mri", "fashion", "fsdd", "tox21", "cmudict", "shakespeare")
@@ -39,8 +43,7 @@ def workload_name(reference: str) -> str:
 
 def load_workload(reference: str) -> tuple[str, spec.Workload]:
     name = workload_name(reference)
-    cls = builtin_class(name) if reference in NAMES else _users_class(*_split(reference))
-    return name, cls()
+    return name, builtin_class(name)() if reference in NAMES else _users_own(*_split(reference))
 
 
 def prepare_data(workload: spec.Workload, data_dir: str | None) -> str:
@@ -64,8 +67,20 @@ def example_batch(workload: spec.Workload, batch_size: int, data_dir: str | None
     )
 
 
-def _users_class(path: Path, class_name: str) -> type:
+def _users_own(path: Path, chosen: str) -> spec.Workload:
+    """What `make_workload` made in the file, or else an instance of the class that it defines."""
     module = import_file(path)
+    made = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, MadeWorkload) and chosen in ("", name)
+    }
+    if len(set(made.values())) > 1:
+        raise ShimError(f"{path} defines {', '.join(made)}. Choose one: {path}:NAME.")
+    return made.popitem()[1] if made else _users_class(module, path, chosen)()
+
+
+def _users_class(module: ModuleType, path: Path, class_name: str) -> type:
     classes = {
         name: value
         for name, value in vars(module).items()
@@ -80,4 +95,7 @@ def _users_class(path: Path, class_name: str) -> type:
     if classes:
         name, cls = classes.popitem()
         raise ShimError(f"{path}: {name} must define {', '.join(sorted(cls.__abstractmethods__))}.")
-    raise ShimError(f"{path} defines no {class_name or 'class'} that extends spec.Workload.")
+    raise ShimError(
+        f"{path} defines no {class_name or 'class'} that extends spec.Workload. Define one, or "
+        f"write `{class_name or 'workload'} = make_workload(...)`."
+    )

@@ -1,0 +1,1 @@
+"""A workload from a user's own model, loss and data."""

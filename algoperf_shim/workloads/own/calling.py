@@ -1,0 +1,76 @@
+"""What every kind of model is reduced to, and how its own arguments are filled in."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from ... import spec
+
+_TRUE_IN_TRAINING = ("train", "training", "is_training")
+_TRUE_IN_EVALUATION = ("deterministic", "inference", "use_running_average")
+
+
+class Pass(NamedTuple):
+    """One forward pass. A `dropout_rate` of `None` leaves the model its own."""
+
+    train: bool
+    key: jax.Array
+    dropout_rate: float | None = None
+
+    def flags(self) -> dict[str, bool]:
+        return {
+            **dict.fromkeys(_TRUE_IN_TRAINING, self.train),
+            **dict.fromkeys(_TRUE_IN_EVALUATION, not self.train),
+        }
+
+    def offered(self) -> dict[str, object]:
+        """The arguments that a model gets if it names them."""
+        rate = self.dropout_rate if self.train else 0.0
+        rates = {} if rate is None else {"dropout_rate": rate}
+        return {**self.flags(), **rates, "key": self.key, "rng": self.key}
+
+
+Init = Callable[[jax.Array], spec.ModelInitState]
+
+
+class Apply(Protocol):
+    def __call__(
+        self,
+        params: spec.ParameterContainer,
+        state: spec.ModelAuxiliaryState,
+        inputs: spec.Tensor,
+        how: Pass,
+        /,
+    ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]: ...
+
+
+def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def named(function: Callable[..., object], offered: Mapping[str, object]) -> dict[str, Any]:
+    """Those of `offered` that `function` has an argument for."""
+    return {name: offered[name] for name in parameters_of(function) if name in offered}
+
+
+def call(
+    function: Callable[..., Any], values: Sequence[object], offered: Mapping[str, object]
+) -> Any:
+    """Arguments with a name in `offered` get that, and the others get `values` in order."""
+    rest, arguments, keywords = list(values), [], named(function, offered)
+    for name, parameter in parameters_of(function).items():
+        if not rest or parameter.kind in (parameter.VAR_POSITIONAL, parameter.KEYWORD_ONLY):
+            break
+        arguments.append(keywords.pop(name) if name in keywords else rest.pop(0))
+    return function(*arguments, *rest, **keywords)
+
+
+def drop(x: jax.Array, key: jax.Array, shared_axes: Sequence[int], rate: float) -> jax.Array:
+    """Dropout at a rate that may be traced, which flax's layers can't take."""
+    shared = {axis % x.ndim for axis in shared_axes}
+    shape = [1 if axis in shared else size for axis, size in enumerate(x.shape)]
+    keep = jax.random.bernoulli(key, 1.0 - rate, shape)
+    return jnp.where(keep, x / jnp.asarray(1.0 - rate, x.dtype), 0)

@@ -1,0 +1,72 @@
+"""A flax NNX module as a pure function of nested dicts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ... import spec
+from .calling import Pass, call, drop
+
+
+class NnxModel:
+    """It keeps the form of `model`, and none of its arrays."""
+
+    def __init__(self, model: nnx.Module) -> None:
+        self._graph, _, streams, _ = _split(model)
+        self._streams = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), streams)
+
+    def arrays_of(self, model: nnx.Module) -> spec.ModelInitState:
+        _, params, _, state = _split(model)
+        return nnx.to_pure_dict(params), nnx.to_pure_dict(state) or None
+
+    def __call__(
+        self,
+        params: spec.ParameterContainer,
+        state: spec.ModelAuxiliaryState,
+        inputs: spec.Tensor,
+        how: Pass,
+    ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
+        stream_key, argument_key, call_key = jax.random.split(how.key, 3)
+        model = nnx.merge(self._graph, params, self._fresh_streams(stream_key), state or {})
+        (model.train if how.train else model.eval)()
+        if how.train and how.dropout_rate is not None:
+            for _, layer in list(nnx.iter_graph(model)):
+                if type(layer) is nnx.Dropout:
+                    object.__setattr__(layer, "__class__", _DropoutAtAnyRate)
+                    layer.drop = functools.partial(drop, rate=how.dropout_rate)
+        offered = {**how._replace(key=call_key).offered(), "rngs": nnx.Rngs(argument_key)}
+        outputs = call(model, [inputs], offered)
+        nnx.pop(model, nnx.Intermediate)
+        return outputs, self.arrays_of(model)[1]
+
+    def _fresh_streams(self, key: jax.Array) -> nnx.State:
+        """The step's key decides all draws, so the streams need not be saved."""
+        shapes, structure = jax.tree.flatten(self._streams)
+        leaves = [
+            jax.random.split(jax.random.wrap_key_data(jax.random.key_data(own)), like.shape)
+            if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)
+            else jnp.zeros(like.shape, like.dtype)
+            for like, own in zip(shapes, jax.random.split(key, len(shapes)), strict=True)
+        ]
+        return jax.tree.unflatten(structure, leaves)
+
+
+def _split(model: nnx.Module) -> tuple[Any, ...]:
+    return nnx.split(model, nnx.Param, nnx.RngState, ...)
+
+
+class _DropoutAtAnyRate(nnx.Dropout):
+    drop: Callable[..., jax.Array]
+
+    def __call__(
+        self, inputs: jax.Array, *, deterministic: bool | None = None, rngs: Any = None
+    ) -> jax.Array:
+        source = self.rngs if rngs is None else rngs
+        if deterministic or source is None:
+            return super().__call__(inputs, deterministic=deterministic, rngs=rngs)
+        source = source[self.rng_collection] if isinstance(source, nnx.Rngs) else source
+        return self.drop(inputs, source() if callable(source) else source, self.broadcast_dims)

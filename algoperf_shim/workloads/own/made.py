@@ -1,0 +1,219 @@
+"""`make_workload`, and the workload that it makes."""
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from submissions import sharding
+
+from ... import param_utils, spec
+from ...errors import ShimError
+from ..base import SmallWorkload
+from ..batches import Batch, Split, size_of, take
+from .calling import Apply, Init, Pass
+from .criteria import Criteria, Measure, check_labels, criteria_of, summed, widened
+from .dataset import Dataset, read_dataset
+from .models import functions_of
+from .sources import shapes_of
+
+_BATCH_SIZE, _EPOCHS, _FEWEST_STEPS, _EVALUATIONS = 64, 10, 1000, 20
+_ODD_SIZE = 7919  # A batch size to trace with, which shows where the batch's axis goes.
+
+
+def make_workload(
+    model: Any,
+    loss: Measure,
+    data: Any,
+    *,
+    validation: Any = 0.1,
+    test: Any = None,
+    metric: str | Measure | None = None,
+    higher_is_better: bool | None = None,
+    target: float | None = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    seconds: float = 3600,
+    eval_period_steps: int | None = None,
+    roles: Mapping[str, str] | None = None,
+) -> spec.Workload:
+    """Returns a workload. Assign it to a name in a file, and pass that file as `--workload`.
+
+    Args:
+        model: A linen, NNX or Equinox module; a function that makes one from a key, so that each
+            seed starts from other weights; or the pair `(init, apply)`.
+        loss: `loss(outputs, targets)` gives a value for each example, or for each token.
+        data: `(inputs, targets)`, perhaps with weights third, or a dict of them. Or else an
+            iterator of such batches, or a function that makes one.
+        validation: The share or the number of examples to hold out, or data of its own.
+        test: Data that is evaluated too, and has no target.
+        metric: "accuracy", "loss", or a function like `loss`. By default it is the accuracy of a
+            classifier, and else the loss.
+        higher_is_better: Needed if `metric` is a function.
+        target: The validation metric that ends a trial. Without it, a trial takes all its steps.
+        batch_size: It replaces the submission's. By default it is the iterator's, or else 64.
+        steps: The step hint, at which `run` stops. By default ten epochs, and at least 1,000.
+        seconds: The time budget.
+        eval_period_steps: By default a twentieth of `steps`.
+        roles: Overrides of the parameters' roles, by path pattern.
+    """
+    counts = {"batch_size": batch_size, "steps": steps, "eval_period_steps": eval_period_steps}
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, numbers.Integral) and count > 0):
+            raise ShimError(f"{name} is {count!r}. Give a whole number above 0.")
+    if not (isinstance(seconds, numbers.Real) and seconds > 0):
+        raise ShimError(f"seconds is {seconds!r}. Give a number above 0.")
+    if target is not None and not (isinstance(target, numbers.Real) and math.isfinite(target)):
+        raise ShimError(f"target is {target!r}. Give a value of the metric, or None.")
+
+    dataset = read_dataset(data, validation, test)
+    train = dataset.splits["train"]
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_ODD_SIZE, *x.shape[1:]), x.dtype), train)
+    init, apply, outputs = _traced(model, take(train, np.zeros(2, int))["inputs"], batch["inputs"])
+    criteria = criteria_of(loss, metric, higher_is_better, outputs, batch)
+    check_labels(loss, outputs, dataset.splits.values())
+
+    workload = MadeWorkload(init, apply, criteria, dataset, target)
+    workload.chosen_batch_size = batch_size or dataset.batch_size
+    workload.default_batch_size = workload.eval_batch_size = size = int(
+        workload.chosen_batch_size or _BATCH_SIZE
+    )
+    workload.step_hint = workload.max_global_steps = hint = int(
+        steps or max(_EPOCHS * size_of(train) // size, _FEWEST_STEPS)
+    )
+    workload.eval_period_steps = int(eval_period_steps or max(hint // _EVALUATIONS, 1))
+    workload.max_allowed_runtime_sec = float(seconds)
+    workload.roles = dict(roles or {})
+    return workload
+
+
+def _traced(model: Any, example: spec.Tensor, inputs: spec.Tensor) -> tuple[Init, Apply, Any]:
+    """Also returns the shapes of the outputs. A model that can't train is refused here."""
+    key = jax.random.PRNGKey(0)
+    try:
+        init, apply = functions_of(model, example)
+        params, state = jax.eval_shape(init, key)
+        outputs, _ = jax.eval_shape(lambda *xs: apply(*xs, Pass(True, key)), params, state, inputs)
+    except (TypeError, ValueError) as error:
+        shapes = ", ".join(str(shape[1:]) for shape in shapes_of(inputs).values())
+        reason = str(error).replace(str(_ODD_SIZE), "batch")
+        raise ShimError(
+            f"The model fails on examples of shape {shapes}, with {type(error).__name__}: {reason}"
+        ) from error
+    leaves = jax.tree.leaves(params)
+    if not leaves or not all(jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in leaves):
+        raise ShimError("The model needs parameters, and all of them must be floating arrays.")
+    return init, apply, outputs
+
+
+class MadeWorkload(SmallWorkload):
+    chosen_batch_size: int | None
+    max_global_steps: int
+    roles: dict[str, str]
+    # Each instance has its own.
+    validation_target_value = test_target_value = max_allowed_runtime_sec = math.inf
+    num_train_examples = num_eval_train_examples = num_validation_examples = 0
+    num_test_examples: int | None = None
+    eval_batch_size = step_hint = 0
+
+    def __init__(
+        self, init: Init, apply: Apply, criteria: Criteria, dataset: Dataset, target: float | None
+    ) -> None:
+        super().__init__()
+        self._new_model, self._apply = init, apply
+        self._criteria, self._dataset = criteria, dataset
+        self.loss_type, self.target_metric_name = criteria.loss_type, criteria.target_metric
+        self.higher_is_better = criteria.higher_is_better
+        never = math.inf if self.higher_is_better else -math.inf
+        self.validation_target_value = never if target is None else float(target)
+        self.test_target_value = self.validation_target_value
+        sizes = {name: size_of(split) for name, split in dataset.splits.items()}
+        self.num_train_examples, self.num_validation_examples = sizes["train"], sizes["validation"]
+        self.num_eval_train_examples = min(sizes["train"], sizes["validation"])
+        self.num_test_examples = sizes.get("test")
+
+    def _load(self, *contents: bytes) -> dict[str, Split]:
+        return self._dataset.splits
+
+    def example_batch(self, batch_size: int) -> Batch:
+        train = self._dataset.splits["train"]
+        return jax.tree.map(lambda x: np.zeros((batch_size, *x.shape[1:]), x.dtype), train)
+
+    def _build_input_queue(
+        self,
+        data_rng: spec.RandomState,
+        split: str,
+        data_dir: str,
+        global_batch_size: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Iterator[Batch]:
+        if split == "train" and (stream := self._dataset.stream):
+            seed = np.asarray(jax.random.key_data(data_rng)).tolist()
+            return stream.batches(global_batch_size, seed, self._dataset.held_out)
+        return super()._build_input_queue(
+            data_rng, split, data_dir, global_batch_size, *args, **kwargs
+        )
+
+    def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
+        params, state = self._new_model(rng)
+        self._param_shapes = param_utils.jax_param_shapes(params)
+        self._param_types = param_utils.jax_param_types(self._param_shapes)
+        if isinstance(rng, jax.core.Tracer):
+            return params, state
+        return jax.device_put(jax.device_get((params, state)), sharding.replicated())
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        return False  # The roles find the head by themselves.
+
+    def model_fn(
+        self,
+        params: spec.ParameterContainer,
+        augmented_and_preprocessed_input_batch: Batch,
+        model_state: spec.ModelAuxiliaryState,
+        mode: spec.ForwardPassMode,
+        rng: spec.RandomState,
+        update_batch_norm: bool,
+        dropout_rate: float | None = None,
+    ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
+        inputs = jax.tree.map(jnp.asarray, augmented_and_preprocessed_input_batch["inputs"])
+        how = Pass(mode.name == "TRAIN", rng, dropout_rate)
+        outputs, new_state = self._apply(params, model_state, inputs, how)
+        return outputs, new_state if update_batch_norm else model_state
+
+    def loss_fn(
+        self,
+        label_batch: spec.Tensor,
+        logits_batch: spec.Tensor,
+        mask_batch: spec.Tensor | None = None,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, spec.Tensor]:
+        losses = self._criteria.loss(widened(logits_batch), label_batch, label_smoothing)
+        return summed(losses, mask_batch)
+
+    def _predict_and_measure(
+        self,
+        params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        batch: Batch,
+        rng: spec.RandomState,
+    ) -> dict[str, jax.Array]:
+        """Each measure has a count of its own: one may be by token, and another by example."""
+        outputs, _ = self.model_fn(
+            params, batch, model_state, spec.ForwardPassMode.EVAL, rng, False
+        )
+        targets, weights = batch["targets"], batch["weights"]
+        sums = {"loss": self.loss_fn(targets, outputs, weights)}
+        for name, metric in self._criteria.metrics.items():
+            sums[name] = summed(metric(widened(outputs), targets), weights)
+        return {name: jnp.stack([s["summed"], s["n_valid_examples"]]) for name, s in sums.items()}
+
+    def _summarize(self, measured: dict[str, np.ndarray]) -> dict[str, float]:
+        return {name: float(np.divide(*x.sum(0, dtype=float))) for name, x in measured.items()}
+
+    def has_reached_test_target(self, eval_result: dict[str, float]) -> bool:
+        return True
