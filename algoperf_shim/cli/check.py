@@ -1,6 +1,7 @@
-"""Usage: algoperf-shim check SUBMISSION [flags]
+"""Usage: algoperf-shim check [SUBMISSION] [flags]
 
 Trains a JAX submission, given as a file or by name, on a tiny workload, and looks for faults.
+With --workload it also trains, evaluates and resumes on that one; the submission is then optional.
 The exit status is 1 if it finds a failure. Warnings alone give 0, or 3 with --strict.
 """
 
@@ -20,16 +21,19 @@ def define_flags(values: flags.FlagValues) -> None:
         values, "The ruleset. The default is external if there is a search space, and else self."
     )
     options.define_search_space(values)
+    flags.DEFINE_string("workload", None, "A workload to check: a name or FILE.py.", values)
+    options.define_data_dir(values)
     flags.DEFINE_bool("strict", False, "Exit with 3 if there are warnings and no failure.", values)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     chosen = values.flag_values_dict()
     strict = chosen.pop("strict")
-    config = run_config(submission_path=options.one_submission(arguments), **chosen)
+    named = options.one_submission(arguments) if arguments or not chosen["workload"] else None
+    config = run_config(submission_path=named, **chosen)
     jax.config.update("jax_platforms", "cpu")  # Its runs are compared with simulated devices.
     failures = warnings = 0
-    for result in check(config):
+    for result in check(config, chosen["workload"], submission_too=named is not None):
         if result.skipped:
             output.print(f"skipped  {result.name}: {result.skipped}", style="dim")
         elif not result.findings:

@@ -11,7 +11,7 @@ from ...errors import ShimError, summary
 from ...old_api import changes_needed
 from ...runner.loading import find_submission
 from ...runner.tuning import default_ruleset, search_space_of
-from . import devices, fitting, interface, saving, training
+from . import devices, fitting, interface, own_workload, saving, training
 from .findings import Finding, Findings, Skipped, Subject
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ _TRAINING = (
     fitting.memory,
 )
 # If one of these fails, the checks that train after it would only repeat its finding.
-_NEEDED = ("functions", "learning", "repeatability")
+_NEEDED = ("functions", "learning", "repeatability", "workload_training")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +44,10 @@ class Result:
         return any(finding.is_failure for finding in self.findings)
 
 
-def check(config: ConfigDict) -> Iterator[Result]:
-    """Yields each check's result as it ends."""
+def check(
+    config: ConfigDict, workload: str | None = None, submission_too: bool = True
+) -> Iterator[Result]:
+    """Yields each check's result as it ends. Those on `workload` come first."""
     try:
         submission = find_submission(config.submission_path)
     except Exception as error:
@@ -66,6 +68,10 @@ def check(config: ConfigDict) -> Iterator[Result]:
         raise ShimError("Self-tuning reads no search space. Remove --tuning_search_space.")
 
     subject, blocked = Subject(submission, space), ""
+    if workload is not None:
+        yield from _on_workload(own_workload.OnWorkload(subject, workload, config.data_dir))
+    if not submission_too:
+        return
     plain = training.Plain(subject)
     for reading in _READING:
         yield (result := _run(reading, subject, subject))
@@ -74,6 +80,14 @@ def check(config: ConfigDict) -> Iterator[Result]:
         yield (
             result := Result(test.__name__, [], blocked) if blocked else _run(test, plain, subject)
         )
+        blocked = blocked or _blocks(result)
+
+
+def _on_workload(run: own_workload.OnWorkload) -> Iterator[Result]:
+    blocked = ""
+    for test in own_workload.CHECKS:
+        result = Result(test.__name__, [], blocked) if blocked else _run(test, run, run.subject)
+        yield result
         blocked = blocked or _blocks(result)
 
 

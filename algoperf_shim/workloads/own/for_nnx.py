@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.lax import stop_gradient
 
 from ... import spec
 from .calling import Pass, call, drop
@@ -33,11 +34,12 @@ class NnxModel:
         stream_key, argument_key, call_key = jax.random.split(how.key, 3)
         model = nnx.merge(self._graph, params, self._fresh_streams(stream_key), state or {})
         (model.train if how.train else model.eval)()
-        if how.train and how.dropout_rate is not None:
-            for _, layer in list(nnx.iter_graph(model)):
-                if type(layer) is nnx.Dropout:
-                    object.__setattr__(layer, "__class__", _DropoutAtAnyRate)
-                    layer.drop = functools.partial(drop, rate=how.dropout_rate)
+        for _, layer in list(nnx.iter_graph(model)) if how.train else ():
+            if type(layer) is nnx.BatchNorm:
+                object.__setattr__(layer, "__class__", _BatchNormWithDerivative)
+            elif type(layer) is nnx.Dropout and how.dropout_rate is not None:
+                object.__setattr__(layer, "__class__", _DropoutAtAnyRate)
+                layer.drop = functools.partial(drop, rate=how.dropout_rate)
         offered = {**how._replace(key=call_key).offered(), "rngs": nnx.Rngs(argument_key)}
         outputs = call(model, [inputs], offered)
         nnx.pop(model, nnx.Intermediate)
@@ -57,6 +59,18 @@ class NnxModel:
 
 def _split(model: nnx.Module) -> tuple[Any, ...]:
     return nnx.split(model, nnx.Param, nnx.RngState, ...)
+
+
+class _BatchNormWithDerivative(nnx.BatchNorm):
+    """The plugin reads the momentum as the derivative of new statistics by old, which NNX cuts."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        old = {name: getattr(self, name)[...] for name in ("mean", "var")}
+        outputs = super().__call__(*args, **kwargs)
+        for name, before in old.items():
+            zero = self.momentum * (before - stop_gradient(before))
+            nnx.update(self, {name: stop_gradient(getattr(self, name)[...]) + zero})
+        return outputs
 
 
 class _DropoutAtAnyRate(nnx.Dropout):
