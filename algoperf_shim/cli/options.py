@@ -26,7 +26,7 @@ def define_subject(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "workload",
         defaults.workload,
-        "The workload: the name of a built-in one, FILE.py or FILE.py:Class.",
+        "The workload: the name of a built-in one, FILE.py or FILE.py:NAME.",
         values,
     )
     define_tuning(values)

@@ -31,7 +31,7 @@ def _split(reference: str) -> tuple[Path, str]:
 
 
 def workload_name(reference: str) -> str:
-    """The name for `get_batch_size` and for folders, of `NAME`, `FILE.py` or `FILE.py:Class`."""
+    """The name for `get_batch_size` and for folders, of `NAME`, `FILE.py` or `FILE.py:NAME`."""
     path = _split(reference)[0]
     if reference in NAMES or path.is_file():
         return path.stem

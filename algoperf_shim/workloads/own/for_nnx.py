@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ class NnxModel:
                 object.__setattr__(layer, "__class__", _BatchNormWithDerivative)
             elif type(layer) is nnx.Dropout and how.dropout_rate is not None:
                 object.__setattr__(layer, "__class__", _DropoutAtAnyRate)
-                layer.drop = functools.partial(drop, rate=how.dropout_rate)
+                cast(_DropoutAtAnyRate, layer).drop = functools.partial(drop, rate=how.dropout_rate)
         offered = {**how._replace(key=call_key).offered(), "rngs": nnx.Rngs(argument_key)}
         outputs = call(model, [inputs], offered)
         nnx.pop(model, nnx.Intermediate)

@@ -97,7 +97,8 @@ def _traced(model: Any, example: spec.Tensor, inputs: spec.Tensor) -> tuple[Init
     try:
         init, apply = functions_of(model, example)
         params, state = jax.eval_shape(init, key)
-        outputs, _ = jax.eval_shape(lambda *xs: apply(*xs, Pass(True, key)), params, state, inputs)
+        how = Pass(True, key)
+        outputs, _ = jax.eval_shape(lambda p, s, x: apply(p, s, x, how), params, state, inputs)
     except (TypeError, ValueError) as error:
         shapes = ", ".join(str(shape[1:]) for shape in shapes_of(inputs).values())
         reason = str(error).replace(str(_ODD_SIZE), "batch")
