@@ -45,7 +45,10 @@ def band_of(curves: Sequence[Curve], higher_is_better: bool = False) -> Band:
     values = np.full((len(curves), len(grid)), np.nan)
     for row, curve, (x, y) in zip(values, curves, lines, strict=True):
         if len(x):
-            row[:] = np.interp(grid, x, y, right=y[-1] if curve.reached else np.nan)
+            # Runs that use up one budget end moments apart, and should not bend the median there.
+            grace = np.median(np.diff(x)) / 2 if len(x) > 1 else 0
+            lasts = curve.reached | (grid <= x[-1] + grace)
+            row[lasts] = np.interp(grid[lasts], x, y)
     median = np.median(np.nan_to_num(values, nan=-np.inf if higher_is_better else np.inf), axis=0)
     drawn = np.isfinite(median)
     grid, values = grid[drawn], values[:, drawn]

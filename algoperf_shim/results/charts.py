@@ -1,7 +1,8 @@
 """Draws the performance profile, and curves with their bands."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import ticker
@@ -32,14 +33,16 @@ def count_along(axis: Axis) -> None:
     axis.set_major_formatter(lambda value, _: large(value) if value >= 1000 else f"{value:g}")
 
 
-def draw_target(axes: Axes, target: float, values: np.ndarray) -> None:
-    """Narrows the view to its neighbourhood, since the first values would flatten the rest."""
+def log_ticks(decades: float) -> ticker.Locator:
+    """A short range has too few powers of ten to be read by them."""
+    if decades < 0.8:
+        return ticker.MaxNLocator(5, steps=[1, 2, 5, 10])
+    subs = (1, 2, 5) if decades < 1.7 else (1, 3) if decades < 3 else (1,)
+    return ticker.LogLocator(subs=subs, numticks=7)
+
+
+def draw_target(axes: Axes, target: float) -> None:
     axes.axhline(target, color="black", linewidth=0.8, linestyle="dashdot", label="target")
-    if len(values) and (reach := 2.5 * np.median(abs(values - target))):
-        low, high = np.clip(
-            (min(values.min(), target), max(values.max(), target)), target - reach, target + reach
-        )
-        axes.set_ylim(low - (high - low) / 15, high + (high - low) / 15)
     axes.ticklabel_format(axis="y", useOffset=False)
 
 
@@ -78,12 +81,34 @@ def _lanes(meet: np.ndarray) -> np.ndarray:
     return lanes - lanes.max() / 2
 
 
-def curve_chart(
-    bands: Mapping[int, Band], x_label: str, y_label: str, target: float | None = None
-) -> Figure:
-    """`bands` are by rank. Without a target, the scale is logarithmic if the values allow."""
+class Panel(NamedTuple):
+    bands: Mapping[int, Band]  # By rank.
+    x_label: str
+    y_label: str
+    target: float | None = None
+
+
+def curve_chart(panel: Panel) -> Figure:
     figure = Figure((COLUMN, 2.3), layout="constrained")
-    axes = figure.add_subplot(xlabel=x_label, ylabel=wrapped(y_label, 34))
+    _draw_curves(figure.add_subplot(), panel)
+    return figure
+
+
+def grid_chart(panels: Mapping[str, Panel]) -> Figure:
+    """As wide as a page. `panels` are by their titles."""
+    columns = 2 if len(panels) in (2, 4) else 3
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure((PAGE, rows * (2.3 if columns == 2 else 1.9)), layout="constrained")
+    for place, (title, panel) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, title=wrapped(title, 26))
+        _draw_curves(axes, panel)
+    return figure
+
+
+def _draw_curves(axes: Axes, panel: Panel) -> None:
+    """Without a target, the scale is logarithmic if the values allow."""
+    bands = panel.bands
+    axes.set(xlabel=panel.x_label, ylabel=wrapped(panel.y_label, 26))
     for rank in sorted(bands, reverse=True):
         band, (colour, _) = bands[rank], style_of(rank)
         if len(band.area[0]):
@@ -94,22 +119,35 @@ def curve_chart(
         axes.plot(*band.median, **pen(rank), marker="." if len(band.median[0]) == 1 else "")
     lines = [line for band in bands.values() for line in (band.median, *band.tails)]
     values = np.concatenate([[], *(y for _, y in lines)])
-    lows = np.concatenate([values, *(band.area[1] for band in bands.values())])
-    if target is not None:
-        draw_target(axes, target, values)
-    elif len(values) and lows.min() > 0:
-        low, high = lows.min() * 0.98, np.percentile(values, 95) * 1.02
-        axes.set(yscale="log", ylim=(low, high))
-        ticks = ticker.MaxNLocator(5) if high < 20 * low else ticker.LogLocator(numticks=7)
-        axes.yaxis.set(
-            major_locator=ticks, major_formatter="{x:g}", minor_locator=ticker.NullLocator()
-        )
+    every = np.concatenate([values, *(edge for band in bands.values() for edge in band.area[1:])])
+    if panel.target is not None:
+        draw_target(axes, panel.target)
+        _look_near(axes, panel.target, values, every)
+    elif len(values) and every.min() > 0:
+        _look_at_the_bulk(axes, values, every)
     _mark_breaks(axes, bands)
     axes.set_xlim(left=0)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
     count_along(axes.xaxis)
     axes.grid()
-    return figure
+
+
+def _look_near(axes: Axes, target: float, values: np.ndarray, every: np.ndarray) -> None:
+    """The first values would flatten the rest."""
+    if len(values) and (reach := 3 * np.median(abs(values - target))):
+        ends = min(every.min(), target), max(every.max(), target)
+        low, high = np.clip(ends, target - reach, target + reach)
+        axes.set_ylim(low - (high - low) / 15, high + (high - low) / 15)
+
+
+def _look_at_the_bulk(axes: Axes, values: np.ndarray, every: np.ndarray) -> None:
+    """On a logarithmic scale. An explosion leaves the view at its top."""
+    low, bulk, top = np.log10([max(every.min(), 1e-100), np.percentile(values, 95), every.max()])
+    high = max(low, min(top, bulk + (bulk - low) / 2))
+    margin = (high - low) / 30 or 0.1
+    axes.set(yscale="log", ylim=(10 ** (low - margin), 10 ** (high + margin)))
+    axes.yaxis.set(major_locator=log_ticks(high - low), major_formatter="{x:g}")
+    axes.minorticks_off()
 
 
 def _mark_breaks(axes: Axes, bands: Mapping[int, Band]) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from . import step_logs, summary
 from .bands import Curve, band_of
-from .charts import curve_chart, profile_chart
+from .charts import Panel, curve_chart, grid_chart, profile_chart
 from .key_chart import key_chart
 from .layer_chart import layer_chart
 from .logs import Logs, Trial
@@ -45,6 +45,7 @@ class Gallery:
     sections: list[Section] = dataclasses.field(init=False)
     tables: dict[str, Table] = dataclasses.field(init=False)
     _stems: set[str] = dataclasses.field(default_factory=set)
+    _validation: dict[str, Panel] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.tables = {"scores": summary.leaderboard(self.scores, self.names)}
@@ -63,7 +64,12 @@ class Gallery:
         return Chart("profile", "", partial(profile_chart, shown, len(scores.workloads), scores.by))
 
     def charts(self) -> Iterator[Chart]:
+        """Those of the page, and one that gathers every workload's validation curves."""
         yield self.profile
+        if len(self._validation) > 1:
+            yield Chart("validation", "", partial(grid_chart, self._validation))
+        else:
+            yield self.sections[0].curves[0]._replace(name="validation")
         for section in self.sections:
             yield from section.curves + section.keys
             for maps in section.maps.values():
@@ -115,14 +121,15 @@ class Gallery:
             if curves:
                 validation[rank] = band_of(curves, target.higher_is_better)
         unit, label = "steps" if by == "steps" else "seconds", f"validation {target.metric}"
-        draw = partial(curve_chart, validation, unit, label, target.value)
+        self._validation[workload] = Panel(validation, unit, label, target.value)
+        draw = partial(curve_chart, self._validation[workload])
         charts = [Chart(self._stem(workload, "validation"), workload, draw)]
         usual = [step_logs.TRAINING_LOSS, *step_logs.SCALARS.values()]
         labels = [label for label in usual if label in logged] + sorted(logged.keys() - set(usual))
         left_out += labels[_MOST_CURVES:]
         for label in labels[:_MOST_CURVES]:
             bands = {rank: band_of(curves) for rank, curves in logged[label].items()}
-            draw = partial(curve_chart, bands, "steps", label)
+            draw = partial(curve_chart, Panel(bands, "steps", label))
             charts.append(Chart(self._stem(workload, label), workload, draw))
         return charts
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+import operator
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +11,9 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 
+from .bands import Line
 from .charts import count_along, draw_target, explain_mark, pen
 from .pictures import COLUMN, shortened, wrapped
 from .targets import Target
@@ -25,76 +29,75 @@ _MARKS = {"missed": _MISSED, "reached": _REACHED, "diverged": _DIVERGED, "best p
 def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Target) -> Figure:
     """`searches` are by rank. One panel shows how soon points arrive, and one how near."""
     results = [result for search in searches.values() for result in search.results]
-    arrived = [result.to_target for result in results if math.isfinite(result.to_target)]
-    count = bool(arrived) + (len(arrived) < len(results))
+    misses = [result for result in results if math.isinf(result.to_target)]
+    count = (len(misses) < len(results)) + bool(misses)
     figure = Figure((COLUMN, 1.5 + 0.8 * count), layout="constrained")
     panels = figure.subplots(count, sharex=True, squeeze=False)[:, 0]
     place = _lay_out(panels[-1], [result.point.get(key) for result in results])
     panels[-1].set_xlabel(wrapped(key, 40))
 
-    def best_value(result: Result) -> float:
-        return target.value + (-1 if target.higher_is_better else 1) * result.shortfall
+    def plot(axes: Axes, height: Callable[[Result], float], merit: str) -> None:
+        for turn, (rank, search) in enumerate(sorted(searches.items())):
+            ordered = sorted(search.results, key=operator.attrgetter(merit))
+            x = np.array([place(result.point.get(key)) for result in ordered])
+            y = np.array([height(result) for result in ordered])
+            # A line through random points would show the other keys' noise.
+            on_grid = len(search.keys) == 1 or 2 * len(set(x)) <= len(x)
+            aside = (turn - (len(searches) - 1) / 2) * min(3, 12 / len(searches)) * on_grid
+            _plot(axes, rank, (x, y), [_label(search, r) for r in ordered], on_grid, aside)
+        axes.margins(0.07)
+        axes.grid()
 
-    if arrived:
+    if len(misses) < len(results):
         panels[0].set_ylabel(f"{unit}\nto target")
         count_along(panels[0].yaxis)
-        for rank, search in searches.items():
-            _plot(panels[0], rank, search, key, place, lambda result: result.to_target)
-    if len(arrived) < len(results):
-        axes = panels[-1]
-        axes.set_ylabel(f"best validation\n{shortened(target.metric, 22)}")
-        values = np.array([best_value(result) for result in results])
-        finite = values[np.isfinite(values)]
-        draw_target(axes, target.value, finite)
-        # Unlike a curve's first values, the points near the bulk all matter.
-        if len(finite):
-            reach = 6 * np.percentile(abs(finite - target.value), 75, method="lower")
-            near = [target.value, *finite[abs(finite - target.value) <= reach]]
-            if margin := np.ptp(near) / 10:
-                axes.set_ylim(min(near) - margin, max(near) + margin)
-        low, high = axes.set_ylim(axes.get_ylim())
-        for rank, search in searches.items():
-            _plot(axes, rank, search, key, place, lambda r: np.clip(best_value(r), low, high))
-    for label, style in _MARKS.items():
-        if any(
-            label in map(_label, search.results, _firsts(search)) for search in searches.values()
-        ):
-            explain_mark(panels[0], label, **style)
-    for axes in panels:
-        axes.grid()
+        plot(panels[0], lambda result: result.to_target, "to_target")
+    if misses:
+        axes, worse = panels[-1], -1 if target.higher_is_better else 1
+        axes.set_ylabel(f"best validation\n{shortened(target.metric, 16)}")
+        draw_target(axes, target.value)
+        view = _view(results, misses, abs(target.value))
+        axes.set_ylim(sorted(target.value + worse * end for end in view))
+        plot(axes, lambda r: target.value + worse * np.clip(r.shortfall, *view), "shortfall")
+    labels = {_label(search, result) for search in searches.values() for result in search.results}
+    for label in filter(labels.__contains__, _MARKS):
+        explain_mark(panels[0], label, **_MARKS[label])
     figure.align_ylabels()
     return figure
 
 
-def _firsts(search: Search) -> list[bool]:
-    return [result is search.results[0] for result in search.results]
+def _view(results: Sequence[Result], misses: Sequence[Result], size: float) -> tuple[float, float]:
+    """The range of shortfalls to show: that of the misses, but for those far beyond the rest."""
+    short = [result.shortfall for result in misses if math.isfinite(result.shortfall)]
+    reach = 10 * statistics.median_low(short or [0])
+    near = [0, *(result.shortfall for result in results if result.shortfall <= reach)]
+    margin = (max(near) - min(near)) / 8 or size / 100 or 1
+    return min(near) - margin, max(near) + margin
 
 
-def _label(result: Result, is_best: bool) -> str:
+def _label(search: Search, result: Result) -> str:
     if math.isinf(result.shortfall):
         return "diverged"
-    return "best point" if is_best else "reached" if math.isfinite(result.to_target) else "missed"
+    if result is search.results[0]:
+        return "best point"
+    return "reached" if math.isfinite(result.to_target) else "missed"
 
 
 def _plot(
-    axes: Axes,
-    rank: int,
-    search: Search,
-    key: str,
-    place: Callable[[object], float],
-    height: Callable[[Result], float],
+    axes: Axes, rank: int, points: Line, labels: Sequence[str], joined: bool, aside: float
 ) -> None:
-    x = np.array([place(result.point.get(key)) for result in search.results])
-    y = np.array([height(result) for result in search.results])
-    labels = np.array(list(map(_label, search.results, _firsts(search))))
-    # A line through random points would show the other keys' noise. On a grid it joins the best.
-    _, best = np.unique(x, return_index=True)
-    if len(search.keys) == 1 or 2 * len(best) <= len(x):
-        heights = np.where(labels == "diverged", np.nan, y)
-        axes.plot(x[best], heights[best], **pen(rank), linewidth=0.8)
+    """`points` come best first, and the best at each value are joined. `aside` is in points."""
+    (x, y), kinds = points, np.array(labels)
+    axes.update_datalim(np.column_stack(points)[np.isfinite(y)])
+    moved = axes.transData + ScaledTranslation(aside / 72, 0, axes.figure.dpi_scale_trans)
+    if joined:
+        _, best = np.unique(x, return_index=True)
+        heights = np.where(kinds == "diverged", np.nan, y)
+        axes.plot(x[best], heights[best], **pen(rank), linewidth=0.8, transform=moved)
     for label, style in _MARKS.items():
-        if (chosen := (labels == label) & np.isfinite(y)).any():
-            axes.plot(x[chosen], y[chosen], **pen(rank, linestyle="none", **style), clip_on=False)
+        if (chosen := (kinds == label) & np.isfinite(y)).any():
+            marks = pen(rank, linestyle="none", clip_on=False, transform=moved, **style)
+            axes.plot(x[chosen], y[chosen], **marks)
 
 
 def _lay_out(axes: Axes, values: Sequence[Any]) -> Callable[[Any], float]:

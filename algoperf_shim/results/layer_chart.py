@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib import colors, ticker
+from matplotlib import colors
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .charts import count_along, explain_mark
+from .charts import count_along, explain_mark, log_ticks
 from .pictures import PAGE, shortened
 from .step_logs import QUANTITIES, Fault, Layers
 
@@ -32,7 +32,7 @@ def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figur
         scale = colors.LogNorm(low / 1.2, high * 1.2)
         shown = np.ma.array(np.where(plain, data, 1), mask=~plain)
         mesh = axes.pcolormesh(edges, rows, shown, norm=scale, cmap="viridis", rasterized=True)
-        ticks = ticker.MaxNLocator(4) if high < 20 * low else ticker.LogLocator(numticks=6)
+        ticks = log_ticks(np.log10(high) - np.log10(low))
         bar = figure.colorbar(
             mesh, extend="both", ticks=ticks, format="{x:g}", aspect=8 * height, pad=0.02
         )

@@ -4,9 +4,16 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# pdfLaTeX has Greek letters in mathematics only.
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+_GREEK_NAMES = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon varphi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#{}"}
     | {character: f"{{{character}}}" for character in "[]*"}  # They would continue a \\.
+    | {letter: f"$\\{name}$" for letter, name in zip(_GREEK, _GREEK_NAMES.split(), strict=True)}
     | {
         "_": r"\_\allowbreak{}",
         "\\": r"\textbackslash{}",
@@ -20,10 +27,12 @@ _LATEX = str.maketrans(
         '"': r"\texttt{\char34}",
         "×": r"$\times$",
         "†": r"\dag{}",
+        "\ufffd": "?",
     }
 )
 _NUMERIC = re.compile(r"[-\d.,/×†() e+]*(to [\d.,†) ]*)?")
 _LONG = 40  # A column with a longer cell is wrapped.
+_PAGE_LINES = 40
 
 
 class Table(NamedTuple):
@@ -37,30 +46,35 @@ def printable(text: str) -> str:
 
 
 def latex(table: Table) -> str:
-    """A tabular that shrinks if it is wider than the text."""
+    """A tabular that shrinks if it is wider than the text; or several, if a page is too short."""
 
     def line(cells: Sequence[str]) -> str:
         escaped = (printable(cell).translate(_LATEX) for cell in cells)
         return " & ".join(re.sub(r"([-,])(?=\1)", r"\1{}", cell) for cell in escaped) + r" \\"
 
     columns = "".join(
-        r">{\raggedright\arraybackslash}p{0.45\linewidth}"
+        r">{\raggedright\arraybackslash}p{18em}"
         if any(len(row[i]) > _LONG for row in table.rows)
         else "lr"[_is_numeric(table, i)]
         for i in range(len(table.header))
     )
-    lines = [
-        r"% It needs \usepackage{array, booktabs, graphicx}.",
-        r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\toprule",
-        line(table.header),
-        r"\midrule",
-        *map(line, table.rows),
-        r"\bottomrule",
-        r"\end{tabular}}",
-    ]
-    return "\n".join(lines) + "\n"
+    height = max((len(cell) // (_LONG + 1) + 1 for row in table.rows for cell in row), default=1)
+    count = max(1, _PAGE_LINES // height)
+    tabulars = (
+        [
+            r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{columns}}}",
+            r"\toprule",
+            line(table.header),
+            r"\midrule",
+            *map(line, table.rows[start : start + count]),
+            r"\bottomrule",
+            "\\end{tabular}}\n",
+        ]
+        for start in range(0, len(table.rows) or 1, count)
+    )
+    needs = "% It needs \\usepackage{array, booktabs, graphicx}.\n"
+    return needs + "\\par\\medskip\n".join(map("\n".join, tabulars))
 
 
 def markdown(table: Table) -> str:

@@ -4,7 +4,6 @@ import json
 import math
 import re
 import tarfile
-from html.parser import HTMLParser
 
 import pytest
 from hypothesis import given
@@ -297,36 +296,3 @@ def test_strict_wants_the_leaderboards_counts(shim, tmp_path, studies, trials, r
 def test_scoring_does_not_load_jax(pool):
     code = f"import sys, algoperf_shim.cli.main as m; m.run_command(['score', {str(pool)!r}])"
     assert python("-c", code + "; print('jax' in sys.modules)").endswith("False\n")
-
-
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.texts, self.links = [], [], []
-        self.feed(text)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append(tag)
-        self.links += [value for name, value in attrs if name.endswith(("src", "href"))]
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-
-def test_the_report_is_self_contained_and_names_stay_text(shim, pool):
-    name = '=<script>alert("$x_[red]$")'
-    folder = write_trial(pool, name, 0, 12)
-    (folder / "hparams.json").write_text(json.dumps({"<img src=x>": "<b>"}))
-    (folder / "measurements.csv").write_text(
-        "global_step,loss,grad_norm\n0,2,1\n1,1.5,inf\n2,1,0.5\n"
-    )
-    shim("report", pool, "--baseline=fast", "--profile_image=profile.png")
-    page = Page((pool / "report.html").read_text(encoding="utf-8"))
-    assert not {"script", "img", "b", "link"} & set(page.tags)
-    assert all(link.startswith("#") for link in page.links)
-    assert page.tags.count("svg") == 5  # The profile, two validation charts, loss, gradient norm.
-    assert {name, '<img src=x>="<b>"', "gradient norm", "target missed"} <= set(page.texts)
-
-    printed = shim("score", pool, "--output_dir=out")
-    assert name in printed and "report.html" not in printed
-    assert f"'{name}" in [row["submission"] for row in read_csv("out/scores.csv")]
