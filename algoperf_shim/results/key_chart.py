@@ -138,7 +138,8 @@ def _lay_out(axes: Axes, values: Sequence[Any]) -> Callable[[Any], float]:
 
 
 def _is_plain(value: Any) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < 1e100
+    """A number that an axis can hold."""
+    return type(value) in (int, float) and (value == 0 or 1e-50 < abs(value) < 1e50)
 
 
 def _name(value: Any) -> str:

@@ -26,6 +26,7 @@ def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figur
     rows, logged = np.arange(len(layers.paths) + 1) - 0.5, ~np.ma.getmaskarray(values)
     data = values.filled(0)
     plain = logged & np.isfinite(data) & (data > 0)
+    data[plain] = np.clip(data[plain], 1e-50, 1e50)  # The colour bar overflows on a wider range.
     if plain.any():
         # One explosion must not take the whole range of colours.
         low, high = 10 ** np.percentile(np.log10(data[plain]), (1, 97))

@@ -126,7 +126,7 @@ def test_a_swept_batch_size_is_judged_by_examples(tmp_path):
     [
         [0, 1e-4, 0.1],
         [0.9, 0.99, 0.9999],
-        [-1, 2, 1e300],
+        [1e-300, 2, 1e300],
         ["$x^$", None, True, [1, 2], 3],
     ],
 )
