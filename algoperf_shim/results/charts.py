@@ -69,7 +69,10 @@ def profile_chart(profiles: Sequence[np.ndarray], workloads: int, by: str) -> Fi
     ticks = range(workloads, -1, -(workloads // 20 + 1))
     axes.set_yticks([k / workloads for k in ticks], [f"{k}/{workloads}" for k in ticks])
     axes.set_xlabel(f"{by} to target, at most this multiple of the fastest submission's")
-    axes.grid()
+    axes.grid(axis="x" if lanes > 2 else "both")
+    for count in range(workloads + 1) if lanes > 2 else ():  # All in one stripe are level.
+        edges = (count + np.array([-0.5, 0.5]) * (lanes + 1) * gap) / workloads
+        axes.axhspan(*edges, color="#f0f0f0", linewidth=0, zorder=0)
     return figure
 
 

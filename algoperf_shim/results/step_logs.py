@@ -19,8 +19,8 @@ QUANTITIES = {
     "weight_norm": "weight norm",
     "update_ratio": "update norm / weight norm",
 }
-_LAYER = re.compile(rf"layer/(.*)/({'|'.join(QUANTITIES)})")
-_FAULT = re.compile(r"fault/(gradient|update)/(.*)")
+_LAYER = re.compile(rf"layer/(.*)/({'|'.join(QUANTITIES)})", re.IGNORECASE)
+_FAULT = re.compile(r"fault/(gradient|update)/(.*)", re.IGNORECASE)
 
 
 class Fault(NamedTuple):
@@ -32,14 +32,15 @@ class Fault(NamedTuple):
 class Layers(NamedTuple):
     paths: list[str]
     steps: np.ndarray
-    values: dict[str, np.ma.MaskedArray]  # By quantity, then path and step. A blank is masked.
+    values: dict[str, np.ma.MaskedArray]  # By quantity, then path and step. A gap is masked.
 
 
 def scalars(logs: Logs, trial: Trial) -> dict[str, Curve]:
     """By their labels."""
 
     def label(heading: str) -> str | None:
-        return heading if heading.startswith("optimizer/") else SCALARS.get(heading.lower())
+        name = heading.lower()
+        return heading if name.startswith("optimizer/") else SCALARS.get(name)
 
     steps, columns = _measurements(logs, trial, label)
     if (path := trial.folder / "eval_measurements.csv").exists():
@@ -61,7 +62,7 @@ def faults(logs: Logs, trial: Trial) -> list[Fault]:
     """The skipped steps, in order."""
     _, columns = _measurements(logs, trial, lambda h: h if _FAULT.fullmatch(h) else None)
     found = {
-        Fault(step, match[1], match[2])
+        Fault(step, match[1].lower(), match[2])
         for heading, steps in columns.items()
         if (match := _FAULT.fullmatch(heading))
         for step in steps
@@ -90,12 +91,14 @@ def layers(logs: Logs, trial: Trial) -> Layers | None:
     values = {
         quantity: np.ma.array(np.zeros((len(paths), len(order))), mask=True)
         for quantity in QUANTITIES
-        if any(match[2] == quantity for match in matches)
+        if any(match[2].lower() == quantity for match in matches)
     }
     for match in matches:
         cells = [columns[match[0]][rows[step]] for step in order]
-        blank = [cell is None for cell in cells]
-        values[match[2]][paths.index(match[1])] = np.ma.array(np.array(cells, float), mask=blank)
+        # The official logger writes a NaN as a blank. Only a weight of 0 has no ratio.
+        quantity = match[2].lower()
+        blank = [cell is None and quantity == "update_ratio" for cell in cells]
+        values[quantity][paths.index(match[1])] = np.ma.array(np.array(cells, float), mask=blank)
     return Layers(paths, np.array(order), values)
 
 

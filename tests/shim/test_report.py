@@ -141,8 +141,13 @@ def test_any_values_of_a_key_lie_apart_and_in_view(tmp_path, values):
     assert np.diff(sorted(places[:, 0])).min() > 0.1
 
 
-def test_the_map_of_layers_shows_each_value_and_the_fault(tmp_path):
-    (write_point(tmp_path, {}, [(20, 0.5)]) / "measurements.csv").write_text(LAYERS)
+@pytest.mark.parametrize(
+    "log",
+    [LAYERS, LAYERS.replace("nan", ""), LAYERS.replace("layer", "Layer").replace("grad", "Grad")],
+    ids=["ours", "official", "capitals"],
+)
+def test_the_map_of_layers_shows_each_value_and_the_fault(tmp_path, log):
+    (write_point(tmp_path, {}, [(20, 0.5)]) / "measurements.csv").write_text(log)
     axes = charts_of(tmp_path)["mnist-layers-a-study_0-trial_1-grad_norm"].draw().axes[0]
     rows = {label.get_text(): label.get_position()[1] for label in axes.get_yticklabels()}
     assert rows == {"Dense_2/w": 0, "Dense_10/w": 1}
