@@ -40,7 +40,8 @@ def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figur
         bar.minorticks_off()
         bar.set_label(QUANTITIES[quantity])
     else:
-        axes.set_title(QUANTITIES[quantity], loc="right")
+        axes.set_ylabel(QUANTITIES[quantity])
+        axes.yaxis.set_label_position("right")
     for label, colour, cells in (
         ("zero", _GREY, logged & (data <= 0)),
         ("not finite", _RED, logged & ~np.isfinite(data)),
