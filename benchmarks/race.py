@@ -32,28 +32,21 @@ class Track:
         self.workload: Any = self._job.workload
         self.workload.max_allowed_runtime_sec = 1e9
         self.workload.eval_model = self._evaluate
-        self._split = "validation"
         log_dir.mkdir(parents=True, exist_ok=True)
         self._log = log_dir / f"{name or workload}.json"
 
     def _evaluate(self, size: int, params: Any, state: Any, rng: Any, data: str, *_: Any) -> Point:
-        metrics = self.workload._eval_model_on_split(self._split, 0, size, params, state, rng, data)
+        metrics = self.workload._eval_model_on_split(
+            "validation", 0, size, params, state, rng, data
+        )
         return {f"validation/{name}": value for name, value in metrics.items()}
 
     def _finished(self) -> dict[str, Curve]:
         return json.loads(self._log.read_text()) if self._log.exists() else {}
 
-    def curve(
-        self,
-        submission: str,
-        point: Point | None,
-        seed: int,
-        split: str = "validation",
-        **limits: int,
-    ) -> Curve:
+    def curve(self, submission: str, point: Point | None, seed: int, **limits: int) -> Curve:
         """`limits` may set `max_global_steps` and `eval_period_steps`."""
-        self._split, other_split = split, [split] * (split != "validation")
-        key = json.dumps([submission, point, seed, limits, *other_split], sort_keys=True)
+        key = json.dumps([submission, point, seed, limits], sort_keys=True)
         if key in self._finished():
             return self._finished()[key]
         options: Point = {
@@ -71,10 +64,10 @@ class Track:
             write_json(self._log, {**self._finished(), key: curve})
         return curve
 
-    def final(self, point: Point, seed: int, steps: int, split: str = "validation") -> float:
+    def final(self, point: Point, seed: int, steps: int) -> float:
         """Returns NAdamW's result after `steps`, or the worst possible one if it diverges."""
         limits = {"max_global_steps": steps, "eval_period_steps": steps}
-        value = self.curve("nadamw", point, seed, split, **limits)[-1][1]
+        value = self.curve("nadamw", point, seed, **limits)[-1][1]
         worst = -math.inf if self.workload.higher_is_better else math.inf
         return worst if math.isnan(value) else value
 

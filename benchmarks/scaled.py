@@ -13,9 +13,9 @@ import statistics
 from pathlib import Path
 
 from algoperf_shim.files import write_json
+from algoperf_shim.tuner.procedure import HORIZON
 
 from .race import Point, Track
-from .targets import HORIZON
 
 _BASELINES = Path(__file__).with_suffix(".json")
 CASES = ("fashion_long", "shakespeare_long", "fashion_wide", "shakespeare_wide")

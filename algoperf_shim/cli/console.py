@@ -1,6 +1,7 @@
 """The terminal. Markup is off, so that names from users are shown as they are."""
 
 import contextlib
+import json
 import logging
 import shutil
 import sys
@@ -14,6 +15,13 @@ output = Console(markup=False, emoji=False, highlight=False)
 errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 _PIPE_WIDTH = 1000  # Text for a file or another program is not wrapped.
+
+
+def shown(value: object) -> str:
+    """A hyperparameter or a result, in brief."""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

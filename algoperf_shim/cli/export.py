@@ -1,6 +1,7 @@
 """Usage: algoperf-shim export SUBMISSION --tuning_ruleset=self|external --output_dir=OUT [flags]
 
 Writes a submission, given as a file or by name, as a leaderboard entry that stands on its own.
+SUBMISSION may also be a settings file, such as the shared.json that `tune` writes.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from absl import flags
 from ..authoring.export import Entry, export
 from ..errors import ShimError
 from ..runner.config import run_config
+from ..runner.presets import is_preset, read_preset
 from . import options
 from .console import output
 
@@ -35,7 +37,10 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise ShimError("Give --tuning_ruleset=self or external, and --output_dir=FOLDER.")
     entry = Entry(*map(chosen.pop, ("name", "authors", "affiliations")))
     root = Path(chosen.pop("output_dir")).expanduser()
-    folder = export(run_config(submission_path=path, **chosen), entry, root)
+    chosen["submission_path"] = path
+    if is_preset(path):
+        chosen |= read_preset(path).export_options(chosen)
+    folder = export(run_config(**chosen), entry, root)
     output.print(f"Wrote {folder}", soft_wrap=True)
     if not entry.authors:
         output.print("Name the authors in its submission_info.yml before you hand it in.")

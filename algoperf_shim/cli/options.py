@@ -14,18 +14,21 @@ MAX_TRIALS = 10_000
 _PYTHON_WORDS = {"none": None, "null": None, "true": True, "false": False}
 
 
-def define_subject(values: flags.FlagValues) -> None:
-    """The flags that say what to train."""
-    defaults = run_config()
+def define_submission(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "submission_path",
-        defaults.submission_path,
+        run_config().submission_path,
         "The submission: a .py file, or the name of a built-in one.",
         values,
     )
+
+
+def define_subject(values: flags.FlagValues) -> None:
+    """The flags that say what to train."""
+    define_submission(values)
     flags.DEFINE_string(
         "workload",
-        defaults.workload,
+        run_config().workload,
         "The workload: the name of a built-in one, FILE.py or FILE.py:NAME.",
         values,
     )
@@ -51,11 +54,11 @@ def define_tuning(values: flags.FlagValues) -> None:
     define_overrides(values)
 
 
-def define_overrides(values: flags.FlagValues) -> None:
+def define_overrides(values: flags.FlagValues, more: str = "") -> None:
     flags.DEFINE_multi_string(
         "hparam",
         [],
-        "Set KEY=VALUE in every trial. VALUE is read as JSON, or else as text.",
+        f"Set KEY=VALUE in every trial. VALUE is read as JSON, or else as text.{more}",
         values,
     )
 
@@ -72,6 +75,21 @@ def define_data_dir(values: flags.FlagValues) -> None:
         "data_dir",
         None,
         "The folder with the data. Without it, the data is downloaded into a cache.",
+        values,
+    )
+
+
+def define_wandb(values: flags.FlagValues) -> None:
+    flags.DEFINE_bool(
+        "use_wandb", False, "Also log each trial to Weights & Biases, as a run of its own.", values
+    )
+
+
+def define_workloads(values: flags.FlagValues) -> None:
+    flags.DEFINE_list(
+        "workloads",
+        ["suite"],
+        "The workloads, as names or .py files. The name suite stands for all seven.",
         values,
     )
 
@@ -101,6 +119,12 @@ def _value(text: str) -> object:
         except ValueError:
             continue
     return _PYTHON_WORDS.get(text.lower(), text)
+
+
+def batch_size_from(text: str, flag: str) -> int:
+    if not (text.strip().isdecimal() and 0 < int(text[:20]) < 2**31):
+        raise ShimError(f"--{flag} has {text!r}. A batch size is a whole number above 0.")
+    return int(text)
 
 
 def refuse_arguments(arguments: Sequence[str]) -> None:

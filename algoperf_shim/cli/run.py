@@ -3,7 +3,6 @@
 Trains a submission on a workload, as the official runner would, and prints a table of the trials.
 """
 
-import json
 import logging
 import os
 import sys
@@ -22,7 +21,7 @@ from ..runner.experiment import Experiment, run_experiment
 from ..runner.job import Job
 from ..runner.loop import OnStep
 from . import options
-from .console import errors, output, print_table
+from .console import errors, output, print_table, shown
 from .options import MAX_TRIALS
 
 
@@ -60,6 +59,7 @@ def define_flags(values: flags.FlagValues) -> None:
         "End each trial after this many steps, and not at the end of its schedule.",
     )
     options.define_count(values, "batch_size", "Use this batch size in place of the submission's.")
+    options.define_count(values, "step_hint", "Use this step hint in place of the workload's.")
     options.define_eval_period(values)
     options.define_count(
         values,
@@ -80,6 +80,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("resume_last_run", False, "Continue an existing experiment.", values)
     flags.DEFINE_bool("overwrite", False, "Replace an existing experiment.", values)
     flags.DEFINE_bool("save_checkpoints", True, "Save a checkpoint at each evaluation.", values)
+    options.define_wandb(values)
     flags.DEFINE_string(
         "coordinator_address",
         None,
@@ -172,12 +173,6 @@ class _Display:
         return on_step
 
 
-def _show(value: object, digits: int = 4) -> str:
-    if isinstance(value, float):
-        return f"{value:.{digits}g}"
-    return value if isinstance(value, str) else json.dumps(value)
-
-
 def _print_trials(experiment: Experiment) -> None:
     job = experiment.job
     points = [point or {} for point, _ in experiment.trials.values()]
@@ -186,7 +181,7 @@ def _print_trials(experiment: Experiment) -> None:
     rows = []
     for number, (point, outcome) in experiment.trials.items():
         reached = f"{outcome.seconds_to_target or 0:.2f} s, step {outcome.steps_to_target}"
-        own = " ".join(f"{k}={_show(v)}" for k, v in (point or {}).items() if k not in shared)
+        own = " ".join(f"{k}={shown(v)}" for k, v in (point or {}).items() if k not in shared)
         rows.append(
             (
                 number,
@@ -210,6 +205,6 @@ def _print_trials(experiment: Experiment) -> None:
         if outcome.message:
             output.print(f"Trial {number}: {outcome.message}", soft_wrap=True)
     if shared:
-        common = " ".join(f"{key}={_show(points[0][key])}" for key in shared)
+        common = " ".join(f"{key}={shown(points[0][key])}" for key in shared)
         output.print(f"Hyperparameters: {common}", soft_wrap=True)
     output.print(f"Logs: {experiment.folder}", soft_wrap=True)

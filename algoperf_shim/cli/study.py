@@ -8,36 +8,36 @@ import collections
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
 from absl import flags
-from rich import progress as bars
 
 from ..errors import ShimError
-from ..runner.launchers import LocalLauncher, SlurmLauncher
-from ..runner.study import BASELINE, StudyTask, plan
-from ..runner.tasks import SPARE_SECONDS, Launcher, Task, run_tasks
-from . import options
+from ..runner.entrants import BASELINE, entrants_of
+from ..runner.study import plan
+from . import launching, options
 from .console import errors, output, print_table
 
 _OFFICIAL_TRIALS = 5
-_SLURM_SLOTS = 100
 
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list(
         "submissions",
         [BASELINE, "nadamw"],
-        f"The submissions: names, .py files, all or {BASELINE}. LABEL=NAME renames one.",
+        f"The submissions: names, .py files, settings files, all or {BASELINE}. LABEL=NAME "
+        "renames one.",
         values,
     )
-    flags.DEFINE_list(
-        "workloads",
-        ["suite"],
-        "The workloads, as names or .py files. The name suite stands for all seven.",
-        values,
-    )
+    options.define_workloads(values)
     options.define_ruleset(values, "The ruleset.", "self")
-    options.define_tuning(values)
+    options.define_search_space(values)
+    options.define_overrides(values, " LABEL:KEY=VALUE sets it for one submission.")
+    flags.DEFINE_multi_string(
+        "batch_size",
+        [],
+        "Use this batch size, or with LABEL:SIZE, for one submission. The step hint is scaled to "
+        "keep its number of examples.",
+        values,
+    )
     options.define_data_dir(values)
     flags.DEFINE_integer(
         "num_studies",
@@ -65,48 +65,24 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     options.define_eval_period(values)
     flags.DEFINE_string("experiment_dir", "experiments/study", "The study's folder.", values)
-    flags.DEFINE_bool(
-        "save_checkpoints",
-        False,
-        "Save checkpoints, so that an interrupted trial continues and does not restart.",
-        values,
-    )
-    flags.DEFINE_enum("launcher", "local", ["local", "slurm"], "Where the trials run.", values)
-    options.define_count(
-        values,
-        "jobs",
-        f"How many processes run at once. The default is 1, or {_SLURM_SLOTS} on Slurm.",
-    )
-    flags.DEFINE_multi_string(
-        "sbatch", [], "Pass an option to sbatch, as NAME=VALUE, such as gpus=1.", values
-    )
-    flags.DEFINE_float(
-        "stuck_after_sec",
-        None,
-        "End a trial that takes no step for this long. The default is its budget plus "
-        f"{SPARE_SECONDS} s.",
-        1,
-        None,
-        values,
-    )
+    launching.define_flags(values)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     options.refuse_arguments(arguments)
     given = options.options_of(values)
     root = Path(given["experiment_dir"]).expanduser()
-    launcher = _launcher(given.pop("launcher"), given.pop("jobs"), given.pop("sbatch"), root)
-    stuck_after_sec = given.pop("stuck_after_sec")
+    run = launching.runner_from(given, root)
     if given["tuning_ruleset"] == "external":
         given["num_tuning_trials"] = given["num_tuning_trials"] or _OFFICIAL_TRIALS
-    grid = [
-        given.pop(name) for name in ("submissions", "workloads", "num_studies", "max_steps_factor")
-    ]
-    jax.config.update("jax_platforms", "cpu")  # Planning must leave the GPUs to the workers.
-    tasks = plan(grid[0], grid[1], grid[2], grid[3], given)
+    labelled = (item.rpartition(":") for item in given.pop("batch_size"))
+    sizes = {label: options.batch_size_from(size, "batch_size") for label, _, size in labelled}
+    entrants = entrants_of(given.pop("submissions"), given.pop("hparams"), sizes)
+    workloads, count, factor = map(given.pop, ("workloads", "num_studies", "max_steps_factor"))
+    tasks = plan(entrants, workloads, count, factor, given)
     if not tasks:
         raise ShimError("There is nothing to run. Name at least one submission and one workload.")
-    refusals = _run(tasks, launcher, stuck_after_sec)
+    refusals = run(tasks)
 
     endings: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for task in tasks:
@@ -119,53 +95,3 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     for refusal in refusals:
         errors.print(f"Error: {refusal}", style="red", soft_wrap=True)
     return 1 if refusals else 0
-
-
-def _launcher(kind: str, jobs: int | None, sbatch: Sequence[str], root: Path) -> Launcher:
-    if kind == "slurm":
-        pairs = (option.lstrip("-").partition("=") for option in sbatch)
-        return SlurmLauncher(
-            jobs or _SLURM_SLOTS, root / ".slurm", {k: v or True for k, _, v in pairs}
-        )
-    if sbatch:
-        raise ShimError("--sbatch needs --launcher=slurm.")
-    return LocalLauncher(jobs or 1)
-
-
-def _run(
-    tasks: Sequence[StudyTask], launcher: Launcher, stuck_after_sec: float | None
-) -> list[str]:
-    """Prints a line for each trial that ends, above a bar with the time left."""
-    seen = {(task.title, number) for task in tasks for number in task.outcomes()}
-    columns = (
-        bars.BarColumn(),
-        bars.MofNCompleteColumn(),
-        "trials,",
-        bars.TimeRemainingColumn(),
-        "left",
-    )
-    with bars.Progress(*columns, console=errors, speed_estimate_period=float("inf")) as progress:
-        bar = progress.add_task("", total=sum(len(t.trials) for t in tasks), completed=len(seen))
-
-        def on_poll(active: list[Task]) -> None:
-            for task in active:
-                for number, outcome in task.outcomes().items():
-                    if (task.title, number) not in seen:
-                        seen.add((task.title, number))
-                        progress.advance(bar)
-                        (state,) = progress.tasks
-                        left = (
-                            f", {state.time_remaining / 60:.0f} min left"
-                            if state.time_remaining
-                            else ""
-                        )
-                        line = f"{task.title}, trial {number}: {outcome.ending}. {outcome.message}"
-                        errors.print(
-                            f"[{len(seen)}/{state.total:.0f}{left}] {line}".strip(), soft_wrap=True
-                        )
-
-        try:
-            return run_tasks(tasks, launcher, on_poll, stuck_after_sec)
-        except KeyboardInterrupt:
-            errors.print("To go on, run the same command again.")
-            raise

@@ -17,6 +17,7 @@ from ..files import JsonObject, append
 from ..old_api import old_api_notice
 from ..workloads import workload_name
 from . import records
+from .dashboard import Dashboard, require_wandb
 from .folders import claim, discard, workload_folder
 from .job import Job, make_job
 from .loading import LoadedSubmission, load_submission
@@ -53,6 +54,8 @@ def run_experiment(
         raise ShimError("--resume_last_run and --overwrite contradict each other. Keep one.")
     if config.eval_period_steps and config.eval_period_sec:
         raise ShimError("--eval_period_steps and --eval_period_sec are alternatives. Keep one.")
+    if config.use_wandb:
+        require_wandb()
     submission = load_submission(config.submission_path)
     overrides, subject = dict(config.hparams), (submission.name, workload_name(config.workload))
     first_subject, options, folder, points = hosts.on_first(_plan, config, submission)
@@ -156,7 +159,8 @@ def run_trial(
             hosts.on_first(lambda: folder.mkdir(exist_ok=True))
             loop = TrialLoop(job, point, folder, hosts.on_first(records.times_started, folder))
             hosts.on_first(begin)
-        outcome = loop.run(after_step)
+        with Dashboard(job, point, config) if config.use_wandb else contextlib.nullcontext() as to:
+            outcome = loop.run(after_step, to)
     except HyperparameterError as error:  # Some show only beside a batch.
         raise ShimError(str(error)) from None
     except Exception as error:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from submissions.core.fields import plain
 
 from ..files import JsonObject, append, atomic_write
+from .dashboard import Dashboard
 from .events import new_event_file, scalars_record
 
 
@@ -85,14 +86,20 @@ class MetricsLogger:
     keeps the rows.
     """
 
-    def __init__(self, folder: Path | None, rows: Iterable[Row] = ()) -> None:
-        self.rows = list(rows)
+    def __init__(
+        self, folder: Path | None, rows: Iterable[Row] = (), dashboard: Dashboard | None = None
+    ) -> None:
+        self.rows, self._dashboard = list(rows), dashboard
         self._files: _Files | None = None
         if folder is not None:
             self.write_to(folder)
 
     def write_to(self, folder: Path) -> None:
         self._files = _Files(folder, self.rows)
+        if self._dashboard is not None:
+            self._dashboard.start(folder)
+            for row in self.rows:
+                self._dashboard.log(row.values)
 
     def append_scalar_metrics(
         self,
@@ -108,6 +115,8 @@ class MetricsLogger:
         self.rows.append(row := Row(values, is_eval, time.time()))
         if self._files is not None:
             self._files.add(row)
+            if self._dashboard is not None:
+                self._dashboard.log(values)
 
     def finish(self) -> None:
         self._files = None

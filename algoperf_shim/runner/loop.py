@@ -12,9 +12,10 @@ from ..files import JsonObject
 from . import checkpoint
 from .calls import Calls
 from .clock import Clock
+from .dashboard import Dashboard
 from .job import Job
 from .logger import MetricsLogger, Row
-from .progress import SCHEDULE_OVER, CountedQueue, Outcome, Progress, outcome_of
+from .progress import SCHEDULE_OVER, STOPPED_EARLY, CountedQueue, Outcome, Progress, outcome_of
 from .restore import restore, with_scalers_for
 from .search_space import Point
 from .standstill import Standstill
@@ -80,16 +81,16 @@ class TrialLoop:
         rows = [Row(*row) for row in saved.progress["rows"]]
         return progress, rows, saved.progress.get("standstill", {})
 
-    def run(self, on_step: OnStep) -> Outcome:
+    def run(self, on_step: OnStep, dashboard: Dashboard | None = None) -> Outcome:
         progress = self._progress
-        self._logger = MetricsLogger(None, self._rows)
+        self._logger = MetricsLogger(None, self._rows, dashboard)
         try:
             if not self._make_way:
                 self._start_writing()
             self._workload.attach_metrics_logger(self._logger)
             self._wait()
             self._start = time.perf_counter() - progress.total_duration
-            while (ending := self._ending()) is None:
+            while (end := self._end()) is None:
                 result = self._iterate()
                 on_step(progress.global_step, result)
             score = {"score": progress.train_state["accumulated_submission_time"]}
@@ -99,15 +100,21 @@ class TrialLoop:
         finally:
             self._logger.finish()
             self._workload.attach_metrics_logger(None)
-        message = self._standstill.reason if ending == SCHEDULE_OVER else progress.stop_message
-        return outcome_of(progress, ending, message, self._logger.rows, self._workload)
+        return outcome_of(progress, *end, self._logger.rows, self._workload)
 
     def _start_writing(self) -> None:
         hosts.on_first(self._logger.write_to, self._folder)
 
-    def _ending(self) -> str | None:
-        ending = self._progress.ending(self._job.max_global_steps)
-        return ending or (SCHEDULE_OVER if self._standstill.reason else None)
+    def _end(self) -> tuple[str, str | None] | None:
+        """The ending and its message, once the trial is over."""
+        if ending := self._progress.ending(self._job.max_global_steps):
+            return ending, self._progress.stop_message
+        if reason := self._standstill.reason:
+            return SCHEDULE_OVER, reason
+        results, referee = self._calls.eval_results, self._job.referee
+        if referee and results and results[-1][0] == self._progress.global_step:
+            reason = referee(*results[-1])
+        return (STOPPED_EARLY, reason) if reason else None
 
     def _iterate(self) -> dict[str, float] | None:
         progress, state = self._progress, self._progress.train_state
@@ -171,10 +178,11 @@ class TrialLoop:
             progress.global_step,
         )
         result: dict[str, float] = hosts.on_first(dict, jax.device_get(metrics))
-        state["validation_goal_reached"] |= bool(
-            self._workload.has_reached_validation_target(result)
-        )
-        state["test_goal_reached"] |= bool(self._workload.has_reached_test_target(result))
+        if job.referee is None:
+            state["validation_goal_reached"] |= bool(
+                self._workload.has_reached_validation_target(result)
+            )
+            state["test_goal_reached"] |= bool(self._workload.has_reached_test_target(result))
         state["last_eval_time"] = time.time()
         state["accumulated_eval_time"] += time.perf_counter() - started
         progress.total_duration = time.perf_counter() - self._start

@@ -15,6 +15,7 @@ STEP_LIMIT = "step limit"
 CRASHED = "crashed"
 STOPPED = "stopped by the submission"
 SCHEDULE_OVER = "schedule over"
+STOPPED_EARLY = "stopped early"
 
 
 def _new_train_state() -> JsonObject:

@@ -27,6 +27,7 @@ _INHERITED = (
     "rng_seed",
     "tuning_ruleset",
     "batch_size",
+    "step_hint",
     "eval_period_steps",
     "eval_period_sec",
 )
@@ -127,9 +128,10 @@ def write_start(folder: Path, job: Job, point: Point | None, config: ConfigDict)
 
 def _meta_data(job: Job) -> JsonObject:
     facts = {f"workload.{name}": plain(getattr(job.workload, name)) for name in _WORKLOAD_FACTS}
+    higher = higher_is_better(job.workload)
     return {
         **facts,
-        **_direction(job.workload),
+        **({} if higher is None else {"workload.higher_is_better": higher}),
         **{
             f"{name}_version": importlib.metadata.version(name) for name in ("jax", "optax", "flax")
         },
@@ -142,14 +144,13 @@ def _meta_data(job: Job) -> JsonObject:
     }
 
 
-def _direction(workload: spec.Workload) -> dict[str, bool]:
-    """Scoring needs it, and a workload shows it only by how it judges a result."""
+def higher_is_better(workload: spec.Workload) -> bool | None:
+    """Scoring and tuning need it, and a workload shows it only by how it judges a result."""
     column = f"validation/{workload.target_metric_name}"
     try:
-        higher = workload.has_reached_validation_target({column: math.inf})
+        return bool(workload.has_reached_validation_target({column: math.inf}))
     except KeyError:
-        return {}
-    return {"workload.higher_is_better": bool(higher)}
+        return None
 
 
 def write_outcome(folder: Path, outcome: Outcome) -> None:

@@ -19,14 +19,14 @@ from .json_file import read_user_json
 Point = dict[str, Any]
 
 _LOG = logging.getLogger(__name__)
-_MOST_VALUES = 1_000_000  # Over all sampled points.
+MOST_VALUES = 1_000_000  # Over all sampled points.
 _RANGE = ("min", "max", "scaling")
 _WORDS = (*_RANGE, "feasible_points")
 _FORMS = '{"min": 0.1, "max": 1, "scaling": "log"} or {"feasible_points": [0.1, 1]}'
 
 
 @dataclasses.dataclass(frozen=True)
-class _Choice:
+class Choice:
     values: list[object]
 
     def at(self, u: float) -> object:
@@ -37,7 +37,7 @@ class _Choice:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Range:
+class Range:
     low: float
     high: float
     log: bool
@@ -53,7 +53,7 @@ class _Range:
 
 @dataclasses.dataclass(frozen=True)
 class SearchSpace:
-    content: list[Point] | dict[str, _Choice | _Range]
+    content: list[Point] | dict[str, Choice | Range]
     quirks: list[str]  # What the official runner would misread, each with its fix.
 
     def points(self, count: int, seed: int) -> list[Point]:
@@ -66,7 +66,7 @@ class SearchSpace:
         """As JSON that has no quirks."""
         if isinstance(self.content, list):
             return [overridden(point, overrides) for point in self.content]
-        fixed = {key: _Choice([value]) for key, value in overrides.items()}
+        fixed = {key: Choice([value]) for key, value in overrides.items()}
         return {key: rule.as_json() for key, rule in overridden(self.content, fixed).items()}
 
 
@@ -149,9 +149,7 @@ def _is_dimension(value: object) -> bool:
     return not value or any(key in _WORDS or did_you_mean(key, _WORDS) for key in value)
 
 
-def _dimension(
-    path: Path, key: str, rule: Any, note: Callable[[str, str], None]
-) -> _Choice | _Range:
+def _dimension(path: Path, key: str, rule: Any, note: Callable[[str, str], None]) -> Choice | Range:
     def refuse(problem: str) -> NoReturn:
         raise ShimError(f"{path}, key {key!r}: {problem}")
 
@@ -159,7 +157,7 @@ def _dimension(
         refuse('a bare list is ambiguous. Write {"feasible_points": [...]} to choose from it.')
     if not _is_dimension(rule):
         note(f"gives {key!r} a bare value", 'write {"feasible_points": [value]}')
-        return _Choice([rule])
+        return Choice([rule])
     for word in rule:
         if word not in _WORDS:
             refuse(f"{word!r} is not known.{did_you_mean(word, _WORDS)} Write {_FORMS}.")
@@ -171,7 +169,7 @@ def _dimension(
             refuse("feasible_points is empty. List at least one value.")
         if not isinstance(values, list):
             note(f"gives {key!r} a bare feasible_points", "put the value in [ ]")
-        return _Choice(values if isinstance(values, list) else [values])
+        return Choice(values if isinstance(values, list) else [values])
     if missing := [word for word in _RANGE if word not in rule]:
         refuse(f"{', '.join(missing)} missing. Write {_FORMS}.")
     low, high, scaling = rule["min"], rule["max"], str(rule["scaling"]).strip().lower()
@@ -185,19 +183,19 @@ def _dimension(
         refuse(f'log scaling needs a min above 0, not {low}. Raise it, or use "linear".')
     if scaling == "log" and rule["scaling"] != "log":
         note(f"spells the scaling of {key!r} {rule['scaling']!r}", 'write "log"')
-    return _Range(float(low), float(high), scaling == "log")
+    return Range(float(low), float(high), scaling == "log")
 
 
-def _sample(dimensions: dict[str, _Choice | _Range], count: int, seed: int) -> list[Point]:
-    if count * len(dimensions) > _MOST_VALUES:
+def _sample(dimensions: dict[str, Choice | Range], count: int, seed: int) -> list[Point]:
+    if count * len(dimensions) > MOST_VALUES:
         raise ShimError(
             f"{count:,} trials of the search space's {len(dimensions):,} keys are over the limit "
-            f"of {_MOST_VALUES:,} values. Run fewer trials, or move fixed keys into the submission."
+            f"of {MOST_VALUES:,} values. Run fewer trials, or move fixed keys into the submission."
         )
     from scipy.stats import qmc  # Half a second that a list of points need not pay.
 
     # Fixed keys and the order of the keys have no effect on the samples.
-    varying = sorted(k for k, d in dimensions.items() if isinstance(d, _Range) or len(d.values) > 1)
+    varying = sorted(k for k, d in dimensions.items() if isinstance(d, Range) or len(d.values) > 1)
     if len(varying) > 100:
         raise ShimError(f"The search space varies {len(varying)} keys; the limit is 100.")
     rows = qmc.Halton(max(len(varying), 1), scramble=True, rng=seed).random(count).tolist()

@@ -1,10 +1,8 @@
 """A study's plan: one task for each submission, workload and seed, in the official layout."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-from submissions.core import AdamSettings
 
 from .. import spec
 from ..errors import ShimError
@@ -12,14 +10,13 @@ from ..files import JsonObject
 from ..workloads import SUITE, load_workload, prepare_data, workload_name
 from . import records
 from .config import run_config
+from .entrants import Entrant
 from .experiment import is_finished, run_experiment
-from .job import budget_of
-from .loading import builtin_names, load_submission
+from .job import budget_of, rescaled
+from .loading import load_submission
 from .loop import OnStep
 from .progress import Outcome
 from .tuning import trial_points
-
-BASELINE = "tuned_nadamw"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +28,10 @@ class StudyTask:
     trials: tuple[int, ...]
     options: JsonObject
     budget: float  # Each trial's, in seconds.
+
+    @property
+    def expected_trials(self) -> int:
+        return len(self.trials)
 
     def outcomes(self) -> dict[int, Outcome]:
         """Of the trials that need not run again."""
@@ -47,8 +48,22 @@ class StudyTask:
         run_experiment(config, lambda job, number: on_step, keep_going=True)
 
 
+def load_workloads(
+    references: Sequence[str], data_dir: str | None
+) -> dict[str, tuple[str, spec.Workload]]:
+    """By name, each with the reference that loads it again. Their data is checked."""
+    found: dict[str, str] = {}
+    for reference in (name for r in references for name in (SUITE if r == "suite" else [r])):
+        if found.setdefault(name := workload_name(reference), reference) != reference:
+            raise ShimError(f"Two workloads are named {name}. Give each a file of its own name.")
+    loaded = {name: (reference, load_workload(reference)[1]) for name, reference in found.items()}
+    for _, workload in loaded.values():
+        prepare_data(workload, data_dir)
+    return loaded
+
+
 def plan(
-    submissions: Sequence[str],
+    entrants: Mapping[str, Entrant],
     workloads: Sequence[str],
     num_studies: int,
     max_steps_factor: float,
@@ -58,26 +73,21 @@ def plan(
 
     Submissions take turns, so that a machine's drift in speed falls on all of them alike.
     """
-    entries = _labelled(submissions)
-    references = [name for item in workloads for name in (SUITE if item == "suite" else [item])]
-    loaded = {workload_name(name): (name, load_workload(name)[1]) for name in references}
-    for _, workload in loaded.values():
-        prepare_data(workload, options["data_dir"])
+    loaded = load_workloads(workloads, options["data_dir"])
     root, tasks = Path(options["experiment_dir"]).expanduser(), []
     for study in range(num_studies):
         for name, (reference, workload) in loaded.items():
-            for label, path in entries.items():
+            for label, entrant in entrants.items():
                 own = {
                     **options,
-                    **(
-                        _baseline(name, workload) if path == BASELINE else {"submission_path": path}
-                    ),
                     "workload": reference,
                     "experiment_name": f"{label}/study_{study}",
-                    "rng_seed": options["rng_seed"] + study,
-                    "max_global_steps": options["max_global_steps"]
-                    or max(int(max_steps_factor * workload.step_hint), 1),
+                    "rng_seed": (seed := options["rng_seed"] + study),
+                    **entrant.options(name, workload, seed),
                 }
+                own |= _in_examples(own, name, workload)
+                steps = max_steps_factor * own.get("step_hint", workload.step_hint)
+                own["max_global_steps"] = options["max_global_steps"] or max(int(steps), 1)
                 folder = root / own["experiment_name"] / f"{name}_jax"
                 tasks.append(
                     StudyTask(
@@ -91,37 +101,25 @@ def plan(
     return tasks
 
 
-def _labelled(submissions: Sequence[str]) -> dict[str, str]:
-    """By folder name, from `NAME`, `FILE.py`, `LABEL=either` or `all`."""
-    entries: dict[str, str] = {}
-    for item in (name for s in submissions for name in (builtin_names() if s == "all" else [s])):
-        label, _, path = ("", "", item) if Path(item).exists() else item.rpartition("=")
-        label = label or (path if path == BASELINE else load_submission(path).name)
-        if Path(label).name != label or label.startswith("."):
-            raise ShimError(f"The label {label!r} can't name a folder. Use a plain name.")
-        if entries.setdefault(label, path) != path:
-            raise ShimError(f"Two submissions are named {label}. Tell them apart as LABEL=PATH.")
-    return entries
-
-
-def _baseline(name: str, workload: spec.Workload) -> JsonObject:
-    """Already tuned, so it runs one trial under either ruleset."""
-    if not (tuned := getattr(workload, "baseline", None)):
-        raise ShimError(f"{BASELINE} has settings for {', '.join(SUITE)}, but not for {name}.")
-    one_trial = {"tuning_ruleset": "self", "num_tuning_trials": None, "tuning_search_space": None}
-    # It was tuned without what nadamw sets for self-tuning, such as dropout.
-    unset = {key: getattr(AdamSettings, key) for key in AdamSettings.SELF_TUNING}
-    return {"submission_path": "nadamw", "hparams": unset | tuned, **one_trial}
+def _in_examples(options: JsonObject, name: str, workload: spec.Workload) -> JsonObject:
+    """At another batch size, the horizon and the evaluations keep their place in the data."""
+    if not options["batch_size"]:
+        return {}
+    usual = load_submission(options["submission_path"]).batch_size(name, workload)
+    steps = {"step_hint": workload.step_hint}
+    if not (options["eval_period_steps"] or options["eval_period_sec"]):
+        steps["eval_period_steps"] = getattr(workload, "eval_period_steps", 0)
+    return {key: rescaled(n, usual, options["batch_size"]) for key, n in steps.items() if n}
 
 
 def _checked_trials(options: JsonObject, folder: Path) -> tuple[int, ...]:
     config = run_config(**options)
     submission = load_submission(config.submission_path)
     if earlier := records.last_flags(folder):
-        if earlier.get("hparams") != config.hparams:
+        if any(earlier.get(key) != config[key] for key in ("hparams", "step_hint")):
             raise ShimError(
-                f"{folder} was run with other --hparam values. Give these a folder of their own, "
-                "with --submissions=LABEL=NAME."
+                f"{folder} was run with other hyperparameters or another batch size. Give these a "
+                "folder of their own, with --submissions=LABEL=NAME."
             )
         records.inherit_flags(config, folder, submission.name)
     return tuple(trial_points(config, submission))

@@ -36,6 +36,10 @@ class Task(Protocol):
     def budget(self) -> float:
         """A trial's time, in seconds."""
 
+    @property
+    def expected_trials(self) -> int:
+        """How many it will have run at its end, as far as that is known."""
+
     def outcomes(self) -> dict[int, Outcome]:
         """Of the trials that need not run again."""
 

@@ -1,0 +1,142 @@
+"""Usage: algoperf-shim tune [flags]
+
+Searches a submission's hyperparameters with the baseline's procedure and budget, and writes the
+best points for `study` and `export`. Run the same command again to continue.
+"""
+
+import logging
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from absl import flags
+
+from ..runner.entrants import TUNING_SEED
+from ..runner.search_space import Point
+from ..tuner.axes import Interval, Space, identity
+from ..tuner.campaign import FIVE_POINTS, SHARED, TUNED, Finding, Request, plan
+from ..tuner.procedure import BROAD, HORIZON, MOST, NEAR, Result, edges
+from . import launching, options
+from .console import errors, output, print_table, shown
+
+_LOG = logging.getLogger(__name__)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define_submission(values)
+    options.define_workloads(values)
+    flags.DEFINE_string(
+        "tuning_search_space",
+        None,
+        "The search space, a JSON file. The default is ranges around the submission's defaults.",
+        values,
+    )
+    options.define_overrides(values)
+    flags.DEFINE_bool("grid", False, "Try each combination of feasible_points once.", values)
+    flags.DEFINE_list(
+        "batch_sizes", [], "Also search these batch sizes, each on as many examples.", values
+    )
+    options.define_count(
+        values,
+        "num_tuning_trials",
+        f"The number of trials on each workload. The default is the baseline's: {BROAD + NEAR}, "
+        f"and up to {MOST} while the best point lies at an edge.",
+        1,
+        options.MAX_TRIALS,
+    )
+    flags.DEFINE_bool("stop_early", True, "End trials that lag behind the earlier ones.", values)
+    flags.DEFINE_float(
+        "horizon", HORIZON, "A trial's length, as a share of the step hint.", 1e-6, 1e6, values
+    )
+    flags.DEFINE_integer(
+        "rng_seed", TUNING_SEED, "The trials' seed, which no study should use.", 0, 2**31, values
+    )
+    options.define_data_dir(values)
+    flags.DEFINE_string("experiment_dir", "experiments/tune", "The folder of all searches.", values)
+    flags.DEFINE_string(
+        "experiment_name", None, "The search's name. The default is the submission's.", values
+    )
+    launching.define_flags(values)
+
+
+def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    options.refuse_arguments(arguments)
+    given = options.options_of(values)
+    run = launching.runner_from(given, Path(given["experiment_dir"]).expanduser())
+    sizes = {options.batch_size_from(size, "batch_sizes") for size in given.pop("batch_sizes")}
+    names = ("workloads", "grid", "num_tuning_trials", "stop_early", "horizon")
+    request = Request(batch_sizes=sorted(sizes), **{name: given.pop(name) for name in names})
+    campaign = plan(request, given)
+    errors.print(f"Searching {_described(campaign.space)}.", soft_wrap=True)
+    findings = campaign.run(run)
+    shared = campaign.conclude(findings)
+
+    _print_points(findings, shared)
+    tuned, single, five = (
+        shlex.quote(str(campaign.folder / name)) for name in (TUNED, SHARED, FIVE_POINTS)
+    )
+    for line in (
+        f"\nEach workload's point:  algoperf-shim study --submissions={tuned}",
+        f"The point for all:      algoperf-shim export {single} --tuning_ruleset=self ...",
+        f"Up to five points:      --tuning_search_space={five}",
+    ):
+        output.print(line, soft_wrap=True)
+
+
+def _described(space: Space) -> str:
+    if space.listed is not None:
+        return f"{len(space.listed)} listed point{'s' * (len(space.listed) > 1)}"
+    return "; ".join(
+        f"{key} from {shown(axis.low)} to {shown(axis.high)}"
+        if isinstance(axis := space.axes[key], Interval)
+        else f"{key} among {', '.join(map(shown, axis.values))}"
+        for key in space.varied
+    )
+
+
+def _print_points(findings: Sequence[Finding], shared: Point) -> None:
+    def spelled(point: Point) -> str:
+        return " ".join(f"{key}={_exactly(value)}" for key, value in point.items())
+
+    def of_shared(finding: Finding) -> str | None:
+        results = (*finding.searched, *finding.guests)
+        found = (r for r in results if identity(r.point) == identity(shared) and not r.undone)
+        return next((shown(finding.course.value_of(result)) for result in found), None)
+
+    print_table(
+        "Final validation results, on the tuning seed",
+        ["workload", "metric", "trials", "cut short", "best", "point for all"],
+        (
+            (
+                f.course.title,
+                f.course.metric,
+                len(f.searched),
+                sum(result.undone > 0 for result in f.searched),
+                shown(f.course.value_of(f.best)),
+                of_shared(f),
+            )
+            for f in findings
+        ),
+    )
+    output.print()
+    for finding in findings:
+        output.print(f"{finding.course.title}: {spelled(finding.best.point)}", soft_wrap=True)
+        _warn_of_edges(f"on {finding.course.title}", finding.best.point, finding.searched)
+    if len(findings) > 1:
+        output.print(f"For all: {spelled(shared)}", soft_wrap=True)
+        _warn_of_edges("for all", shared, (r for f in findings for r in (*f.searched, *f.guests)))
+
+
+def _exactly(value: object) -> str:
+    """A beta of 0.99999 must not be shown as 1."""
+    return f"{value:.8g}" if isinstance(value, float) else shown(value)
+
+
+def _warn_of_edges(where: str, best: Point, results: Iterable[Result]) -> None:
+    if found := edges(best, [result.point for result in results]):
+        _LOG.warning(
+            "The best point %s lies at an edge: it has the %s that was tried. A better one may lie "
+            "beyond, so search further on that side.",
+            where,
+            " and the ".join(f"{side} {key}" for key, side in found),
+        )

@@ -1,0 +1,1 @@
+"""The command `tune`: the search that the baseline had, for any submission."""

@@ -1,0 +1,74 @@
+"""Compares points across workloads, by their places, since the metrics have no common scale."""
+
+import bisect
+import collections
+import math
+import statistics
+from collections.abc import Sequence
+
+from ..runner.search_space import Choice, Point
+from .axes import BATCH_SIZE, Space, identity
+from .procedure import Result, best_of
+
+_COVER = 5  # The trials of a study under external tuning.
+
+Table = Sequence[Sequence[Result]]  # Each workload's trials.
+
+
+def candidates(space: Space, searches: Table) -> list[Point]:
+    """For the best single point: each workload's best, and the middle of those."""
+    bests = [best_of(results).point for results in searches]
+    middle = [] if space.listed is not None or len(bests) == 1 else [_middle(space, bests)]
+    return list({identity(point): point for point in (*bests, *middle)}.values())
+
+
+def _middle(space: Space, points: Sequence[Point]) -> Point:
+    middle = {}
+    for key, axis in space.axes.items():
+        values = [point[key] for point in points]
+        if isinstance(axis, Choice):
+            middle[key] = max(values, key=values.count)
+        else:
+            mean = statistics.geometric_mean if axis.log else statistics.fmean
+            middle[key] = axis.rounded(mean(values))
+    return middle
+
+
+def _places(table: Table) -> tuple[dict[str, Point], dict[str, list[float]]]:
+    """For each point and workload: the share of trials that beat it, or 1 without a result."""
+    points = {identity(r.point): r.point for results in table for r in results}
+    places: dict[str, list[float]] = collections.defaultdict(lambda: [1.0] * len(table))
+    for column, results in enumerate(table):
+        latest = {identity(result.point): result.rank for result in results}
+        order = sorted(latest.values())
+        for name, rank in latest.items():
+            if math.isfinite(rank[1]):
+                places[name][column] = bisect.bisect_left(order, rank) / len(order)
+    return points, places
+
+
+def best_for_all(table: Table) -> Point:
+    """Of those that finished on the most workloads, the point with the best mean place."""
+    points, places = _places(table)
+    finishes = collections.Counter(identity(r.point) for rs in table for r in rs if not r.undone)
+    return points[min(places, key=lambda p: (-finishes[p], sum(places[p]), max(places[p])))]
+
+
+def covering(table: Table, first: Point) -> list[Point]:
+    """Up to five points, at the batch size of `first`, so that one of them suits each workload.
+
+    Each next point is the one that most improves the workloads' best places. Once those can't
+    improve, it improves their second best, and so on.
+    """
+    points, places = _places(table)
+    chosen = [identity(first)]
+    rest = [p for p in places if points[p].get(BATCH_SIZE) == first.get(BATCH_SIZE)]
+    rest.remove(chosen[0])
+
+    def cost(name: str) -> list[float]:
+        by_workload = zip(*(places[p] for p in (*chosen, name)), strict=True)
+        return [sum(kth) for kth in zip(*map(sorted, by_workload), strict=True)]
+
+    while rest and len(chosen) < _COVER:
+        chosen.append(rest.pop(rest.index(min(rest, key=cost))))
+    return [points[name] for name in chosen]
