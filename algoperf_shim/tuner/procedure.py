@@ -82,11 +82,12 @@ def explore(space: Space, budget: int | None, attempt: Callable[[Point], Result]
         results.extend(map(attempt, itertools.islice(fresh(centre, reach, _DRAWS * count), count)))
         return len(results) > before
 
-    play(0.5, 0.5, max(budget * BROAD // (BROAD + NEAR), 1) if budget else BROAD)
+    broad = max(budget * BROAD // (BROAD + NEAR), 1) if budget else BROAD
+    play(0.5, 0.5, broad)
     while (left := (budget or MOST) - len(results)) and (best := best_of(results)).undone == 0:
         if not budget and len(results) >= BROAD + NEAR and not _can_go_on(space, results):
             break
-        count = min(NEAR, left)
+        count = min(NEAR - (len(results) - broad) % NEAR, left)
         if not (play(units[identity(best.point)], _REACH, count) or play(0.5, 0.5, count)):
             break
     return results
