@@ -132,7 +132,8 @@ def test_every_fault_ends_all_processes_and_loses_nothing(shim, tmp_path, monkey
     assert not SMALL_DISK or shutil.disk_usage(SMALL_DISK).total < 2**28
     times, count, experiments = collections.defaultdict(list), 0, 0
     while count < FAULTS / 2:
-        saving = "--nosave_checkpoints" if experiments % 3 == 1 else "--save_checkpoints"
+        # Even with few faults, one command meets a full disk and Ctrl-C without checkpoints.
+        saving = "--save_checkpoints" if (experiments + len(name)) % 3 else "--nosave_checkpoints"
         argv = (*command, f"--experiment_dir={root}", saving)
         for _ in range(3):  # The later faults strike a run that is itself resumed.
             kind = KINDS[(count + experiments + len(name)) % 3]
