@@ -41,7 +41,7 @@ def build(s: AdemamixSettings, context: Context) -> optax.GradientTransformation
     )
 
 
-SUBMISSION = Submission(AdemamixSettings, build)
+SUBMISSION = Submission(AdemamixSettings, build, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

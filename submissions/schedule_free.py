@@ -36,7 +36,11 @@ def eval_params(
 BATCH_SIZES = {"fastmri": 16, "librispeech_conformer": 224, "librispeech_deepspeech": 128}
 
 SUBMISSION = Submission(
-    ScheduleFreeSettings, build, eval_params=eval_params, batch_sizes=BATCH_SIZES
+    ScheduleFreeSettings,
+    build,
+    eval_params=eval_params,
+    batch_sizes=BATCH_SIZES,
+    finite_updates=True,
 )
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state

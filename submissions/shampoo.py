@@ -1,5 +1,6 @@
 """Blocked Shampoo with grafting, under the winning entry's own keys (arXiv 2309.06497)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -57,6 +58,15 @@ class ShampooSettings(AdamSettings):
         if not self.use_cosine_decay:
             object.__setattr__(self, "schedule", "constant")
 
+    @classmethod
+    def _check_given(cls, values: Mapping[str, object]) -> None:
+        schedule = values.get("schedule", "constant")
+        if values.get("use_cosine_decay") is False and schedule != "constant":
+            raise HyperparameterError(
+                "'use_cosine_decay' and 'schedule' contradict each other: false asks for a "
+                f"constant rate, and the schedule is {schedule!r}. Keep one."
+            )
+
     def check(self) -> None:
         super().check()
         if self.use_momentum and self.momentum == 1:
@@ -89,7 +99,7 @@ def build(s: ShampooSettings, context: Context) -> optax.GradientTransformation:
     return optax.chain(optimizer, context.add_weight_decay(), sgd)
 
 
-SUBMISSION = Submission(ShampooSettings, build)
+SUBMISSION = Submission(ShampooSettings, build, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

@@ -11,6 +11,8 @@ from absl import flags
 from rich.filesize import decimal
 
 from submissions import precision
+from submissions.core import Role
+from submissions.optim.role import STACK, size_along
 
 from ..authoring.explain import Explanation, explain
 from ..runner.config import run_config
@@ -39,15 +41,25 @@ def _print_parameters(explanation: Explanation) -> None:
             p.path,
             _dimensions(p.shape),
             p.role.kind,
-            p.role.fold and _dimensions(p.role.fold),
+            _matrices(p.role),
             p.optimizer,
             decimal(p.state_bytes),
+            p.role.reason,
         )
         for p in explanation.parameters
     )
-    print_table("Parameters", ("path", "shape", "role", "in × out", "optimizer", "state"), rows)
+    columns = "path", "shape", "role", "in × out", "optimizer", "state", "role found by"
+    print_table("Parameters", columns, rows)
+    output.print('\nTo correct a role, pass --hparam \'roles={"PATH": "ROLE"}\'.')
     sizes = decimal(explanation.weight_bytes), decimal(explanation.state_bytes)
-    output.print("\nWeights: {}. All state, with averages and scalers: {}.".format(*sizes))
+    output.print("Weights: {}. All state, with averages and scalers: {}.".format(*sizes))
+
+
+def _matrices(role: Role) -> str | None:
+    if role.fold is None:
+        return None
+    count = size_along(role.shape, role.axes, STACK)
+    return _dimensions(role.fold) + f", {count} times" * (STACK in role.axes)
 
 
 def _dimensions(shape: Sequence[int]) -> str:
@@ -81,7 +93,7 @@ def _print_precision(explanation: Explanation) -> None:
                 for (mode, why), ops in by_reason.items()
             ),
         )
-    output.print("\nWeights, gradients, optimizer state, normalisation and the loss are float32.")
+    output.print("\nGradients, optimizer state, normalisation and the loss are float32.")
 
 
 def _flops(operations: Sequence[precision.Operation]) -> int:

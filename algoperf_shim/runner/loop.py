@@ -19,6 +19,7 @@ from .progress import SCHEDULE_OVER, STOPPED_EARLY, CountedQueue, Outcome, Progr
 from .restore import restore, with_scalers_for
 from .search_space import Point
 from .standstill import Standstill
+from .upgrade import PINNED_ROLES, pinned_roles, with_roles, with_todays_state
 
 # Called between steps, off the clock, with the step count and the evaluation just made, if any.
 OnStep = Callable[[int, dict[str, float] | None], None]
@@ -52,6 +53,11 @@ class TrialLoop:
         queue = self._workload._build_input_queue(
             data_rng, "train", data_dir=job.data_dir, global_batch_size=job.batch_size
         )
+        saved = None if make_way else hosts.on_first(checkpoint.load_latest, folder)
+        self._pinned_roles: dict[str, str] = {}
+        if saved and (definition := job.submission.definition):
+            self._pinned_roles = pinned_roles(saved, job.workload)
+            point = with_roles(point, definition.settings.SELF_TUNING, self._pinned_roles)
         self._calls = Calls(
             job.submission.module,
             job.workload,
@@ -60,7 +66,7 @@ class TrialLoop:
             optimizer_rng,
             job.tuning_ruleset == "self",
         )
-        self._progress, self._rows, standstill = self._resume()
+        self._progress, self._rows, standstill = self._resume(saved)
         self._clock = Clock(resumed=self._progress.global_step > 0)
         self._standstill = Standstill(job, self._calls, standstill)
         self._progress.preemption_count = preemption_count
@@ -68,11 +74,13 @@ class TrialLoop:
         evaluations = (row.values for row in self._rows if row.is_eval)
         self._calls.eval_results = [(values["global_step"], values) for values in evaluations]
 
-    def _resume(self) -> tuple[Progress, list[Row], JsonObject]:
-        saved = None if self._make_way else hosts.on_first(checkpoint.load_latest, self._folder)
+    def _resume(
+        self, saved: checkpoint.Checkpoint | None
+    ) -> tuple[Progress, list[Row], JsonObject]:
         if saved is None:
             return Progress(), [], {}
         if (definition := self._job.submission.definition) is not None:
+            saved = with_todays_state(saved, self._calls.optimizer_state[0])
             self_tuned = definition.settings.SELF_TUNING
             saved = with_scalers_for(self._point, self_tuned, saved, self._calls.optimizer_state[0])
         self._calls.trees = restore(saved, self._calls.trees)
@@ -209,6 +217,7 @@ class TrialLoop:
                 "rows": self._logger.rows,
                 "hparams": self._point,
                 "standstill": self._standstill.state,
+                PINNED_ROLES: self._pinned_roles,
             }
             trees = hosts.gathered(self._calls.trees)
             hosts.on_first(checkpoint.save, self._folder, progress.global_step, trees, saved)

@@ -1,11 +1,12 @@
 """Decides the ruleset and each trial's hyperparameters."""
 
-import inspect
 import json
 import logging
 from pathlib import Path
 
 from ml_collections import ConfigDict
+
+from submissions.core.step_config import takes_dropout_rate
 
 from .. import spec
 from ..errors import ShimError
@@ -41,8 +42,7 @@ def suited(
     """Leaves out a dropout rate that the model can't take, unless it is the user's own."""
     if point is None or config.hparams.get("dropout_rate") is not None:
         return point
-    parameters = inspect.signature(workload.model_fn).parameters.values()
-    if any(p.name == "dropout_rate" or p.kind is p.VAR_KEYWORD for p in parameters):
+    if takes_dropout_rate(workload):
         return point
     space = None if config.tuning_ruleset == "self" else search_space_of(config, submission)
     if space is not None and space.resolve().parent != hparams_dir():

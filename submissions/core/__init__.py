@@ -8,10 +8,10 @@ Start at `step.py`. Each file has one of four jobs, which its docstring names fi
     Placement   Where arrays live.
 """
 
+from ..optim.role import Role
 from .algorithm import Context
 from .fields import HyperparameterError, setting
 from .gradients import Gradient
-from .roles import Role
 from .settings import AdamSettings, MomentumSettings, ScheduleName, Settings, ShardingName
 from .step import init_state, train_step
 from .step_config import StepConfig

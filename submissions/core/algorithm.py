@@ -1,20 +1,23 @@
 """Authoring: an algorithm's own parts, and what its builder is told about the step."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 import jax
 import optax
 
 from .. import optim
+from ..optim.chains import add_decay_by_role
+from ..optim.role import Roles
 from ..optim.spread import Spread
 from .gradients import Gradient
-from .roles import Roles
 from .settings import Settings
-from .workload import Params
+from .workload import Params, Updates
 
 S = TypeVar("S", bound=Settings)
+
+_REFUSED = "unexpected keyword argument {!r}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Context:
         roles: A tree like the parameters, with each one's `Role`.
         spread: Pass it to a matrix transformation as `spread=`. The devices then share that
             transformation's work, and its periodic work does not make the host wait at each step.
+        rng: A random key that is new at each step, and is not the one that the model gets.
     """
 
     learning_rate: jax.Array
@@ -36,12 +40,20 @@ class Context:
     roles: Roles
     spread: Spread
     _settings: Settings
+    _step_rng: jax.Array | None = None
+
+    @property
+    def rng(self) -> jax.Array:
+        key = jax.random.PRNGKey(0) if self._step_rng is None else self._step_rng
+        return jax.random.fold_in(key, 2**31 - 1)  # Far from the numbers that a model folds in.
 
     def add_weight_decay(self) -> optax.GradientTransformation:
         """Adds `weight_decay * p` to the leaves that `weight_decay_mask` selects."""
-        decay, everywhere = self._settings.weight_decay, self._settings.weight_decay_mask == "all"
+        decay, mask = self._settings.weight_decay, self._settings.weight_decay_mask
+        if mask == "by_role":
+            return add_decay_by_role(decay, self.roles)
         return optax.stateless_with_tree_map(
-            lambda u, p: u + decay * p if everywhere or p.ndim > 1 else u
+            lambda u, p: u + decay * p if mask == "all" or p.ndim > 1 else u
         )
 
     def descend(self, *direction: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -64,16 +76,25 @@ class Algorithm(Generic[S]):
     _: dataclasses.KW_ONLY
     gradient: Callable[[S, Callable[[Params], Gradient], Params], Gradient] | None = None
     eval_params: Callable[[S, optax.OptState, Params], Params] | None = None
+    metrics: Callable[[S, optax.OptState, Params], Mapping[str, jax.Array]] | None = None
+    finite_updates: bool = False
 
     def transformation(self, settings: S, context: Context) -> optax.GradientTransformation:
-        """Returns what `build` does, made to accept the extra arguments of `update`."""
-        try:
-            return optax.with_extra_args_support(self.build(settings, context))
-        except jax.errors.ConcretizationTypeError as error:
-            raise TypeError(
-                "`build` used a traced value where Python needs a plain one, as in `if s.beta > 0`."
-                " Use `jnp.where`, or declare that field with `setting(..., traced=False)`."
-            ) from error
+        """Returns what `build` does, made to accept any of the step's extra arguments."""
+        optimizer = optax.with_extra_args_support(self.build(settings, context))
+
+        def update(
+            grads: Updates, state: optax.OptState, params: Params | None = None, **extra: object
+        ) -> tuple[Updates, optax.OptState]:
+            try:
+                return optimizer.update(grads, state, params, **extra)
+            except TypeError as error:  # An `update` may name the arguments that it takes.
+                taken = {k: v for k, v in extra.items() if _REFUSED.format(k) not in str(error)}
+                if len(taken) == len(extra):
+                    raise
+            return update(grads, state, params, **taken)
+
+        return optax.GradientTransformationExtraArgs(optimizer.init, update)
 
     def result(self, settings: S, optimizer_state: optax.OptState, params: Params) -> Params:
         """Returns the weights that the algorithm offers for evaluation."""

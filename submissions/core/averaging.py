@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from ..optim.chains import averaged, growing_rate
 from .settings import Settings
 from .workload import Params
 
@@ -18,10 +19,9 @@ class ExponentialAverage:
         return params
 
     def update(self, average: Params, params: Params, step: jax.Array) -> Params:
-        """`step` counts from 1. Early on this is the plain mean, so the start leaves no bias."""
+        """`step` counts from 1."""
         count = step.astype(jnp.float32)
-        rate = jnp.maximum(self.rate(count), 1 / count)
-        return jax.tree.map(lambda a, p: a + rate * (p - a), average, params)
+        return averaged(average, params, self.rate(count), count)
 
     def value(self, average: Params, step: jax.Array) -> Params:
         return average
@@ -56,8 +56,8 @@ def average_of(settings: Settings, horizon: float) -> ExponentialAverage | Windo
     if settings.weight_average == "ema":
         rate = 1 / span if settings.average_decay is None else 1 - settings.average_decay
         return ExponentialAverage(lambda step: rate)
-    if settings.weight_average == "growing":  # Shamir and Zhang 2013, arXiv 1212.1824.
-        return ExponentialAverage(lambda step: 1 / (1 + settings.average_span_factor * (step - 1)))
+    if settings.weight_average == "growing":
+        return ExponentialAverage(lambda step: growing_rate(settings.average_span_factor, step))
     if settings.weight_average == "window":
         interval = jnp.maximum(jnp.round(span / settings.average_snapshots), 1).astype(jnp.int32)
         return WindowAverage(settings.average_snapshots, interval)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..optim.dtypes import cast_like, exact
 from .averaging import average_of
 from .gradients import Objective, align
 from .layout import Layout
@@ -116,8 +117,9 @@ def _jitted(config_structure: jax.tree_util.PyTreeDef, layout: Layout) -> list[j
 
 def evaluation_weights(config: StepConfig, state: TrainState, params: Params) -> Params:
     if average := average_of(config.settings, config.timeline.horizon):
-        return average.value(state["average"], state["step"])
-    return config.algorithm.result(config.settings, state["optimizer"], params)
+        return cast_like(average.value(state["average"], state["step"]), params)
+    weights = exact(params, state.get("remainder"))
+    return cast_like(config.algorithm.result(config.settings, state["optimizer"], weights), params)
 
 
 def has_statistics(model_state: ModelState) -> bool:

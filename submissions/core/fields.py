@@ -1,6 +1,7 @@
 """Authoring: how one hyperparameter is declared, and how a value for it is checked."""
 
 import dataclasses
+import math
 import numbers
 import operator
 import types
@@ -90,7 +91,7 @@ class Field:
             return None
         if self.kind in (float, int):
             if is_number(value) and self._in_range(value):
-                return self.kind(value)
+                return self.kind(self._held_by_float32(value))
         elif self.kind is bool:
             if isinstance(value, numbers.Real) and value in (0, 1):
                 return bool(value)
@@ -104,15 +105,23 @@ class Field:
         raise ValueError(f"it must be {self.allowed}" + (", without quotes" if quoted else ""))
 
     def _in_range(self, value: float) -> bool:
-        if not abs(value) <= float(np.finfo(np.float32).max):
+        if not abs(value) < math.inf or (self.kind is int and value != int(value)):
             return False
-        if self.kind is int and value != int(value):
-            return False
-        # The step sees float32, where a beta of 0.99999999 is 1.
-        return all(
-            _BOUNDS[name](value, limit) and _BOUNDS[name](np.float32(value), np.float32(limit))
-            for name, limit in self.bounds.items()
-        )
+        return all(_BOUNDS[name](value, limit) for name, limit in self.bounds.items())
+
+    def _held_by_float32(self, value: float) -> float:
+        """The step sees float32, where 0.99999999 is 1. Devices flush the tiniest numbers to 0."""
+        limits = np.finfo(np.float32)
+        if abs(value) > float(limits.max):
+            raise ValueError(f"float32 can't hold it. Use a size of at most {limits.max:.1e}")
+        held = np.float32(value if abs(value) >= float(limits.tiny) else 0)
+        if not all(_BOUNDS[name](held, np.float32(limit)) for name, limit in self.bounds.items()):
+            nearest = np.nextafter(held, np.float32(np.sign(value - float(held)) * math.inf))
+            raise ValueError(
+                f"float32 can't hold it, and rounds it to {held:g}, but it must be {self.allowed}. "
+                f"The nearest value that float32 holds is {nearest if held else limits.tiny!s}"
+            )
+        return value
 
 
 def plain(value: Any) -> object:

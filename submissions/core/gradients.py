@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from .. import precision
+from ..optim.chains import leaf_squares
+from ..optim.dtypes import widened
+from ..optim.trees import as_float
 from .fields import HyperparameterError
 from .settings import Settings
 from .workload import Batch, Logits, ModelState, Params, Updates, Workload, spec_of
@@ -26,7 +29,7 @@ class Gradient(NamedTuple):
 
     def norm(self) -> jax.Array:
         """Returns the global norm."""
-        return jnp.sqrt(sum(jnp.sum(jnp.square(leaf)) for leaf in jax.tree.leaves(self.grads)))
+        return jnp.sqrt(sum(leaf_squares(self.grads)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Objective:
         )
         n_valid = jnp.asarray(loss["n_valid_examples"], jnp.float32)
         # Dividing here, and not each gradient afterwards, saves a pass over the parameters.
-        return loss["summed"] / jnp.where(n_valid > 0, n_valid, 1), n_valid
+        return as_float(loss["summed"]) / jnp.where(n_valid > 0, n_valid, 1), n_valid
 
     def gradient(
         self, params: Params, batch: Batch, model_state: ModelState, rng: jax.Array
@@ -77,7 +80,7 @@ class Objective:
 
         differentiate = jax.grad(scaled_loss, argnums=(0, 1), has_aux=True)
         (grads, amax), (loss, n_valid, new_state) = differentiate(params, self.fp8_ranges)
-        grads = scaler.unscale(scale, grads) if scaler else grads
+        grads = scaler.unscale(scale, widened(grads)) if scaler else widened(grads)
         return Gradient(loss, grads, n_valid, new_state, amax)
 
     def accumulated_gradient(
@@ -99,7 +102,7 @@ class Objective:
             return Gradient(loss, grads, total.n_valid + part.n_valid, new_state, amax), None
 
         zero = jnp.zeros((), jnp.float32)
-        grads, amax = jax.tree.map(jnp.zeros_like, (params, self.fp8_ranges))
+        grads, amax = jax.tree.map(jnp.zeros_like, (widened(params), self.fp8_ranges))
         nothing = Gradient(zero, grads, zero, model_state, amax)
         total, _ = jax.lax.scan(add, nothing, (parts, jax.random.split(rng, count)))
         factor = 1 / jnp.where(total.n_valid > 0, total.n_valid, 1)

@@ -5,7 +5,7 @@ import difflib
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, TypeVar
 
 from .fields import Field, HyperparameterError, fields_of, is_number, plain
@@ -19,17 +19,17 @@ _COMPLEMENT = "one_minus_"
 _SYNONYMS = {"warmup_steps_fraction": "warmup_factor", "eps": "epsilon"}
 
 
-def field_name(key: str) -> str:
-    """The field that a key sets, whichever way it is spelled."""
-    name = re.sub(r"beta_(\d)$", r"beta\1", key)
-    if re.fullmatch(rf"{_COMPLEMENT}(beta\d|momentum)", name):
-        name = name.removeprefix(_COMPLEMENT)
-    return _SYNONYMS.get(name, name)
+def field_name(key: str, fields: Container[str] = ()) -> str:
+    """The field that a key sets, whichever way it is spelled. A field's own name always wins."""
+    names = [key, re.sub(r"beta_(\d)$", r"beta\1", key)]
+    if re.fullmatch(rf"{_COMPLEMENT}(beta\d|momentum)", names[1]):
+        names += [name.removeprefix(_COMPLEMENT) for name in names]
+    return next((name for name in names if name in fields), _SYNONYMS.get(key, names[-1]))
 
 
-def same_setting(key: str, other: str) -> bool:
+def same_setting(key: str, other: str, fields: Container[str] = ()) -> bool:
     """Whether two keys say the same thing, so that one of them should replace the other."""
-    names = {field_name(key), field_name(other)}
+    names = {field_name(key, fields), field_name(other, fields)}
     return len(names) == 1 or names == {"warmup_factor", "warmup_steps"}
 
 
@@ -45,8 +45,8 @@ def read_settings(cls: type[S], hyperparameters: Hyperparameters) -> S:
             f"not {type(hyperparameters).__name__}."
         )
     for key, raw in given.items():
-        name = field_name(str(key))
-        if name in cls.IGNORED:
+        name = field_name(str(key), fields)
+        if name in cls.IGNORED and name not in fields:
             _LOG.warning("Hyperparameter %r has no effect: %s.", key, cls.IGNORED[name])
             continue
         if name not in fields:
@@ -63,6 +63,7 @@ def read_settings(cls: type[S], hyperparameters: Hyperparameters) -> S:
         raise HyperparameterError(
             f"'warmup_steps' and {spelled['warmup_factor']!r} both set the warm-up. Keep one."
         )
+    cls._check_given(values)
     settings = cls(**values)
     settings.check()
     return settings
@@ -89,7 +90,7 @@ def is_self_tuning(hyperparameters: Hyperparameters) -> bool:
 def _read(field: Field, key: str, raw: object) -> object:
     raw = plain(raw)
     value, meaning = raw, ""
-    if key.startswith(_COMPLEMENT) and key != field.name and is_number(raw):
+    if key.startswith(_COMPLEMENT) and not field.name.startswith(_COMPLEMENT) and is_number(raw):
         value, meaning = 1 - raw, f", which makes {field.name} {1 - raw}"
     try:
         return field.read(value)
@@ -105,7 +106,7 @@ def _agree(first: object, second: object) -> bool:
 
 def _unknown(key: str, fields: Mapping[str, Field]) -> str:
     spellings = [*fields, *_SYNONYMS, *(_COMPLEMENT + name for name in fields)]
-    known = [spelling for spelling in spellings if field_name(spelling) in fields]
+    known = [spelling for spelling in spellings if field_name(spelling, fields) in fields]
     # Abbreviations are too short to resemble what they stand for.
     expanded = {"lr": "learning_rate", "wd": "weight_decay", "momentum": "beta1"}.get(key, key)
     (nearest,) = difflib.get_close_matches(expanded.lower(), known, n=1, cutoff=0)

@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from ..optim.paths import named_leaves
+from ..optim.role import Role, Shape
 from ..optim.spread import Spread
 from ..optim.trees import PyTree, Scalar
 from ..sharding.mesh import BATCH_AXIS, make_mesh, split, split_stack
-from .roles import Role
 from .workload import Params
 
 T = TypeVar("T")
 Path: TypeAlias = jax.tree_util.KeyPath
-Shape: TypeAlias = tuple[int, ...]
 Shardings: TypeAlias = PyTree  # A `NamedSharding` for each leaf of some tree.
 
 # What a step does with an optimizer's periodic work, such as a new basis. It can branch on the
@@ -42,6 +42,7 @@ class Layout:
     is_on_cpu: bool
     structure: jax.tree_util.PyTreeDef  # Of the parameters.
     shapes: tuple[tuple[Path, Shape], ...]
+    dtypes: tuple[jnp.dtype, ...]
     split_by_workload: tuple[tuple[Path, NamedSharding], ...]
 
     @property
@@ -58,8 +59,13 @@ class Layout:
 
     @property
     def abstract_params(self) -> Params:
-        leaves = (jax.ShapeDtypeStruct(shape, jnp.float32) for _, shape in self.shapes)
+        leaves = map(jax.ShapeDtypeStruct, (shape for _, shape in self.shapes), self.dtypes)
         return jax.tree.unflatten(self.structure, leaves)
+
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        """The parameters' names, as the logs and the key `roles` have them."""
+        return [leaf.path for leaf in named_leaves(self.abstract_params)]
 
     def for_evaluation(self) -> Shardings:
         """The weights as the workload made them, which is what its evaluation expects."""
@@ -159,6 +165,7 @@ def layout_of(mode: str, params: Params, accelerators: AbstractMesh | None = Non
         is_on_cpu=accelerators is None and jax.default_backend() == "cpu",
         structure=structure,
         shapes=tuple((path, tuple(leaf.shape)) for path, leaf in leaves),
+        dtypes=tuple(jnp.result_type(leaf) for _, leaf in leaves),
         split_by_workload=tuple(own),
     )
 

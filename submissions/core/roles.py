@@ -1,94 +1,54 @@
-"""Authoring: what each parameter is for, judged by its shape, type and generic layer names."""
+"""Authoring: what each parameter is for, with the hints that a workload and the key can give."""
 
-import dataclasses
-import math
-import re
-from collections.abc import Mapping
-from typing import Literal, TypeAlias
+from collections.abc import Mapping, Sequence
 
-import jax
-
-from ..optim.trees import PyTree
+from ..optim.finder import roles_with_hints
+from ..optim.paths import Names, named_leaves
+from ..optim.role import Roles, parse_role
+from .fields import HyperparameterError
 from .workload import Params, Workload
 
-Kind = Literal["hidden", "embedding", "head", "norm", "bias", "depthwise", "vector"]
-Roles: TypeAlias = PyTree  # A `Role` for each leaf of the parameters.
-
-_HEAD = re.compile(r"(lm_|output_)?(head|logits|classifier)|output(_layer|_proj)?")
-_SPLITS_INTO_HEADS = re.compile(r"(query|key|value|q|k|v|kv|qkv)(_proj)?")
-_TABLE_ROWS = 100_000  # No layer has this many inputs; a lookup table does.
+RoleOverrides = tuple[tuple[str, str], ...]  # Pairs of a path and a role. A later one wins.
 
 
-@dataclasses.dataclass(frozen=True)
-class Role:
-    """`fold` is a hidden matrix's (fan-in, fan-out), and `None` for all other kinds."""
+def roles_of(workload: Workload, params: Params, overrides: RoleOverrides = ()) -> Roles:
+    """Returns a `Role` for each leaf.
 
-    kind: Kind
-    fold: tuple[int, int] | None = None
-    shape: tuple[int, ...] = dataclasses.field(default=(), compare=False)  # The parameter's.
+    The workload is asked only for its types, its output layer and any `roles` of its own.
+    """
 
+    def is_output(name: str) -> bool:
+        try:
+            return bool(workload.is_output_params(name))
+        except (AttributeError, NotImplementedError):
+            return False
 
-def roles_of(workload: Workload, params: Params) -> Roles:
-    """A `Role` for each leaf. The workload is asked only for its types and its output layer."""
-    types, heads = _types(workload), _output_layers(workload, params)
-
-    def role(path: jax.tree_util.KeyPath, leaf: jax.Array) -> Role:
-        names = _names(path) or ("",)
-        found = _role(names, tuple(leaf.shape), types.get(names, ""), names[0] in heads)
-        return dataclasses.replace(found, shape=tuple(leaf.shape))
-
-    return jax.tree.map_with_path(role, params)
-
-
-def _names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
-    return tuple(jax.tree_util.keystr((key,), simple=True).lower() for key in path)
-
-
-def _types(workload: Workload) -> dict[tuple[str, ...], str]:
-    """By path. The official tree's keys are lower-cased, so its leaves come in another order."""
+    own = getattr(workload, "roles", None)
+    pairs = [*(own.items() if isinstance(own, Mapping) else ()), *overrides]
     try:
-        typed = jax.tree.leaves_with_path(workload.model_params_types)
+        return roles_with_hints(params, pairs, types_of(workload), is_output)
+    except ValueError as error:
+        raise HyperparameterError(f"In `roles`, {error}.") from None
+
+
+def parse_overrides(value: object) -> RoleOverrides | None:
+    """Reads the key `roles`: a mapping, or the pairs that this function made of one."""
+    if value is None:
+        return None
+    pairs = list(value.items()) if hasattr(value, "items") else value
+    is_list = isinstance(pairs, Sequence) and not isinstance(pairs, str)
+    if not (is_list and all(isinstance(p, (tuple, list)) and len(p) == 2 for p in pairs)):  # type: ignore[attr-defined]
+        raise ValueError('it must map paths to roles, as in {"decoder/out/kernel": "head"}')
+    overrides = tuple((str(path), str(role)) for path, role in pairs)  # type: ignore[attr-defined]
+    for _, role in overrides:
+        parse_role(role)
+    return overrides
+
+
+def types_of(workload: Workload) -> dict[Names, str]:
+    """Returns the names of the parameters' types, by path. The official keys are lower-cased."""
+    try:
+        typed = named_leaves(workload.model_params_types)
     except (AttributeError, ValueError):
         return {}
-    return {_names(path): getattr(kind, "name", "") for path, kind in typed}
-
-
-def _output_layers(workload: Workload, params: Params) -> set[str]:
-    keys = [str(key) for key in params] if isinstance(params, Mapping) else []
-    try:
-        named = [key for key in keys if workload.is_output_params(key)]
-    except (AttributeError, NotImplementedError):
-        named = []
-    named = named or [key for key in keys if _HEAD.fullmatch(key.lower())]
-    # Failing both: flax numbers layers in the order of their creation.
-    numbered = sorted((len(key), key) for key in keys if re.fullmatch(r"Dense_\d+", key))
-    return {key.lower() for key in named or [key for _, key in numbered[-1:]]}
-
-
-def _role(names: tuple[str, ...], shape: tuple[int, ...], kind: str, in_output_layer: bool) -> Role:
-    leaf, layer = names[-1], names[-2] if len(names) > 1 else ""
-    is_gain_or_shift = leaf in ("scale", "bias") or len(shape) < 2
-    if is_gain_or_shift and ("NORM" in kind or "norm" in layer):
-        return Role("norm")
-    if "BIAS" in kind or "bias" in leaf:
-        return Role("bias")
-    if is_gain_or_shift:
-        return Role("vector")
-    if kind == "EMBEDDING" or "embed" in leaf or shape[0] >= _TABLE_ROWS:
-        return Role("embedding")
-    if in_output_layer:
-        return Role("head")
-
-    folds = [(math.prod(shape[:cut]), math.prod(shape[cut:])) for cut in range(1, len(shape))]
-    if kind in ("ATTENTION_Q", "ATTENTION_K", "ATTENTION_V") or _SPLITS_INTO_HEADS.fullmatch(layer):
-        fold = folds[0]  # (model, heads, head size)
-    elif kind == "ATTENTION_OUT" or layer == "out":
-        fold = folds[-1]  # (heads, head size, model)
-    elif len(shape) > 2 and shape[-2] == 1:
-        # A first convolution on one channel looks the same, and is as poor a matrix.
-        return Role("depthwise")
-    elif kind == "CONV_WEIGHT" or len(shape) > 3:
-        fold = folds[-1]  # (window..., in, out)
-    else:
-        fold = min(folds, key=max)  # The squarest, which is right for each layout above.
-    return Role("hidden", fold) if min(fold) > 1 else Role("vector")
+    return {tuple(map(str.lower, x.names)): getattr(x.value, "name", "") for x in typed}

@@ -44,8 +44,7 @@ def timeline_of(settings: Settings, workload: Workload) -> Timeline:
     if settings.schedule == "wsd":
         decay = max(int(rest * settings.cooldown_factor), 1)
         return Timeline(horizon, warmup, max(rest - decay, 0), decay)
-    decay = int(rest * settings.decay_steps_factor)
-    return Timeline(horizon, warmup, 0, max(decay, 1) if settings.schedule == "cosine" else decay)
+    return Timeline(horizon, warmup, 0, max(int(rest * settings.decay_steps_factor), 1))
 
 
 def learning_rate(

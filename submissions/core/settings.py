@@ -1,5 +1,6 @@
 """Authoring: the hyperparameters that every submission has, and those that families share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
@@ -7,8 +8,10 @@ from ..precision import MODES, LossScale
 from ..precision.loss_scale import parse_loss_scale
 from ..precision.policy import mode_name
 from .fields import HyperparameterError, setting
+from .roles import RoleOverrides, parse_overrides
 
 ScheduleName = Literal["cosine", "linear", "quadratic", "constant", "wsd"]
+DecayMask = Literal["all", "matrices", "by_role"]
 ShardingName = Literal["replicated", "optimizer_state", "full"]
 
 
@@ -57,8 +60,13 @@ class Settings:
     weight_decay: float = setting(
         0.0, "The weight decay, which is multiplied by the rate.", at_least=0
     )
-    weight_decay_mask: Literal["all", "matrices"] = setting(
-        "all", "Decay every leaf, or only leaves of rank above 1."
+    weight_decay_mask: DecayMask = setting(
+        "all",
+        "Decay every leaf; with matrices, those of rank above 1; with by_role, all but the "
+        "biases, norms and vectors.",
+    )
+    roles: RoleOverrides | None = setting(
+        None, "A mapping from parameters' paths to the roles that they get.", parse=parse_overrides
     )
     grad_clip: float | None = setting(
         None, "The largest global norm of the gradient. If null, it is not clipped.", above=0
@@ -74,6 +82,17 @@ class Settings:
     )
     max_consecutive_skips: int = setting(
         100, "The trial ends after this many bad steps in a row.", at_least=1, traced=True
+    )
+
+    log_period: int | None = setting(
+        None,
+        "Log every so many steps. If null, log the first 100 steps and then every 500th.",
+        at_least=1,
+    )
+    diagnostics_period: int | None = setting(
+        None,
+        "Log the norms of each parameter, its gradient and its update every so many steps.",
+        at_least=1,
     )
 
     grad_accumulation_steps: int = setting(
@@ -130,6 +149,10 @@ class Settings:
     def for_horizon(self, horizon: int) -> Self:
         """Subclasses fill in here whatever follows from the number of steps in the schedule."""
         return self
+
+    @classmethod
+    def _check_given(cls, values: Mapping[str, object]) -> None:
+        """Like `check`, for a contradiction that depends on whether a default was spelled out."""
 
     def check(self) -> None:
         """Raises `HyperparameterError` if fields contradict each other. Subclasses extend it."""

@@ -35,6 +35,7 @@ class TrainState(TypedDict):
     loss_scale: NotRequired[dict[str, jax.Array]]
     fp8: NotRequired[dict[str, jax.Array]]
     average: NotRequired[Params]
+    remainder: NotRequired[Params]  # What rounding took off the half-precision weights.
     swap: NotRequired[Swap]  # `EvaluationWeights` adds it outside the step, which never sees it.
 
 
@@ -51,10 +52,14 @@ class Metrics(NamedTuple):
 
     Attributes:
         vector: The values that `read` names.
+        grad_squares: The squared norm of each parameter's gradient.
+        bad_updates: Whether each parameter's update was not finite, if that was checked.
         idle_steps: How many of the next steps have no periodic work, if the step was asked.
     """
 
     vector: jax.Array
+    grad_squares: jax.Array | None = None
+    bad_updates: jax.Array | None = None
     idle_steps: jax.Array | None = None
 
     def is_ready(self) -> bool:

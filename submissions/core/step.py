@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ..optim.chains import clipped, leaf_squares
+from ..optim.dtypes import cast_like, exact, is_half, remainders_of, widened, zero_remainders
 from .averaging import average_of
 from .gradients import Gradient, Objective, align, stays_finite
+from .guard import guarded
 from .scalers import scalers_of
 from .schedule import learning_rate
 from .state import Carry, Metrics, TrainState
@@ -17,8 +20,6 @@ from .step_config import StepConfig
 from .workload import Batch, ModelState, Params
 
 T = TypeVar("T")
-
-_CLIP_EPSILON = 1e-6  # The reference's.
 
 
 def train_step(
@@ -32,7 +33,7 @@ def train_step(
 ) -> tuple[TrainState, Params, ModelState, Metrics]:
     """Takes one step on one batch. It is a pure function, to be called under `jax.jit`.
 
-    A step whose gradient is not finite, or whose batch has no valid example, is only counted.
+    A step whose gradient or update is not finite, or whose batch is all masked, is only counted.
     `budget_used` is the share of the time that is spent, if the schedule is to follow the clock.
     """
     settings, layout, roles = config.settings, config.layout, config.roles
@@ -41,43 +42,45 @@ def train_step(
 
     # The gradient of the mean loss, and its norm, which one bad entry is enough to spoil.
     gradient = _mean_loss_gradient(config, state, params, model_state, batch, rng)
+    extra = _extra_arguments(config, gradient, params, model_state, batch, rng)
     model_state, new_model_state = align(model_state, gradient.model_state)
-    norm = gradient.norm()
+    squares = leaf_squares(gradient.grads)
+    norm = jnp.sqrt(sum(squares))
     good = jnp.isfinite(norm) & (gradient.n_valid > 0) & stays_finite(model_state, new_model_state)
 
     def update(old: Carry) -> Carry:
         # Clip the gradient, then apply the optimizer's update.
-        clip = jnp.minimum(config.grad_clip / (norm + _CLIP_EPSILON), 1)
-        grads = layout.constrain_for_update(jax.tree.map(lambda g: g * clip, gradient.grads), roles)
-        weights = layout.constrain_for_update(old.params, roles)
-        optimizer = config.optimizer(rate, old.state["step"], spread)
-        updates, optimizer_state = optimizer.update(
-            grads, old.state["optimizer"], weights, value=gradient.loss
-        )
-        new_params = layout.constrain(optax.apply_updates(weights, updates))
-        new_state = _after_update(config, old.state, optimizer_state, new_params, gradient)
-        return Carry(new_state, new_params, new_model_state)
+        grads = layout.constrain_for_update(clipped(gradient.grads, norm, config.grad_clip), roles)
+        weights = layout.constrain_for_update(exact(old.params, old.state.get("remainder")), roles)
+        optimizer = config.optimizer(rate, old.state["step"], spread, rng)
+        updates, optimizer_state = optimizer.update(grads, old.state["optimizer"], weights, **extra)
+        weights = layout.constrain(optax.apply_updates(weights, updates))
+        new_state = _after_update(config, old.state, optimizer_state, weights, gradient)
+        return Carry(new_state, cast_like(weights, params), new_model_state)
 
-    new = _apply_if(good, update, Carry(state, params, model_state), layout.is_on_cpu)
-    counted = _after_any_step(config, new.state, good, norm, gradient)
+    new, applied, bad = guarded(config, good, rate, update, Carry(state, params, model_state))
+    counted = _after_any_step(config, new.state, applied, norm, gradient)
     skips = counted["skipped"], counted["consecutive_skips"]
     report = gradient.loss, norm, rate, *skips, *scalers_of(settings).scale_to_log(state)
     vector = jnp.stack([jnp.asarray(number, jnp.float32) for number in report])
-    return counted, new.params, new.model_state, Metrics(vector, spread.idle_steps())
+    metrics = Metrics(vector, jnp.stack(squares), bad, spread.idle_steps())
+    return counted, new.params, new.model_state, metrics
 
 
-def init_state(config: StepConfig, params: Params) -> TrainState:
+def init_state(config: StepConfig, params: Params, rng: jax.Array | None = None) -> TrainState:
     """Returns the state for the first `train_step`. It shares no buffer with `params`."""
-    settings, zero = config.settings, jnp.zeros((), jnp.int32)
+    settings, zero, weights = config.settings, jnp.zeros((), jnp.int32), widened(params)
     rate = learning_rate(settings, config.timeline, zero)
-    optimizer = config.optimizer(rate, zero, config.new_spread())
+    optimizer = config.optimizer(rate, zero, config.new_spread(), rng)
     state = scalers_of(settings).with_initial_state(
         TrainState(
-            step=zero, skipped=zero, consecutive_skips=zero, optimizer=optimizer.init(params)
+            step=zero, skipped=zero, consecutive_skips=zero, optimizer=optimizer.init(weights)
         )
     )
     if average := average_of(settings, config.timeline.horizon):
-        state["average"] = average.init(params)
+        state["average"] = average.init(weights)
+    if any(map(is_half, jax.tree.leaves(params))):
+        state["remainder"] = zero_remainders(params)
     # The explicit dtype drops weak types, which would change after one step and cost a compile.
     return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x), copy=True), state)
 
@@ -136,44 +139,49 @@ def _mean_loss_gradient(
     )
 
     def gradient_at(weights: Params) -> Gradient:
-        gradient = objective.accumulated_gradient(layout.gather(weights), batch, model_state, rng)
+        whole = layout.gather(cast_like(weights, params))
+        gradient = objective.accumulated_gradient(whole, batch, model_state, rng)
         return gradient._replace(grads=layout.constrain_for_update(gradient.grads, config.roles))
 
-    own_rule = config.algorithm.gradient
-    return own_rule(settings, gradient_at, params) if own_rule else gradient_at(params)
+    if own_rule := config.algorithm.gradient:
+        return own_rule(settings, gradient_at, widened(params))
+    return gradient_at(params)
 
 
-def _apply_if(good: jax.Array, update: Callable[[Carry], Carry], old: Carry, branch: bool) -> Carry:
-    """Returns `update(old)` in the dtypes of `old` if the step is good, and else `old`.
+def _extra_arguments(
+    config: StepConfig,
+    gradient: Gradient,
+    params: Params,
+    model_state: ModelState,
+    batch: Batch,
+    rng: jax.Array,
+) -> dict[str, object]:
+    """What a line search or a Hessian needs, under optax's names. Unused, it costs nothing."""
 
-    On a CPU a branch is free and updates in place, where selecting copies the old state. An
-    accelerator has to send a branch's condition to the host, which would then stop running ahead.
-    """
+    def loss_at(weights: Params, **_: object) -> jax.Array:
+        objective = Objective(config.workload, config.settings)
+        whole = config.layout.gather(cast_like(weights, params))
+        return objective.loss(objective.forward(whole, batch, model_state, rng)[0], batch)[0]
 
-    def updated(old: Carry) -> Carry:
-        return jax.tree.map(lambda new, was: jnp.asarray(new, was.dtype), update(old), old)
-
-    def select(new: jax.Array, was: jax.Array) -> jax.Array:
-        return was if new is was else jnp.where(good, new, was)
-
-    if branch:
-        return jax.lax.cond(good, updated, lambda old: old, old)
-    return jax.tree.map(select, updated(old), old)
+    return {"value": gradient.loss, "grad": gradient.grads, "value_fn": loss_at, "obj_fn": loss_at}
 
 
 def _after_update(
     config: StepConfig,
     state: TrainState,
     optimizer_state: optax.OptState,
-    params: Params,
+    weights: Params,
     gradient: Gradient,
 ) -> TrainState:
-    """Advances what only a good step changes: the count, the average and the fp8 ranges."""
+    """Advances what only a good step changes: the count, average, remainder and fp8 ranges."""
     state = scalers_of(config.settings).after_good_step(state, gradient.fp8_amax)
     state = {**state, "step": state["step"] + 1, "optimizer": optimizer_state}
     if average := average_of(config.settings, config.timeline.horizon):
-        result = config.algorithm.result(config.settings, optimizer_state, params)
+        result = config.algorithm.result(config.settings, optimizer_state, weights)
         state["average"] = average.update(state["average"], result, state["step"])
+    if "remainder" in state:
+        rounded = cast_like(weights, config.layout.abstract_params)
+        state["remainder"] = remainders_of(rounded, weights)
     return state
 
 

@@ -1,22 +1,29 @@
 """The step: all that it needs besides its state and its batch, as one argument for `jax.jit`."""
 
 import dataclasses
+import inspect
 import math
+import traceback
 from collections.abc import Collection
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ..optim.dtypes import is_half, refuse_complex
+from ..optim.role import Role
 from .algorithm import Algorithm, Context
-from .fields import fields_of
-from .hyperparameters import read_settings
+from .fields import HyperparameterError, fields_of
+from .hyperparameters import as_mapping, read_settings
 from .layout import Layout, PeriodicWork, StepSpread, layout_of
-from .roles import Role, roles_of
+from .roles import roles_of
 from .schedule import Timeline, horizon_of, timeline_of
 from .settings import Settings
 from .workload import Hyperparameters, Params, Workload
+
+CONCRETIZATION_ERRORS = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +41,9 @@ class StepConfig:
     workload: Workload
     layout: Layout
     roles: tuple[Role, ...]  # In the order of the parameters' leaves.
+    role_axes: tuple[str, ...]  # Roles that differ only in these are equal, but compile apart.
+    checks_update: bool  # Whether the step looks for new weights that are not finite.
+    plain_horizon: int | None = None  # Set if `build` needs a Python number.
     periodic_work: PeriodicWork = "branch"
 
     @classmethod
@@ -68,11 +78,12 @@ class StepConfig:
         return StepSpread(self.layout, self.periodic_work)
 
     def optimizer(
-        self, rate: jax.Array, step: jax.Array, spread: StepSpread
+        self, rate: jax.Array, step: jax.Array, spread: StepSpread, rng: jax.Array | None = None
     ) -> optax.GradientTransformation:
         """Builds the algorithm's transformation for one step."""
         settings, roles = self.settings, jax.tree.unflatten(self.layout.structure, self.roles)
-        context = Context(rate, step, self.timeline.horizon, roles, spread, settings)
+        horizon = self.plain_horizon or self.timeline.horizon
+        context = Context(rate, step, horizon, roles, spread, settings, rng)
         return self.algorithm.transformation(settings, context)
 
     def with_periodic_work(self, periodic_work: PeriodicWork) -> Self:
@@ -95,7 +106,20 @@ def trial_settings(
 ) -> Settings:
     """Returns the checked settings, with all that follows from the horizon filled in."""
     given = read_settings(algorithm.settings, hyperparameters)
-    return given.for_horizon(horizon_of(given, workload))
+    settings = given.for_horizon(horizon_of(given, workload))
+    if settings.dropout_rate is None or takes_dropout_rate(workload):
+        return settings
+    if (as_mapping(hyperparameters) or {}).get("dropout_rate"):
+        raise HyperparameterError(
+            f"dropout_rate is {settings.dropout_rate}, but the workload's model_fn has no such "
+            "argument. Add the argument there, or remove the key."
+        )
+    return dataclasses.replace(settings, dropout_rate=None)
+
+
+def takes_dropout_rate(workload: Workload) -> bool:
+    parameters = inspect.signature(workload.model_fn).parameters.values()
+    return any(p.name == "dropout_rate" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def configure(
@@ -105,14 +129,60 @@ def configure(
     layout: Layout,
     static: Collection[str] = (),
 ) -> StepConfig:
-    """Moves the traced settings, but for those in `static`, into one vector.
+    """Traces all the settings that it can, but for those in `static`.
 
-    One vector is used because each argument of a jitted function costs dispatch time.
+    Optax checks some of its arguments in Python. If `build` fails on a traced value, it gets the
+    horizon as a plain number, and if it still fails inside optax, all the settings too.
     """
-    timeline = timeline_of(settings, workload)
-    # Trials that differ in whether they clip, or in how they spell the warm-up, compile alike.
+    refuse_complex(layout.abstract_params, "the step")
+    config = _packed(algorithm, workload, settings, layout, static)
+    if _build_error(config):
+        config = dataclasses.replace(config, plain_horizon=horizon_of(settings, workload))
+        if (error := _build_error(config)) and is_from_optax(error) and config.traced_names:
+            return configure(algorithm, workload, settings, layout, fields_of(type(settings)))
+        if error:
+            raise TypeError(
+                "`build` used a traced value where Python needs a plain one, as in `if s.beta > 0`."
+                " Use `jnp.where`, or declare that field with `setting(..., traced=False)`."
+            ) from error
+    return config
+
+
+def is_from_optax(error: Exception) -> bool:
+    """Returns whether optax's code was the last to call JAX before the error."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+    return [name for name in packages if name != "jax"][-1:] == ["optax"]
+
+
+def _build_error(config: StepConfig) -> Exception | None:
+    def build(config: StepConfig) -> None:
+        config.optimizer(jnp.zeros((), "float32"), jnp.zeros((), "int32"), config.new_spread())
+
+    try:
+        jax.eval_shape(build, config)
+    except CONCRETIZATION_ERRORS as error:
+        return error
+    return None
+
+
+def _packed(
+    algorithm: Algorithm[Any],
+    workload: Workload,
+    settings: Settings,
+    layout: Layout,
+    static: Collection[str],
+) -> StepConfig:
+    """The traced settings go into one vector, since each argument of a jit costs dispatch time."""
+    timeline, params = timeline_of(settings, workload), layout.abstract_params
+    # Trials compile alike if they differ in whether they clip, in how they spell the warm-up, or
+    # in what they log.
     settings = dataclasses.replace(
-        settings, grad_clip=settings.grad_clip or math.inf, warmup_steps=int(timeline.warmup)
+        settings,
+        grad_clip=settings.grad_clip or math.inf,
+        warmup_steps=int(timeline.warmup),
+        log_period=None,
+        diagnostics_period=None,
     )
     traced = {
         name: getattr(settings, name)
@@ -120,6 +190,7 @@ def configure(
         if field.traced and name not in static and getattr(settings, name) is not None
     }
     zeros: dict[str, Any] = dict.fromkeys(traced, 0)
+    roles = tuple(jax.tree.leaves(roles_of(workload, params, settings.roles or ())))
     with jax.ensure_compile_time_eval():  # A config may outlive the trace that it was made in.
         values = jax.device_put(np.array([*traced.values(), *timeline], np.float32))
     return StepConfig(
@@ -129,5 +200,13 @@ def configure(
         algorithm=algorithm,
         workload=workload,
         layout=layout,
-        roles=tuple(jax.tree.leaves(roles_of(workload, layout.abstract_params))),
+        roles=roles,
+        role_axes=tuple(role.axes for role in roles),
+        checks_update=not algorithm.finite_updates or _may_overflow(settings, params),
     )
+
+
+def _may_overflow(settings: Settings, params: Params) -> bool:
+    """Any optimizer can overflow at an absurd rate, in 16 bits, or if the decay overshoots."""
+    rate, decay = settings.learning_rate, settings.weight_decay
+    return rate > 1e3 or rate * decay > 2 or any(map(is_half, jax.tree.leaves(params)))

@@ -56,6 +56,10 @@ class Submission(Algorithm[S]):
             of `gradient_at(weights)` is one more pass over the step's batch.
         eval_params: `eval_params(settings, optimizer_state, params)` gives the weights to
             evaluate. They get batch-norm statistics of their own.
+        metrics: `metrics(settings, optimizer_state, params)` gives numbers by name. It runs after
+            each logged step, and its results are logged as `optimizer/NAME`.
+        finite_updates: Promises that a finite gradient gives a finite update. The step then
+            does not check the update, which saves a pass over the weights and the state.
         batch_sizes: By workload, where they differ from the baseline's.
     """
 
@@ -106,7 +110,7 @@ class Submission(Algorithm[S]):
     ) -> OptimizerState:
         """Checks the hyperparameters. The runner saves the first item of the result."""
         trial = Trial(self, workload, hyperparameters, model_params, model_state)
-        return trial.init(model_params, model_state), trial
+        return trial.init(model_params, model_state, rng), trial
 
     def data_selection(
         self,

@@ -2,26 +2,33 @@
 
 import dataclasses
 import logging
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from .algorithm import Algorithm
+from .diagnostics import copy_of_weights, readings_of
 from .evaluation import EvaluationWeights
+from .faults import FaultFinder
+from .fields import fields_of
 from .hyperparameters import is_self_tuning
 from .layout import layout_of
 from .monitor import Monitor
+from .random_keys import RandomKeys
 from .state import Carry, Metrics, TrainState
 from .step import jitted
-from .step_config import StepConfig, configure, trial_settings
+from .step_config import CONCRETIZATION_ERRORS, StepConfig, configure, is_from_optax, trial_settings
 from .workload import Batch, Hyperparameters, ModelState, Params, Workload
+
+T = TypeVar("T")
 
 SELF_TUNING_BUDGET = 1.5  # Times the workload's `max_allowed_runtime_sec`.
 
 _LOG = logging.getLogger(__name__)
 _PASSED_TO_WORKLOAD = ("dropout_rate", "label_smoothing")
-_TRACING_ERRORS = (jax.errors.ConcretizationTypeError, jax.errors.UnexpectedTracerError)
+_TRACING_ERRORS = (*CONCRETIZATION_ERRORS, jax.errors.UnexpectedTracerError)
 
 
 class Trial:
@@ -40,31 +47,40 @@ class Trial:
         config = configure(algorithm, workload, settings, layout)
         self._use(config if layout.is_on_cpu else config.with_periodic_work("announce"))
         self._deadline = _deadline(workload, is_self_tuning(hyperparameters))
-        self._monitor = Monitor(workload, settings.max_consecutive_skips)
+        self._monitor = Monitor(workload, settings, layout.paths)
         self._evaluation = EvaluationWeights(config, model_state)
         self._last_result: Carry | None = None
 
-    def init(self, params: Params, model_state: ModelState) -> TrainState:
+    def init(
+        self, params: Params, model_state: ModelState, rng: jax.Array | None = None
+    ) -> TrainState:
         """Returns the initial state. The runner asks for it on a resume too."""
         params = jax.device_put(params, self.config.layout.for_training())
-        state = self._jitted.init_state(self.config, params)
-        return self._evaluation.for_runner(Carry(state, params, model_state)).state
+        state = self._traced(lambda: self._jitted.init_state(self.config, params, rng))
+        self._keys = RandomKeys(state)
+        carry = Carry(self._keys.as_data(state), params, model_state)
+        return self._evaluation.for_runner(carry).state
 
     def step(
         self, carry: Carry, batch: Batch, rng: jax.Array, global_step: int, seconds: float
     ) -> Carry:
-        self._monitor.stop_if_stuck(global_step)
-        arguments = (*self._for_step(carry), batch, rng, self._budget_used(seconds))
-        while True:
-            try:
-                *result, metrics = self._jitted.train_step(self._lookahead.config(), *arguments)
-                break
-            except _TRACING_ERRORS as error:  # Tracing failed, so nothing has been donated yet.
-                self._fall_back(error)
+        monitor, before = self._monitor, None
+        monitor.stop_if_stuck(global_step)
+        carry = self._for_step(carry)
+        if monitor.fault_of is None:
+            monitor.fault_of = FaultFinder(self.config, carry, batch, rng).fault
+        if monitor.wants_layers(global_step):
+            before = copy_of_weights(carry.params, carry.state.get("remainder"))
+        arguments = (*carry, batch, rng, self._budget_used(seconds))
+        *result, metrics = self._traced(
+            lambda: self._jitted.train_step(self._lookahead.config(), *arguments)
+        )
+        carry, is_logged = Carry(*result), monitor.wants_row(global_step)
         self._lookahead.note(metrics)
-        self._monitor.record(global_step, metrics)
+        readings = readings_of(self.config, before, carry) if is_logged else None
+        monitor.record(global_step, metrics, readings)
         self._evaluation.remember(batch, rng, global_step)
-        self._last_result = self._evaluation.for_runner(Carry(*result))
+        self._last_result = self._evaluation.for_runner(carry)
         return self._last_result
 
     def for_evaluation(self, carry: Carry) -> Carry:
@@ -74,16 +90,23 @@ class Trial:
         self._last_result = None  # It would keep a whole copy of the weights alive.
         carry = self._evaluation.swap_in(self.config, carry)
         params = jax.device_put(carry.params, self.config.layout.for_evaluation())
-        return jax.block_until_ready(carry._replace(params=params))
+        state = self._keys.as_data(carry.state)
+        return jax.block_until_ready(Carry(state, params, carry.model_state))
 
     def trace(self, carry: Carry, batch: Batch, rng: jax.Array) -> jax.stages.Traced:
         """Traces the next step without running it. Shapes can stand in for the arrays."""
-        arguments = (*self._evaluation.for_step(Carry(*carry)), batch, rng, self._budget_used(0))
-        try:
-            return self._jitted.train_step.trace(self._lookahead.config(), *arguments)
-        except _TRACING_ERRORS as error:
-            self._fall_back(error)
-            return self.trace(carry, batch, rng)
+        carry = Carry(jax.eval_shape(self._keys.as_keys, carry[0]), *carry[1:])
+        arguments = (*self._evaluation.for_step(carry), batch, rng, self._budget_used(0))
+        return self._traced(
+            lambda: self._jitted.train_step.trace(self._lookahead.config(), *arguments)
+        )
+
+    def _traced(self, call: Callable[[], T]) -> T:
+        while True:
+            try:
+                return call()
+            except _TRACING_ERRORS as error:  # Tracing failed, so nothing has been donated yet.
+                self._fall_back(error)
 
     def _use(self, config: StepConfig) -> None:
         with jax.ensure_compile_time_eval():
@@ -98,13 +121,19 @@ class Trial:
                 raise error
             _LOG.warning("The optimizer nests its periodic work, so the host waits at each step.")
             self._use(config.with_periodic_work("branch"))
+        elif is_from_optax(error) and config.traced_names:
+            _LOG.info("Optax branches on a setting, so each value compiles anew.")
+            self._use_static(fields_of(type(self.settings)))
         elif "label_smoothing" in config.traced_names:
             _LOG.info("The workload branches on dropout or smoothing; each value compiles anew.")
-            definition = config.algorithm, config.workload, self.settings, config.layout
-            static = configure(*definition, static=_PASSED_TO_WORKLOAD)
-            self._use(static.with_periodic_work(config.periodic_work))
+            self._use_static(_PASSED_TO_WORKLOAD)
         else:
             raise error
+
+    def _use_static(self, names: Collection[str]) -> None:
+        old = self.config
+        new = configure(old.algorithm, old.workload, self.settings, old.layout, names)
+        self._use(new.with_periodic_work(old.periodic_work))
 
     def _budget_used(self, seconds: float) -> np.float32 | None:
         return np.float32(seconds / self._deadline) if self.settings.finish_by_clock else None
@@ -119,6 +148,7 @@ class Trial:
             return self._evaluation.for_step(carry)
         self._lookahead.forget()
         training = self._evaluation.swap_out(_without_device_axes(carry))
+        training = training._replace(state=self._keys.as_keys(training.state))
         return self._placed(self._evaluation.for_step(training))
 
     def _placed(self, carry: Carry) -> Carry:

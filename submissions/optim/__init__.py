@@ -8,8 +8,13 @@ from .adam import (
     schedule_free_adamw,
     schedule_free_eval_params,
 )
+from .dtypes import with_float32_weights
+from .finder import find_roles
 from .matrices import on_matrices
 from .muon import orthogonalize, scale_by_muon
+
+# Three of these names hide the modules above, which `from .muon import` still finds.
+from .optimizers import averaged_params, muon, shampoo, soap, sprint
 from .schedules import (
     gpt3_schedule,
     warmup_constant,
@@ -22,8 +27,11 @@ from .shampoo import scale_by_graft, scale_by_shampoo
 from .soap import scale_by_soap, scale_by_tiled_soap
 
 __all__ = [
+    "averaged_params",
     "cautious",
+    "find_roles",
     "gpt3_schedule",
+    "muon",
     "on_matrices",
     "orthogonalize",
     "scale_by_ademamix",
@@ -36,9 +44,13 @@ __all__ = [
     "scale_by_tiled_soap",
     "schedule_free_adamw",
     "schedule_free_eval_params",
+    "shampoo",
+    "soap",
+    "sprint",
     "warmup_constant",
     "warmup_cosine",
     "warmup_linear",
     "warmup_quadratic",
     "warmup_stable_decay",
+    "with_float32_weights",
 ]

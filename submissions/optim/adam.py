@@ -1,11 +1,12 @@
 """The Adam family: directions that divide a momentum by the root of a second moment."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from .dtypes import cast_like, transformation, widened
 from .trees import (
     Params,
     Scalar,
@@ -48,7 +49,7 @@ def scale_by_nadam(
         direction = adam_direction(ema(mu, grads, b1), nu, b1, b2, eps, steps)
         return direction, ScaleByNadamState(steps, mu, nu)
 
-    return optax.GradientTransformation(init, update)
+    return transformation(init, update)
 
 
 class ScaleByQhadamState(NamedTuple):
@@ -81,7 +82,7 @@ def scale_by_qhadam(
 
         return jax.tree.map(direction, grads, mu, nu), ScaleByQhadamState(steps, mu, nu)
 
-    return optax.GradientTransformation(init, update)
+    return transformation(init, update)
 
 
 class ScaleByAdemamixState(NamedTuple):
@@ -127,7 +128,7 @@ def scale_by_ademamix(
         direction = adam_direction(combined, nu, b1, b2, eps, steps)
         return direction, ScaleByAdemamixState(steps, fast, slow, nu)
 
-    return optax.GradientTransformation(init, update)
+    return transformation(init, update)
 
 
 class ScheduleFreeState(NamedTuple):
@@ -160,7 +161,7 @@ def schedule_free_adamw(
 
     def init(params: Params) -> ScheduleFreeState:
         z = jax.tree.map(jnp.copy, params)  # Sharing their buffers would break donation.
-        return ScheduleFreeState(zero_count(), jnp.zeros(()), jnp.zeros(()), z, zeros_like(params))
+        return ScheduleFreeState(zero_count(), as_float(0), as_float(0), z, zeros_like(params))
 
     def update(
         grads: Updates, state: ScheduleFreeState, params: Params | None = None
@@ -169,7 +170,7 @@ def schedule_free_adamw(
             raise ValueError(
                 "schedule_free_adamw needs the parameters: update(grads, state, params)."
             )
-        rate = learning_rate(state.steps) if callable(learning_rate) else learning_rate
+        rate = as_float(learning_rate(state.steps) if callable(learning_rate) else learning_rate)
         steps, top_rate = state.steps + 1, jnp.maximum(state.top_rate, rate)
         weight_sum = state.weight_sum + top_rate**2
         share = top_rate**2 / jnp.where(weight_sum > 0, weight_sum, 1)  # A warm-up starts at 0.
@@ -184,28 +185,31 @@ def schedule_free_adamw(
         )
         return updates, ScheduleFreeState(steps, top_rate, weight_sum, z, nu)
 
-    return optax.GradientTransformation(init, update)
+    return transformation(init, update)
 
 
 def schedule_free_eval_params(state: ScheduleFreeState, params: Params, b1: Scalar = 0.9) -> Params:
     """The average x. Batch-norm statistics gathered during training belong to y, not to it."""
-    return jax.tree.map(lambda y, z: y + (1 - b1) / b1 * (y - z), params, state.z)
+    average = jax.tree.map(lambda y, z: y + (1 - b1) / b1 * (y - z), widened(params), state.z)
+    return cast_like(average, params)
 
 
-def cautious(direction: optax.GradientTransformation) -> optax.GradientTransformation:
+def cautious(direction: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """The cautious form of a `scale_by_*` transformation (Liang et al. 2024, arXiv 2411.16085).
 
     Each leaf is divided by the share of its entries that survive, which keeps its magnitude.
     """
+    inner = optax.with_extra_args_support(direction)
 
     def mask(update: jax.Array, grad: jax.Array) -> jax.Array:
-        agrees = update * grad > 0
-        return jnp.where(agrees, update, 0) / jnp.maximum(agrees.mean(), _SMALLEST_SHARE)
+        agrees = jnp.real(widened(update) * jnp.conj(widened(grad))) > 0
+        share = jnp.maximum(agrees.mean(), _SMALLEST_SHARE)
+        return jnp.where(agrees, update, 0) / share.astype(update.dtype)
 
     def update(
-        grads: Updates, state: optax.OptState, params: Params | None = None
+        grads: Updates, state: optax.OptState, params: Params | None = None, **extra: Any
     ) -> tuple[Updates, optax.OptState]:
-        updates, state = direction.update(grads, state, params)
+        updates, state = inner.update(grads, state, params, **extra)
         return jax.tree.map(mask, updates, grads), state
 
-    return optax.GradientTransformation(direction.init, update)
+    return optax.GradientTransformationExtraArgs(direction.init, update)

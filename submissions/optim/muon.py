@@ -10,8 +10,9 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from .blocks import block_norms, stack, unstack
+from .dtypes import refuse_complex, transformation
 from .spread import UNSPREAD, Spread
-from .trees import Params, Scalar, Updates, ema, zeros_like
+from .trees import Params, Scalar, Updates, as_float, ema, zeros_like
 
 # An odd quintic that is as steep at 0 as it can be while keeping [0, 1] within about [0, 1.2].
 # It does not converge; five steps put all singular values above 0.002 between 0.68 and 1.21.
@@ -30,13 +31,16 @@ def orthogonalize(
 
     The matmuls take operands in `dtype` and accumulate in float32.
     """
+    refuse_complex(x, "the Newton-Schulz iteration")
     return _newton_schulz(x, steps, dtype, spread).astype(x.dtype)
 
 
-def _newton_schulz(x: jax.Array, steps: int, dtype: DTypeLike, spread: Spread) -> jax.Array:
+def _newton_schulz(
+    x: jax.Array, steps: int, dtype: DTypeLike, spread: Spread, eps: Scalar = 0.0
+) -> jax.Array:
     """The result stays in `dtype`, in which it is cheaper to send between devices."""
     if x.shape[-2] > x.shape[-1]:  # The Gram matrix should be the smaller one.
-        return _newton_schulz(x.mT, steps, dtype, spread).mT
+        return _newton_schulz(x.mT, steps, dtype, spread, eps).mT
 
     def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
         return spread(jnp.einsum(subscripts, a, b))
@@ -51,7 +55,8 @@ def _newton_schulz(x: jax.Array, steps: int, dtype: DTypeLike, spread: Spread) -
 
     # Dividing by the largest entry first keeps the squares in the norm within float32's range.
     x, tiny = x.astype(jnp.float32), float(jnp.finfo(jnp.float32).tiny)
-    unit = x / jnp.maximum(jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True), tiny)
+    largest = jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True)
+    unit = x / jnp.maximum(largest, jnp.maximum(as_float(eps), tiny))
     unit /= jnp.maximum(block_norms(unit), 1)
     return lax.fori_loop(0, steps, iterate, unit.astype(dtype))
 
@@ -63,6 +68,7 @@ def scale_by_muon(
     scaling: Literal["match_rms", "spectral"] = "match_rms",
     dtype: DTypeLike = jnp.float32,
     *,
+    eps: Scalar = 1e-8,
     spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformation:
     """Muon (Jordan et al. 2024), for leaves of shape (fan-in, fan-out); see `on_matrices`.
@@ -75,6 +81,8 @@ def scale_by_muon(
             decay carry over (Liu et al. 2025, arXiv 2502.16982). "spectral" is the original's
             sqrt(max(1, fan-out / fan-in)).
         dtype: Of the iteration's operands.
+        eps: A momentum whose norm is below this is not scaled up to 1. So a matrix whose gradient
+            has stopped comes to rest.
         spread: Lays a stack of matrices out over devices, to share the work on it.
     """
     if scaling not in ("match_rms", "spectral"):
@@ -94,9 +102,11 @@ def scale_by_muon(
             ahead = jax.tree.map(lambda m: m.astype(dtype), ahead)
         stacks = spread.deal(stack, ahead)
         stacks = {
-            key: spread.gather(_newton_schulz(blocks, steps, dtype, spread))
+            key: spread.gather(_newton_schulz(blocks, steps, dtype, spread, eps))
             for key, blocks in stacks.items()
         }
         return jax.tree.map(scaled, unstack(stacks, grads)), ScaleByMuonState(mu)
 
-    return optax.GradientTransformation(lambda params: ScaleByMuonState(zeros_like(params)), update)
+    return transformation(
+        lambda params: ScaleByMuonState(zeros_like(params)), update, on_matrices=True
+    )

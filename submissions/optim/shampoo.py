@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from .blocks import Stacks, block_norms, stack, unstack
+from .dtypes import transformation
 from .factors import Sides, grams, identities, inverse_roots
 from .spread import UNSPREAD, Spread, every
 from .trees import (
@@ -58,7 +59,7 @@ def scale_by_graft(
         nu = ema(state.nu, square(grads), b2)
         return adam_direction(momentum, nu, b1, b2, eps, steps), GraftState(steps, mu, nu)
 
-    return optax.GradientTransformation(init, update)
+    return transformation(init, update)
 
 
 def scale_by_shampoo(
@@ -134,4 +135,4 @@ def scale_by_shampoo(
         )
         return unstack(stacks, grads, block_size), ScaleByShampooState(moments, factors, roots)
 
-    return optax.GradientTransformation(init, update)
+    return transformation(init, update, on_matrices=True)

@@ -11,6 +11,7 @@ from jax import lax
 
 from .adam import ScaleByQhadamState, scale_by_qhadam
 from .blocks import Stacks, stack, unstack
+from .dtypes import transformation
 from .factors import (
     Sides,
     eigenvectors,
@@ -111,7 +112,7 @@ def scale_by_soap(
         state = spread.when(due, lambda s: lax.cond(updates == 0, *branches, s), state, idle_steps)
         return unstack(spread.gather(direction), grads, block_size), state
 
-    return optax.GradientTransformation(init, update)
+    return transformation(init, update, on_matrices=True)
 
 
 class ScaleByTiledSoapState(NamedTuple):
@@ -186,4 +187,4 @@ def scale_by_tiled_soap(
         state = ScaleByTiledSoapState(moments, factors, bases)
         return from_tiles(spread.gather(direction), grads), state
 
-    return optax.GradientTransformation(init, update)
+    return transformation(init, update, on_matrices=True)

@@ -21,6 +21,11 @@ def matrix_leaves(tree: Params) -> list[jax.Array]:
                 f"Leaf {jax.tree_util.keystr(path)} has shape {leaf.shape}, but this "
                 "transformation takes matrices only. Wrap it in `on_matrices`."
             )
+        if leaf.size == 0:
+            raise ValueError(
+                f"Leaf {jax.tree_util.keystr(path)} has shape {leaf.shape}, and this "
+                "transformation takes no empty matrix. Give it the fold `None` in `on_matrices`."
+            )
     return jax.tree.leaves(tree)
 
 
@@ -42,7 +47,8 @@ def ema(average: T, value: T, decay: Scalar) -> T:
 
 
 def square(tree: T) -> T:
-    return jax.tree.map(jnp.square, tree)
+    """Of a complex number, it squares the modulus."""
+    return jax.tree.map(lambda x: x * x.conj() if jnp.iscomplexobj(x) else jnp.square(x), tree)
 
 
 def ema_weight(decay: Scalar, count: jax.Array) -> jax.Array:

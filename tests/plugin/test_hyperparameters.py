@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from submissions.core import AdamSettings, HyperparameterError, MomentumSettings
 from submissions.core.fields import fields_of
 from submissions.core.hyperparameters import read_settings
+from submissions.shampoo import ShampooSettings
 
 
 def read(source=None, **keys):
@@ -60,6 +61,9 @@ def test_oddities_of_published_files_are_accepted(caplog):
         ({"grad_clip": 0}, "above 0, or null"),
         ({"one_minus_beta2": 0}, "makes beta2 1.*below 1"),
         ({"beta2": 1 - 1e-9}, "below 1"),
+        ({"beta2": 0.99999999}, "float32 can't hold it, and rounds it to 1.* is 0.99999994"),
+        ({"epsilon": 1e-40}, "float32 can't hold it, and rounds it to 0"),
+        ({"learning_rate": 1e39}, r"float32 can't hold it. Use a size of at most 3.4e\+38"),
         ({"learning_rate": -1}, "at least 0"),
         ({"learning_rate": math.nan}, "must be a number"),
         ({"learning_rate": "0.1"}, "without quotes"),
@@ -72,6 +76,15 @@ def test_oddities_of_published_files_are_accepted(caplog):
 def test_refusals_say_why(keys, message):
     with pytest.raises(HyperparameterError, match=message):
         read(keys)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "wsd"])
+def test_shampoos_constant_rate_contradicts_another_schedule(schedule):
+    keys = {"use_cosine_decay": False}
+    assert read_settings(ShampooSettings, keys).schedule == "constant"
+    assert read_settings(ShampooSettings, {**keys, "schedule": "constant"}).schedule == "constant"
+    with pytest.raises(HyperparameterError, match="contradict each other"):
+        read_settings(ShampooSettings, {**keys, "schedule": schedule})
 
 
 anything = st.recursive(

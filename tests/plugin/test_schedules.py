@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submissions import optim
+from submissions.core import Settings
+from submissions.core.schedule import learning_rate, timeline_of
 
-from ..support import Run
+from ..support import TOY, Run
 
 STEPS = np.arange(400)
 peaks, counts = st.floats(1e-5, 5), st.integers(1, 150)
@@ -63,3 +65,11 @@ def test_the_logged_rate_follows_the_keys(keys, expected):
     assert {s: 100 * rows[s]["learning_rate"] for s in expected} == pytest.approx(
         expected, abs=1e-5
     )
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear", "quadratic", "wsd"])
+def test_a_decay_that_has_no_steps_left_ends_at_once(schedule):
+    settings = Settings(learning_rate=1, warmup_factor=1, end_factor=0.25, schedule=schedule)
+    timeline = timeline_of(settings, TOY)
+    rates = [learning_rate(settings, timeline, np.int32(step)) for step in (50, 100, 101, 500)]
+    assert rates == pytest.approx([0.5, 1, 0.25, 0.25])

@@ -14,7 +14,8 @@ import pytest
 from algoperf_shim import spec
 from algoperf_shim.authoring.compiles import compiles
 from submissions import nadamw
-from submissions.core import StepConfig, init_state, train_step
+from submissions.core import HyperparameterError, Settings, StepConfig, init_state, train_step
+from submissions.core.diagnostics import Readings
 from submissions.core.monitor import Monitor
 from submissions.core.state import Metrics
 
@@ -46,12 +47,12 @@ def test_logging_does_not_wait_for_the_device():
 
     metrics = np.asarray(Run("nadamw").step().rest._monitor._latest.vector)
     workload = types.SimpleNamespace(metrics_logger=Recorder())
-    monitor = Monitor(workload, 100)
+    monitor = Monitor(workload, Settings())
     for step in range(3):
-        monitor.record(step, Metrics(InFlight()))
+        monitor.record(step, Metrics(InFlight()), Readings())
     assert not workload.metrics_logger.rows
     InFlight.ready = True
-    monitor.record(3, Metrics(InFlight()))
+    monitor.record(3, Metrics(InFlight()), Readings())
     assert list(workload.metrics_logger.rows) == [0, 1, 2]
 
 
@@ -128,6 +129,16 @@ def test_a_model_that_branches_on_the_dropout_rate_still_gets_it():
     expected = Run("nadamw", keys).train(5).params
     assert_close(Run("nadamw", keys, Branching()).train(5).params, expected, atol=1e-6)
     assert distance(Run("nadamw").train(5).params, expected) > 1e-4
+
+
+def test_a_model_without_a_dropout_rate_trains_unless_the_user_set_one():
+    class Without(Toy):
+        def model_fn(self, params, batch, model_state, mode, rng, update_batch_norm):
+            return super().model_fn(params, batch, model_state, mode, rng, update_batch_norm)
+
+    assert Run("nadamw", None, Without()).step().state["step"] == 1
+    with pytest.raises(HyperparameterError, match="model_fn has no such argument"):
+        Run("nadamw", {"dropout_rate": 0.1}, Without())
 
 
 def test_the_mode_comes_from_the_workloads_own_spec(monkeypatch):

@@ -6,6 +6,7 @@ Run it with the release's checkout first on the path, and commit the new folder:
 
 Each archive holds a trial that was stopped at step 24, its state as the official runner would
 save it, and the weights and losses that the release itself went on to at step 36.
+The first release also has `upgraded/odd_model.zip`, which is that of the case `odd_model`.
 """
 
 import json
@@ -18,6 +19,7 @@ import zipfile
 from pathlib import Path
 
 WORKLOAD = Path(__file__).resolve().parents[1] / "full_rank.py"
+ODD_MODEL = Path(__file__).resolve().with_name("odd_model.py")
 STOP, END = 24, 36
 
 _PLAIN = "adafactor adamw ademamix cautious_nadamw lamb lion momentum muon nadamw nesterov sam"
@@ -50,9 +52,10 @@ def record_case(case, archive):
     from algoperf_shim.cli.main import run_command
     from algoperf_shim.runner import checkpoint
 
-    name, keys, _ = CASES[case]
-    trial = Path("experiments", name, "full_rank_jax", "trial_1")
-    command = ["run", f"--submission_path={name}", "--workload=full_rank.py"]
+    name, keys, _ = CASES.get(case, ("muon", {"newton_schulz_dtype": "float32"}, 1))
+    workload = (WORKLOAD if case in CASES else ODD_MODEL).stem
+    trial = Path("experiments", name, f"{workload}_jax", "trial_1")
+    command = ["run", f"--submission_path={name}", f"--workload={workload}.py"]
     save, saved = checkpoint.save, {}
 
     def keep(folder, step, trees, progress):

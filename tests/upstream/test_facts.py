@@ -12,7 +12,8 @@ from submissions import nadamw
 from submissions.core import Settings
 from submissions.core.evaluation import has_statistics
 from submissions.core.gradients import Objective
-from submissions.core.roles import _names, _types
+from submissions.core.roles import types_of
+from submissions.optim.paths import named_leaves
 from submissions.precision import jaxprs
 
 from . import official
@@ -31,7 +32,7 @@ def product_sizes(jaxpr, turns=1):
 
 def traced_facts(name):
     workload, params, model_state = official.abstract_model(name)
-    size, types = nadamw.get_batch_size(name), _types(workload)
+    size, types = nadamw.get_batch_size(name), types_of(workload)
 
     def products(batch_size):
         batch = official.abstract_batch(name, batch_size // facts.DEVICES)
@@ -55,8 +56,8 @@ def traced_facts(name):
         "evaluation_bytes": 2 * max(size for size, _ in products(workload.eval_batch_size)),
         "output_layers": [key for key in params if is_output(key)],
         "parameters": {
-            jax.tree_util.keystr(path, simple=True, separator="/"): [types[_names(path)], *x.shape]
-            for path, x in jax.tree.leaves_with_path(params)
+            x.path: [types[tuple(map(str.lower, x.names))], *x.value.shape]
+            for x in named_leaves(params)
         },
     }
 

@@ -1,0 +1,121 @@
+"""Keeps an optimizer's arithmetic in float32 or wider, whatever the parameters' dtypes are."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from .trees import Params, PyTree, Updates
+
+T = TypeVar("T")
+S = TypeVar("S")
+
+
+def is_half(leaf: jax.Array) -> bool:
+    dtype = jnp.result_type(leaf)
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def widened(tree: T) -> T:
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if is_half(x) else x, tree)
+
+
+def cast_like(tree: T, like: PyTree) -> T:
+    def cast(x: jax.Array, model: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(model)
+        return x if jnp.result_type(x) == dtype else x.astype(dtype)
+
+    return jax.tree.map(cast, tree, like)
+
+
+def refuse_complex(tree: PyTree, who: str) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.complexfloating):
+            raise TypeError(
+                f"Parameter {jax.tree_util.keystr(path)} is {leaf.dtype}, and {who} takes real "
+                "numbers only. Keep its real and imaginary parts as two parameters."
+            )
+
+
+def transformation(
+    init: Callable[[Params], S],
+    update: Callable[[Updates, S, Params | None], tuple[Updates, S]],
+    *,
+    on_matrices: bool = False,
+) -> optax.GradientTransformation:
+    """The two functions see no half-precision array, and the updates get the gradients' dtypes.
+
+    With `on_matrices` they see float32 alone, which is what the decompositions are written for.
+    """
+
+    def working(tree: T) -> T:
+        if not on_matrices:
+            return widened(tree)
+        refuse_complex(tree, "a matrix transformation")
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), tree)
+
+    def wide_update(grads: Updates, state: S, params: Params | None = None) -> tuple[Updates, S]:
+        updates, state = update(working(grads), state, working(params))
+        return cast_like(updates, grads), state
+
+    return optax.GradientTransformation(lambda params: init(working(params)), wide_update)
+
+
+def zero_remainders(params: Params) -> Params:
+    """A half-precision weight's remainder is what rounding took off it. Others have `None`."""
+    return jax.tree.map(lambda p: jnp.zeros(p.shape, jnp.float32) if is_half(p) else None, params)
+
+
+def exact(params: Params, remainders: Params | None) -> Params:
+    """Returns the weights as they would be without rounding."""
+    if remainders is None:
+        return params
+    return jax.tree.map(lambda p, r: p if r is None else widened(p) + r, params, remainders)
+
+
+def remainders_of(rounded: Params, weights: Params) -> Params:
+    def remainder(p: jax.Array, weight: jax.Array) -> jax.Array | None:
+        # Without the barrier, XLA drops a cast to half precision that is followed by one back.
+        return weight - widened(jax.lax.optimization_barrier(p)) if is_half(p) else None
+
+    return jax.tree.map(remainder, rounded, weights)
+
+
+class Float32WeightsState(NamedTuple):
+    remainders: Params
+    inner: optax.OptState
+
+
+def with_float32_weights(
+    optimizer: optax.GradientTransformation,
+) -> optax.GradientTransformationExtraArgs:
+    """Lets a whole optimizer train bfloat16 or float16 parameters as if they were float32.
+
+    The optimizer sees float32 gradients and weights. What rounding takes off a weight is kept,
+    so updates too small to change it add up until they do. Other parameters cost nothing.
+    """
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: Params) -> Float32WeightsState:
+        return Float32WeightsState(zero_remainders(params), inner.init(widened(params)))
+
+    def update(
+        grads: Updates, state: Float32WeightsState, params: Params | None = None, **extra: Any
+    ) -> tuple[Updates, Float32WeightsState]:
+        if params is None:
+            raise ValueError("This optimizer needs the parameters: update(grads, state, params).")
+        weights = exact(params, state.remainders)
+        updates, inner_state = inner.update(widened(grads), state.inner, weights, **extra)
+
+        def step(p: jax.Array, u: jax.Array, remainder: jax.Array | None) -> jax.Array:
+            if remainder is None:
+                return u.astype(p.dtype)
+            return jax.lax.optimization_barrier((u + remainder).astype(p.dtype))
+
+        steps = jax.tree.map(step, params, updates, state.remainders)
+        rounded, wanted = optax.apply_updates(params, steps), optax.apply_updates(weights, updates)
+        return steps, Float32WeightsState(remainders_of(rounded, wanted), inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,125 @@
+"""Finds each parameter's role from its shape, its name, its module's class and its neighbours."""
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+
+from .axes import Site, axes_of, survey
+from .heads import output_layers
+from .paths import Names, named_leaves
+from .role import MATRIX_KINDS, Fold, Kind, Role, Roles, parse_role
+from .trees import Params
+
+_TABLE = re.compile(r"(?<!un)embed|(^|_)(emb|wte|wpe)($|_)")
+_TABLE_ROWS = 100_000  # No layer has this many inputs; a lookup table does.
+
+
+def find_roles(params: Params, overrides: Mapping[str, str] | None = None) -> Roles:
+    """Returns a tree like `params`, with a `Role` for each leaf. Shapes can stand in for arrays.
+
+    Args:
+        params: From linen, NNX or Equinox, or any nesting of dicts and lists.
+        overrides: Maps a path to a role, as in `{"blocks/*/gate": "vector", "mix": "hidden:sio"}`.
+            A path may hold shell wildcards and may leave out its leading names, unless it starts
+            with a slash. A role is a kind, perhaps with the `axes` of a `Role` after a colon. A
+            later entry beats an earlier one.
+    """
+    return roles_with_hints(params, list((overrides or {}).items()))
+
+
+def roles_with_hints(
+    params: Params,
+    overrides: Sequence[tuple[str, str]],
+    types: Mapping[Names, str] | None = None,
+    is_output: Callable[[str], bool] | None = None,
+) -> Roles:
+    """A runner knows the name of each leaf's type, by its lower-cased path, and the last layer."""
+    leaves = named_leaves(params)
+    hints = [(types or {}).get(tuple(map(str.lower, leaf.names)), "") for leaf in leaves]
+    sites = survey(leaves, hints)
+    matrices = [site for site in sites if _vector_kind(site) is None]
+    heads, why_head = output_layers(matrices, is_output)
+    roles = {site: _guess(site, why_head if site in heads else "") for site in sites}
+    for pattern, text in overrides:
+        roles.update(_overridden(sites, pattern, text))
+    return jax.tree.unflatten(jax.tree.structure(params), roles.values())
+
+
+def _vector_kind(site: Site) -> Kind | None:
+    if 0 in site.shape:
+        return "vector"
+    is_vector = site.is_gain or site.is_shift or len(site.own_shape) < 2
+    if site.in_norm and (is_vector or any("Norm" in name for name in site.equinox)):
+        return "norm"
+    return "bias" if site.is_shift else "vector" if is_vector else None
+
+
+def _is_table(site: Site) -> bool:
+    if site.hint == "EMBEDDING" or "Embedding" in site.equinox or _TABLE.search(site.name):
+        return True
+    if (site.transposed and site.bias) or site.equinox or site.name == "kernel":  # A projection.
+        in_name = "embedding" in site.layer
+    else:
+        in_name = bool(_TABLE.search(site.layer)) and not site.bias
+    return (in_name and len(site.own_shape) == 2) or _has_many_rows(site)
+
+
+def _has_many_rows(site: Site) -> bool:
+    return site.own_shape[0] >= _TABLE_ROWS and not site.equinox
+
+
+def _guess(site: Site, why_head: str) -> Role:
+    if kind := _vector_kind(site):
+        return Role.of(kind, site.shape, "", "its name or rank")
+    if _is_table(site):
+        return _matrix("embedding", site, "its name or size")
+    if why_head:
+        return _matrix("head", site, why_head)
+
+    shape, by_heads = site.own_shape, site.splits_into_heads or site.joins_heads
+    # A first convolution on one channel looks the same, and is as poor a matrix.
+    if len(shape) > 2 and shape[1 if site.transposed else -2] == 1 and not by_heads:
+        return _matrix("depthwise", site, "its shape")
+    if min(Fold.of(site.shape, axes_of(site, True))) == 1:
+        return Role.of("vector", site.shape, "", "a side of 1")
+    is_plain = len(shape) == 2 or by_heads or site.is_convolution or site.bias
+    return _matrix("hidden", site, "its shape" if is_plain else "a guess at the axes")
+
+
+def _matrix(kind: Kind, site: Site, reason: str) -> Role:
+    axes = axes_of(site, kind == "hidden")
+    if kind == "embedding" and site.transposed and not (site.bias or site.equinox):
+        axes = axes.translate(str.maketrans("io", "oi"))  # A table's rows always come first.
+    return Role.of(kind, site.shape, axes, reason)
+
+
+def _overridden(sites: Sequence[Site], pattern: str, text: str) -> dict[Site, Role]:
+    """A wildcard may also match parameters that can't have the role. Those keep theirs."""
+    kind, axes = parse_role(text)
+    matched = [site for site in sites if _matches(site.leaf.path, pattern)]
+    if not matched:
+        paths = [site.leaf.path for site in sites]
+        nearest = "".join(difflib.get_close_matches(pattern, paths, n=1, cutoff=0))
+        raise ValueError(f"no parameter has the path {pattern!r}. The nearest is {nearest!r}")
+
+    roles, alone = {}, matched[0] if len(matched) == 1 else None
+    for site in matched:
+        if kind not in MATRIX_KINDS or (axes and len(axes) == len(site.shape)):
+            roles[site] = Role.of(kind, site.shape, axes, "an override")
+        elif not axes and len(site.shape if site is alone else site.own_shape) > 1:
+            site.stacks = min(site.stacks, len(site.shape) - 2)  # Named alone, it was no stack.
+            roles[site] = _matrix(kind, site, "an override")
+    if not roles:
+        raise ValueError(
+            f"{matched[0].leaf.path} has the shape {matched[0].shape}, which {text!r} does not "
+            'fit. A matrix needs two axes or more, and a letter for each, as in "hidden:io"'
+        )
+    return roles
+
+
+def _matches(path: str, pattern: str) -> bool:
+    full = pattern if pattern.startswith("/") else f"*/{pattern}"
+    return path == pattern.removeprefix("/") or fnmatch.fnmatchcase(f"/{path}", full)
