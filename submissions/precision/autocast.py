@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from .casts import cast_floats, to_f32
+from .effects import PureCall
 from .interpreter import Interpreter
 from .jaxprs import Jaxpr
 from .plan import Operation, make_plan
@@ -28,7 +29,8 @@ def autocast(
     """Returns `fn` with the operands of each matmul and convolution cast, forward and backward.
 
     Its arguments, its results and all other operations keep their dtypes. It is traced at each
-    call, so jit it. It supports reverse-mode differentiation only.
+    call, so jit it. What it changes in NNX objects, dicts and lists among its arguments is kept.
+    Its first derivative must be in reverse mode, and fp8 has no second one.
 
     Args:
         fn: Any function that JAX can trace.
@@ -45,14 +47,15 @@ def autocast(
 
     @functools.wraps(fn)
     def converted(*args: P.args, **kwargs: P.kwargs) -> R:
-        jaxpr, shapes, params = _trace(fn, params_argnums, args, kwargs)
+        call = PureCall(fn, args, kwargs)
+        jaxpr, shapes, params = _trace(call.run, params_argnums, call.args, call.kwargs)
         plan = make_plan(jaxpr, policy)
         scaled = [op for op in plan.operations() if op.converted and Policy(op.mode).is_fp8]
         rows = {
             op: row for row, op in enumerate(scaled[: 0 if fp8_ranges is None else len(fp8_ranges)])
         }
         outputs = Interpreter(rows, fp8_ranges).run(plan, *params)
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+        return call.finish(*jax.tree.unflatten(jax.tree.structure(shapes), outputs))
 
     return converted
 
@@ -66,7 +69,9 @@ def explain(
         fn, policy = _with_cast_trees(fn, policy), Policy()
 
     def operations(*args: P.args, **kwargs: P.kwargs) -> list[Operation]:
-        return list(make_plan(_trace(fn, params_argnums, args, kwargs)[0], policy).operations())
+        call = PureCall(fn, args, kwargs)
+        jaxpr, _, _ = _trace(call.run, params_argnums, call.args, call.kwargs)
+        return list(make_plan(jaxpr, policy).operations())
 
     return operations
 
@@ -78,8 +83,9 @@ def _as_policy(policy: Policy | DTypeLike) -> Policy:
 def _with_cast_trees(fn: Callable[P, R], policy: Policy) -> Callable[P, R]:
     @functools.wraps(fn)
     def converted(*args: P.args, **kwargs: P.kwargs) -> R:
-        low_args, low_kwargs = cast_floats((args, kwargs), policy.forward_dtype)
-        return to_f32(fn(*low_args, **low_kwargs))
+        call = PureCall(fn, args, kwargs)
+        low_args, low_kwargs = cast_floats((call.args, call.kwargs), policy.forward_dtype)
+        return call.finish(*to_f32(call.run(*low_args, **low_kwargs)))
 
     return converted
 

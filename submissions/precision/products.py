@@ -11,6 +11,7 @@ from jax.extend import core
 from jax.typing import DTypeLike
 
 from . import fp8
+from .first_order import without_derivative
 from .policy import Policy
 
 # The rounded values, and for fp8 what one unit of them is worth.
@@ -38,6 +39,7 @@ def matmul_sizes(equation: core.JaxprEqn) -> tuple[int, int, int, int]:
 def _round(x: jax.Array, dtype: DTypeLike, ranges: jax.Array | None, slot: int) -> _Operand:
     if jnp.finfo(dtype).bits == 16:
         return x.astype(dtype), None
+    x = without_derivative(x)
     return fp8.quantize(x, dtype, fp8.amax(x) if ranges is None else ranges[slot])
 
 
