@@ -46,7 +46,7 @@ class PureCall:
         watched = {path: (x, _entries(x)) for path, x in before.items() if _is_container(x)}
         held = _tracers([self._owner, given])
         try:
-            result = self._call(given)
+            result = _rebuilt(self._call(given))
             stored = _tracers([self._owner, given]).keys() - held.keys()
         finally:  # The caller's own containers must not keep this trace's arrays.
             edits = [(path, edit) for path, pair in watched.items() if any(edit := _edit(*pair))]
@@ -144,9 +144,13 @@ def _tracers(tree: object) -> dict[int, object]:
 
 def _edit(container: _Container, old: dict[Any, Any]) -> _Edit:
     now = _entries(container)
-    return old.keys() - now.keys(), {
-        k: x for k, x in now.items() if k not in old or old[k] is not x
-    }
+    new = {key: _rebuilt(x) for key, x in now.items() if key not in old or old[key] is not x}
+    return old.keys() - now.keys(), new
+
+
+def _rebuilt(tree: object) -> object:
+    """Returns the same leaves in new containers, since the arguments' own are about to be reset."""
+    return jax.tree.map(lambda x: x, tree)
 
 
 def _fill(container: _Container, entries: dict[Any, Any]) -> None:

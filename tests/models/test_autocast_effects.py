@@ -143,16 +143,16 @@ def test_dicts_and_lists_are_changed_in_place(policy):
         params["state"]["last"] = x @ params["w"]
         del params["state"]["old"]
         log[0:2] = ["called"]
-        log.append({"sum": params["state"]["last"][0]})
+        log.append(params["state"])
+        return params["state"]
 
     state, log = {"old": 1, "kept": W}, ["a", "b", "c", "d"]
     explain(fn, policy)({"w": W, "state": state}, X, log=log)
     assert list(state) == ["old", "kept"] and log == ["a", "b", "c", "d"]
-    autocast(fn, policy)({"w": W, "state": state}, X, log=log)
+    returned = autocast(fn, policy)({"w": W, "state": state}, X, log=log)
     assert list(state) == ["kept", "last"] and state["kept"] is W
     assert log[:-1] == ["called", "c", "d"]
-    np.testing.assert_array_equal(state["last"], X @ W)
-    np.testing.assert_array_equal(log[-1]["sum"], (X @ W)[0])
+    np.testing.assert_array_equal([d["last"] for d in (state, log[-1], returned)], [X @ W] * 3)
 
 
 def test_other_arguments_need_not_be_pytrees():
