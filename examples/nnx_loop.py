@@ -5,12 +5,13 @@ import numpy as np
 import optax
 from flax import nnx
 from sklearn.datasets import load_digits
+from sklearn.utils import shuffle
 
 from submissions import optim
 
 STEPS = 200
 
-images, labels = load_digits(return_X_y=True)
+images, labels = shuffle(*load_digits(return_X_y=True), random_state=0)
 images = (images / 16).astype(np.float32)
 rngs = nnx.Rngs(0)
 model = nnx.Sequential(nnx.Linear(64, 128, rngs=rngs), nnx.relu, nnx.Linear(128, 10, rngs=rngs))

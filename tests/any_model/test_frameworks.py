@@ -45,7 +45,7 @@ def submitted(name, library):
 def assert_same_steps(actual, expected, optimizer):
     """Compares each parameter's distance from the other run with how far it has moved.
 
-    Bases magnify rounding: under sprint, the last bit of the initial weights makes that share 0.003.
+    Bases magnify rounding: under sprint, the last bit of the first weights makes that share 0.003.
     """
     limit = 0.01 if optimizer in ("sprint", "soap") else 0.001
     for name, start in WEIGHTS.items():
