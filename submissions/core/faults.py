@@ -39,7 +39,7 @@ class FaultFinder:
     @functools.cached_property
     def _places(self) -> dict[int, int]:
         """Each parameter's place in the order in which the forward pass first uses them."""
-        objective = Objective(self._config.workload, self._config.static_settings)
+        objective = Objective(self._config.workload, self._config.settings)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._shapes)
         jaxpr, places = jax.make_jaxpr(objective.forward)(*shapes), dict[int, int]()
         count, inputs = len(self._config.roles), len(jax.tree.leaves(shapes))

@@ -158,7 +158,8 @@ def _extra_arguments(
 ) -> dict[str, object]:
     """What a line search or a Hessian needs, under optax's names. Unused, it costs nothing."""
 
-    def loss_at(weights: Params, **_: object) -> jax.Array:
+    def loss_at(weights: Params, obj_fn: object = None) -> jax.Array:
+        """A line search passes it the extra arguments that the search does not take itself."""
         objective = Objective(config.workload, config.settings)
         whole = config.layout.gather(cast_like(weights, params))
         return objective.loss(objective.forward(whole, batch, model_state, rng)[0], batch)[0]
