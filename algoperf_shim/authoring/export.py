@@ -121,10 +121,10 @@ def _search_space(config: ConfigDict, submission: LoadedSubmission) -> str:
         raise ShimError(
             f"{submission.name} comes with no search space. Pass --tuning_search_space=FILE."
         )
-    space = read_search_space(path)
+    space, own = read_search_space(path), submission.field_names
     for number, point in enumerate(space.points(_POINTS_CHECKED, 0), 1):
-        submission.check(overridden(point, config.hparams), f"{path}, trial {number}")
-    return json.dumps(space.official_form(config.hparams), indent=2) + "\n"
+        submission.check(overridden(point, config.hparams, own), f"{path}, trial {number}")
+    return json.dumps(space.official_form(config.hparams, own), indent=2) + "\n"
 
 
 def _frozen_values(submission: LoadedSubmission, overrides: Point) -> str:
@@ -138,7 +138,8 @@ def _frozen_values(submission: LoadedSubmission, overrides: Point) -> str:
             )
         return ""
     point = self_tuning_point(submission, overrides)
-    settings, given = submission.check(point, "--hparam"), {field_name(k): point[k] for k in point}
+    settings = submission.check(point, "--hparam")
+    given = {field_name(key, submission.field_names): value for key, value in point.items()}
     values: dict[str, object] = {}
     for key in fields_of(definition.settings):
         if _is_literal(value := getattr(settings, key)):

@@ -12,6 +12,7 @@ import jax
 
 import submissions
 from submissions.core import HyperparameterError, Settings, Submission
+from submissions.core.fields import fields_of
 from submissions.core.hyperparameters import read_settings
 
 from .. import spec
@@ -41,6 +42,10 @@ class LoadedSubmission:
         """The `Submission` behind the module's functions, if it is built on the shared step."""
         owner = getattr(getattr(self.module, "init_optimizer_state", None), "__self__", None)
         return owner if isinstance(owner, Submission) else None
+
+    @property
+    def field_names(self) -> set[str]:
+        return set(fields_of(self.definition.settings)) if self.definition else set()
 
     def check(self, point: Point | None, source: str) -> Settings | None:
         """Refuses bad hyperparameters before anything is trained, where the keys are known."""

@@ -73,7 +73,7 @@ def without_self_tuning(submission: LoadedSubmission) -> Point:
     if submission.definition is None:
         return {}
     settings = submission.definition.settings
-    changed = set(map(field_name, settings.SELF_TUNING))
+    changed = {field_name(key, submission.field_names) for key in settings.SELF_TUNING}
     return {name: field.default for name, field in fields_of(settings).items() if name in changed}
 
 

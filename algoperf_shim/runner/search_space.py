@@ -6,7 +6,7 @@ import keyword
 import logging
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -62,12 +62,12 @@ class SearchSpace:
             return self.content[:count]
         return _sample(self.content, count, seed)
 
-    def official_form(self, overrides: Point) -> object:
+    def official_form(self, overrides: Point, own: Container[str] = ()) -> object:
         """As JSON that has no quirks."""
         if isinstance(self.content, list):
-            return [overridden(point, overrides) for point in self.content]
+            return [overridden(point, overrides, own) for point in self.content]
         fixed = {key: Choice([value]) for key, value in overrides.items()}
-        return {key: rule.as_json() for key, rule in overridden(self.content, fixed).items()}
+        return {key: rule.as_json() for key, rule in overridden(self.content, fixed, own).items()}
 
 
 def read_search_space(path: Path) -> SearchSpace:
@@ -94,9 +94,12 @@ def load_points(path: Path, count: int, seed: int) -> list[Point]:
     return space.points(count, seed)
 
 
-def overridden(point: Point, overrides: Mapping[str, object]) -> Point:
-    """An override replaces its key under any spelling: `beta1` displaces `one_minus_beta1`."""
-    kept = {k: v for k, v in point.items() if not any(same_setting(k, o) for o in overrides)}
+def overridden(point: Point, overrides: Mapping[str, object], own: Container[str] = ()) -> Point:
+    """An override replaces its key under any spelling: `beta1` displaces `one_minus_beta1`.
+
+    The names in `own` are the submission's fields, and none is a spelling of another.
+    """
+    kept = {k: v for k, v in point.items() if not any(same_setting(k, o, own) for o in overrides)}
     return {**kept, **overrides}
 
 

@@ -26,7 +26,7 @@ def default_ruleset(config: ConfigDict, submission: LoadedSubmission) -> str:
 def self_tuning_point(submission: LoadedSubmission, overrides: Point) -> Point:
     """The keys that self-tuning sets, where they are known, under those of `--hparam`."""
     own = submission.definition.settings.SELF_TUNING if submission.definition else {}
-    point = overridden(own, overrides)
+    point = overridden(own, overrides, submission.field_names)
     submission.check(point, "--hparam")
     return point
 
@@ -78,7 +78,7 @@ def trial_points(config: ConfigDict, submission: LoadedSubmission) -> dict[int, 
         _LOG.warning("%d trials were asked for, but %s has only %d.", count, path, len(points))
     chosen: dict[int, Point | None] = {}
     for number, point in list(enumerate(points, 1))[start:end]:
-        chosen[number] = overridden(point, overrides)
+        chosen[number] = overridden(point, overrides, submission.field_names)
         sources = [f"{path}, trial {number}"] * bool(path) + ["--hparam"] * bool(overrides)
         submission.check(chosen[number], ", with ".join(sources))
     if not chosen:

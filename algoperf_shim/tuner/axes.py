@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 from submissions.core.fields import Field, fields_of, is_number
@@ -72,14 +72,17 @@ def space_of(
     batch_sizes: Sequence[int],
     grid: bool,
     budget: int,
+    own: Container[str] = (),
 ) -> Space:
     """A space with no more combinations than the budget has trials is a grid too."""
     sizes = {BATCH_SIZE: batch_sizes} if batch_sizes else {}
     if isinstance(content, list):
         _check_count(len(content) * max(len(batch_sizes), 1), len(content[0]))
-        points = (overridden(p, overrides) | size for p in content for size in _combined(sizes))
+        points = (
+            overridden(p, overrides, own) | size for p in content for size in _combined(sizes)
+        )
         return Space(listed=_distinct(list(points)))
-    axes = overridden(content, {key: Choice([value]) for key, value in overrides.items()})
+    axes = overridden(content, {key: Choice([value]) for key, value in overrides.items()}, own)
     axes |= {key: Choice(list(values)) for key, values in sizes.items()}
     choices = {key: axis.values for key, axis in axes.items() if isinstance(axis, Choice)}
     if ranged := [key for key in axes if key not in choices]:

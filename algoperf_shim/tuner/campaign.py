@@ -214,7 +214,9 @@ def _checked_space(
             "--tuning_search_space=FILE."
         )
     budget = request.num_tuning_trials or BROAD + NEAR
-    space = axes.space_of(content, overrides, request.batch_sizes, request.grid, budget)
+    space = axes.space_of(
+        content, overrides, request.batch_sizes, request.grid, budget, submission.field_names
+    )
     sample = ([(n + 0.5) / MOST] * len(space.varied) for n in range(MOST))
     source = " with ".join([str(path or "The default ranges")] + ["--hparam"] * bool(overrides))
     for point in space.listed or map(space.at, sample):

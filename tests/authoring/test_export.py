@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -48,10 +49,22 @@ def test_an_entry_has_only_what_it_needs(shim, tmp_path):
 @pytest.mark.parametrize("name", ["sprint", EXAMPLE])
 def test_frozen_values_give_the_originals_weights(shim, tmp_path, name):
     keys = {"one_minus_beta1": 0.5, "warmup_steps": 2, "loss_scale": {"initial_scale": 4}}
+    keys["roles"] = {"Dense_0/kernel": "vector"}
     shim("export", name, *SELF, "--name=x", *(f"--hparam={k}={json.dumps(keys[k])}" for k in keys))
     exported = load_submission(str(tmp_path / "out" / "self_tuning" / "x")).module
     runs = Run(exported), Run(load_submission(str(name)).module, keys)
     assert_close(*(run.train(8).prepare_for_eval().params for run in runs))
+
+
+def test_an_override_of_ones_own_eps_leaves_epsilon_alone(shim, tmp_path):
+    source = re.sub(r"\bSettings\b", "AdamSettings", EXAMPLE.read_text())
+    (tmp_path / "idea.py").write_text(
+        source.replace("\n\n\ndef build", "\n    eps: float = 1\n\n\ndef build")
+    )
+    (tmp_path / "idea.json").write_text('[{"epsilon": 0.25}]')
+    shim("export", "idea.py", *EXTERNAL, "--hparam=eps=0.5")
+    written = tmp_path / "out/external_tuning/idea/tuning_search_space.json"
+    assert json.loads(written.read_text()) == [{"epsilon": 0.25, "eps": 0.5}]
 
 
 def test_a_users_modules_come_along_however_they_are_imported(shim, tmp_path):
