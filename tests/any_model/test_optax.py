@@ -29,6 +29,8 @@ RATES |= dict.fromkeys(["adadelta", "lars", "dadapt_adamw", "prodigy", "momo", "
 RATES |= {"optimistic_gradient_descent": 0.1, "lamb": 0.02, "fromage": 0.02, "adafactor": 0.02}
 RATES |= {"novograd": 0.02, "muon": 0.02, "lars": 5, "simplified_ademamix": 1e-4, "galore": 0.01}
 SPECIAL = {
+    # It divides by the moment of earlier steps, which is 0 for a pixel that is seldom lit.
+    "acprop": lambda f, rate: f(rate, eps=1e-3),
     "cocob": lambda f, rate: f(),
     "lbfgs": lambda f, rate: f(),
     "polyak_sgd": lambda f, rate: f(),
