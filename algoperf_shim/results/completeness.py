@@ -50,4 +50,6 @@ def _trial_gap(trials: list[Trial], official: bool, most: int, ruleset: str | No
     if official and count != _OFFICIAL_TRIALS:
         hint = ". For self-tuning, pass --tuning_ruleset=self" * (count == 1 and not known)
         return f"has {count} of the {_OFFICIAL_TRIALS} trials that external tuning wants{hint}"
-    return f"has {count} of {most} trials" if not official and count < most else None
+    if official or trials[0].is_of_a_search():  # A search ends when it has found its point.
+        return None
+    return f"has {count} of {most} trials" if count < most else None

@@ -23,7 +23,14 @@ _BEST: dict[str, Any] = {"marker": "*", "markersize": 10, "markeredgecolor": "wh
 _REACHED: dict[str, Any] = {"marker": "o", "markersize": 3.5}
 _MISSED: dict[str, Any] = _REACHED | {"markerfacecolor": "white", "mew": 0.8}
 _DIVERGED: dict[str, Any] = {"marker": "x", "markersize": 5}
-_MARKS = {"missed": _MISSED, "reached": _REACHED, "diverged": _DIVERGED, "best point": _BEST}
+_GIVEN_UP: dict[str, Any] = _MISSED | {"marker": "v"}
+_MARKS = {
+    "stopped early": _GIVEN_UP,
+    "missed": _MISSED,
+    "reached": _REACHED,
+    "diverged": _DIVERGED,
+    "best point": _BEST,
+}
 
 
 def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Target) -> Figure:
@@ -80,7 +87,9 @@ def _label(search: Search, result: Result) -> str:
         return "diverged"
     if result is search.results[0]:
         return "best point"
-    return "reached" if math.isfinite(result.to_target) else "missed"
+    if math.isfinite(result.to_target):
+        return "reached"
+    return "stopped early" if result.given_up else "missed"
 
 
 def _plot(

@@ -59,6 +59,14 @@ class Trial:
     def diverged(self) -> bool:
         return bool(self.evaluations) and not math.isfinite(self.evaluations[-1].value)
 
+    def was_given_up(self) -> bool:
+        """Whether `tune` ended it for being behind."""
+        return self.outcome.get("ending") == "stopped early"
+
+    def is_of_a_search(self) -> bool:
+        """`tune` keeps its plan beside the study's folder."""
+        return (self.folder.parents[2] / "search.json").is_file()
+
     def best_value(self) -> float:
         """Of the target's metric, or NaN if no evaluation has one that can be true."""
         values = (e.value for e in self.evaluations if not self.target.is_too_good(e.value))
@@ -159,7 +167,7 @@ def _add_fullest(
     """Of several folders for one workload and study, that with the most whole trials counts."""
     read = {folder: Logs(logs.root, targets=dict(logs.targets)) for folder in folders}
     for folder, part in read.items():
-        for trial in _folders(part, folder):
+        for trial in sorted(_folders(part, folder), key=lambda path: len(path.name)):
             if match := _TRIAL.fullmatch(trial.name):
                 _add_trial(part, (*name, int(match[1])), trial, known)
             else:

@@ -19,6 +19,7 @@ class Result(NamedTuple):
     point: JsonObject
     to_target: float
     shortfall: float  # How far the best value is on the wrong side of the target.
+    given_up: bool = False  # Its trials were ended early, so it might have done better.
 
 
 class Search(NamedTuple):
@@ -58,7 +59,8 @@ def searches(logs: Logs, trials: Sequence[Trial], by: str) -> tuple[dict[str, Se
     def result(point: JsonObject, repeats: list[Trial]) -> Result:
         needed = statistics.median(trial.to_target(by) for trial in repeats)
         size = point[BATCH_SIZE] if in_examples else 1
-        return Result(point, needed * size, statistics.median(map(_shortfall, repeats)))
+        shortfall = statistics.median(map(_shortfall, repeats))
+        return Result(point, needed * size, shortfall, all(map(Trial.was_given_up, repeats)))
 
     found = {
         name: Search(

@@ -238,3 +238,20 @@ def test_a_wrong_flag_is_refused_before_anything_is_written(shim, tmp_path, flag
     write_point(tmp_path, {}, [(100, 0.98)], name="mine")
     assert message in shim("report", ".", *flags.split(), status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_search_has_its_trials_in_order_and_marks_those_that_it_gave_up(shim, tmp_path):
+    for workload, count in {"mnist": 11, "fashion": 3}.items():
+        for n in range(1, count + 1):
+            trial = write_curve(
+                tmp_path / "logs", "idea", [(9, 1, n / 20)], workload=workload, trial=n
+            )
+            ending = "stopped early" if n == 2 else "step limit"
+            (trial / "outcome.json").write_text(json.dumps({"ending": ending}))
+            (trial / "hparams.json").write_text(json.dumps({"rate": n}))
+    assert "has 3 of 11 trials" in shim("score", "logs")
+    (tmp_path / "logs/idea/search.json").write_text("{}")
+    assert "trials" not in shim("report", "logs", "--output_dir=out", "--formats=md,svg")
+    rates = re.findall(r"rate=(\d+)", (tmp_path / "out/mnist-trials.md").read_text())
+    assert list(map(int, rates)) == list(range(1, 12))
+    assert "stopped early" in (tmp_path / "out/mnist-against-rate.svg").read_text()
