@@ -100,6 +100,19 @@ def test_trains_and_logs_when_self_tuning(run, monkeypatch, name):
     assert logged == [*range(101), 500, 1000]
 
 
+def test_the_layers_reach_the_official_log_and_roles_come_from_the_file(run, tmp_path):
+    space = tmp_path / "space.json"
+    keys = {"log_period": 4, "diagnostics_period": 6, "roles": {"Dense_0/kernel": "vector"}}
+    space.write_text(json.dumps([keys]))
+    folder, saved = run("submissions/muon.py", "layers", 13, tuning_search_space=space)
+    rows = [row for row in read_csv(folder / "measurements.csv") if row["grad_norm"]]
+    assert [int(row["global_step"]) for row in rows] == [0, 4, 6, 8, 12]
+    norms = [float(v) for k, v in rows[-1].items() if k.endswith("/grad_norm")]
+    assert len(norms) == 4 and np.linalg.norm(norms) == pytest.approx(float(rows[-1]["grad_norm"]))
+    # Adam keeps two moments of the kernel, where Muon would keep one.
+    assert [np.shape(x) for x in jax.tree.leaves(saved["optimizer_state"])].count((784, 128)) == 2
+
+
 def check_resume(run, monkeypatch, splits, name, space):
     # The runner restarts the data on a resume; batches by step number make two runs comparable.
     def by_step(workload, queue, state, params, model_state, hyperparameters, step, rng):
