@@ -18,19 +18,12 @@ from algoperf_shim.files import write_json
 from algoperf_shim.results.tables import read_columns
 from algoperf_shim.results.targets import SUITE_FILE
 from algoperf_shim.runner.entrants import TUNING_SEED
-from algoperf_shim.tuner.axes import Axis, Interval, Space
+from algoperf_shim.tuner.axes import Space
 from algoperf_shim.tuner.campaign import Request, plan
 from algoperf_shim.tuner.course import Course
 from algoperf_shim.tuner.procedure import edges
 from algoperf_shim.workloads import SUITE
 
-RANGES: dict[str, Axis] = {
-    "learning_rate": Interval(1e-3, 1e-1),
-    "one_minus_beta1": Interval(0.02, 0.4, ceiling=0.99),
-    "one_minus_beta2": Interval(0.002, 0.2, ceiling=0.99),
-    "weight_decay": Interval(1e-3, 0.5),
-    "warmup_factor": Interval(0.02, 0.3, ceiling=0.9),
-}
 _RERUNS = 5
 
 
@@ -48,7 +41,7 @@ def set_target(name: str, data_dir: str | None, log_dir: Path, stop_early: bool)
         "rng_seed": TUNING_SEED,
         "save_checkpoints": False,
     }
-    campaign = plan(Request([name], stop_early=stop_early, axes=RANGES), options)
+    campaign = plan(Request([name], stop_early=stop_early), options)
     job = campaign.courses[0].job()
 
     def run_here(courses: Sequence[Course]) -> list[str]:
@@ -59,7 +52,7 @@ def set_target(name: str, data_dir: str | None, log_dir: Path, stop_early: bool)
     (found,) = campaign.run(run_here)
     search, best, tried = found.course, found.best.point, [r.point for r in found.searched]
     if edges(best, tried):
-        raise SystemExit(f"The best point is still at an edge: {best}. Widen RANGES.")
+        raise SystemExit(f"The best point is still at an edge: {best}. Widen its range.")
     reruns = [
         dataclasses.replace(
             search,
@@ -78,7 +71,7 @@ def set_target(name: str, data_dir: str | None, log_dir: Path, stop_early: bool)
         "hparams": best,
         "steps": search.horizon,
         "tuning_trials": len(tried),
-        "ranges_tried": {k: [min(p[k] for p in tried), max(p[k] for p in tried)] for k in RANGES},
+        "ranges_tried": {k: [min(p[k] for p in tried), max(p[k] for p in tried)] for k in best},
         "validation_by_seed": results["validation"],
     }
     with filelock.FileLock(log_dir / ".lock"):  # Workloads may be tuned side by side.

@@ -19,7 +19,13 @@ BATCH_SIZE = "batch size"  # As a key of a point. No hyperparameter has a space 
 MOST_TRIALS = 10_000
 
 _DECAY_RATE = re.compile(r"beta\d|momentum")
-_WARMUP, _WEIGHT_DECAY = (0.02, 0.3), (1e-3, 0.5)  # The baseline's ranges.
+_BASELINE_RANGES = {
+    "learning_rate": (1e-3, 1e-1),
+    "one_minus_beta1": (0.02, 0.4),
+    "one_minus_beta2": (0.002, 0.2),
+    "weight_decay": (1e-3, 0.5),
+    "warmup_factor": (0.02, 0.3),
+}
 _MARGIN = 0.99  # It keeps a rounded value off a bound that is not allowed itself.
 
 
@@ -136,10 +142,7 @@ def from_file(path: Path, left_out: Sequence[str] = ()) -> list[Point] | dict[st
 
 
 def around_defaults(submission: LoadedSubmission, horizon: int) -> dict[str, Axis]:
-    """The keys that the baseline was tuned in, over ranges as wide as its own.
-
-    The rate's range lies mostly above the default, since short runs want higher rates.
-    """
+    """The keys that the baseline was tuned in, with the ranges to start from."""
     assert submission.definition is not None
     fields = fields_of(cls := submission.definition.settings)
     defaults = vars(cls().for_horizon(horizon))
@@ -151,22 +154,30 @@ def around_defaults(submission: LoadedSubmission, horizon: int) -> dict[str, Axi
             continue
         floor, ceiling = _allowed(fields[name])
         if name in betas:
-            low, high = (1 - value) / 3, min(6 * (1 - value), max(0.5, 1 - value))
+            value = 1 - value
             floor, ceiling = max((1 - ceiling) / _MARGIN, 1e-6), min((1 - floor) * _MARGIN, _MARGIN)
         else:
-            low, high = {
-                "learning_rate": (value / 3, value * 30),
-                "weight_decay": (value / 30, value * 6) if value else _WEIGHT_DECAY,
-                "warmup_factor": _WARMUP,
-            }[name]
             floor, ceiling = floor / _MARGIN, ceiling * _MARGIN
             ceiling = min(ceiling, 0.9) if name == "warmup_factor" else ceiling
+        low, high = _range_for(key, value)
         low, high = (float(f"{end:.3g}") for end in (max(low, floor), min(high, ceiling)))
         if 0 < low < high:
             axes[key] = Interval(low, high, True, floor, ceiling)
     if defaults["warmup_steps"] is not None:
         axes = {key: axis for key, axis in axes.items() if not same_setting(key, "warmup_steps")}
     return axes
+
+
+def _range_for(key: str, default: float) -> tuple[float, float]:
+    """The baseline's own range, unless the default shows that the key has another scale."""
+    low, high = _BASELINE_RANGES.get(key, (0, 0))
+    if high and (low < default < high or not default or key == "warmup_factor"):
+        return low, high
+    if key == "learning_rate":
+        return default / 3, default * 30  # Short runs want higher rates.
+    if key == "weight_decay":
+        return default / 30, default * 6
+    return default / 3, min(6 * default, max(0.5, default))
 
 
 def _allowed(field: Field) -> tuple[float, float]:

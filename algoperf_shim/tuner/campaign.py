@@ -41,7 +41,6 @@ class Request:
     num_tuning_trials: int | None = None
     stop_early: bool = True
     horizon: float = HORIZON
-    axes: dict[str, Axis] | None = None
 
     def steps_on(self, workload: spec.Workload) -> int:
         return max(int(self.horizon * workload.step_hint), 1)
@@ -199,9 +198,7 @@ def _checked_space(
     if request.grid and request.num_tuning_trials:
         raise ShimError("--grid tries every combination. Remove it, or --num_tuning_trials.")
     content: list[Point] | dict[str, Axis]
-    if request.axes is not None:
-        content = request.axes
-    elif path:
+    if path:
         config = run_config(**options)
         lacking = any(not suited({"dropout_rate": 0}, config, submission, w) for w in workloads)
         content = axes.from_file(Path(path).expanduser(), left_out=["dropout_rate"] * lacking)

@@ -29,7 +29,7 @@ class Workload(SmallWorkload):
     train_mean, train_stddev = 4.9, 6.0
     default_batch_size, eval_batch_size = 64, 304
     step_hint, eval_period_steps = 1000, 25
-    max_allowed_runtime_sec = 30
+    max_allowed_runtime_sec = 180  # Mostly for the compile, on a slow or busy machine.
 
     def _load(self, *contents: bytes) -> dict[str, Split]:
         from sklearn.datasets import load_digits

@@ -14,7 +14,8 @@ from algoperf_shim.runner.search_space import Choice
 from algoperf_shim.tuner import verdict
 from algoperf_shim.tuner.axes import BATCH_SIZE, Interval, Space, around_defaults, space_of
 from algoperf_shim.tuner.procedure import Result, best_of, edges, explore, is_hopeless
-from benchmarks.targets import RANGES
+
+RANGES = around_defaults(load_submission("nadamw"), 600)
 
 
 def search(axes, optimum, budget=None):
