@@ -10,8 +10,8 @@ from pathlib import Path
 from algoperf_shim.runner.entrants import TUNING_SEED
 from algoperf_shim.runner.loading import load_submission
 from algoperf_shim.runner.presets import read_preset
-from algoperf_shim.tuner.axes import around_defaults
 from algoperf_shim.tuner.procedure import BROAD, HORIZON, NEAR
+from algoperf_shim.tuner.ranges import around_defaults
 
 from .race import Track
 

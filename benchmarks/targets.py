@@ -18,10 +18,10 @@ from algoperf_shim.files import write_json
 from algoperf_shim.results.tables import read_columns
 from algoperf_shim.results.targets import SUITE_FILE
 from algoperf_shim.runner.entrants import TUNING_SEED
-from algoperf_shim.tuner.axes import Space
 from algoperf_shim.tuner.campaign import Request, plan
 from algoperf_shim.tuner.course import Course
 from algoperf_shim.tuner.procedure import edges
+from algoperf_shim.tuner.ranges import Space
 from algoperf_shim.workloads import SUITE
 
 _RERUNS = 5

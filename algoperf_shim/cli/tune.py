@@ -13,9 +13,9 @@ from absl import flags
 
 from ..runner.entrants import TUNING_SEED
 from ..runner.search_space import Point
-from ..tuner.axes import Interval, Space, identity
 from ..tuner.campaign import FIVE_POINTS, SHARED, TUNED, Finding, Request, plan
 from ..tuner.procedure import BROAD, HORIZON, MOST, NEAR, Result, edges
+from ..tuner.ranges import Interval, Space, identity
 from . import launching, options
 from .console import errors, output, print_table, shown
 

@@ -21,10 +21,10 @@ from ..runner.records import higher_is_better
 from ..runner.search_space import Point, check_keys
 from ..runner.study import load_workloads
 from ..runner.tuning import suited
-from . import axes, verdict
-from .axes import BATCH_SIZE, Axis, Space
+from . import ranges, verdict
 from .course import Course, hparams_of
 from .procedure import BROAD, HORIZON, MOST, NEAR, Result, best_of
+from .ranges import BATCH_SIZE, Axis, Space
 
 TUNED, SHARED, FIVE_POINTS = "tuned.json", "shared.json", "five_points.json"
 
@@ -201,17 +201,17 @@ def _checked_space(
     if path:
         config = run_config(**options)
         lacking = any(not suited({"dropout_rate": 0}, config, submission, w) for w in workloads)
-        content = axes.from_file(Path(path).expanduser(), left_out=["dropout_rate"] * lacking)
+        content = ranges.from_file(Path(path).expanduser(), left_out=["dropout_rate"] * lacking)
     elif submission.definition is not None:
         horizon = statistics.median_low(map(request.steps_on, workloads))
-        content = axes.around_defaults(submission, horizon)
+        content = ranges.around_defaults(submission, horizon)
     else:
         raise ShimError(
             f"{submission.name} is not built on `Submission`, so its defaults are not known. Pass "
             "--tuning_search_space=FILE."
         )
     budget = request.num_tuning_trials or BROAD + NEAR
-    space = axes.space_of(
+    space = ranges.space_of(
         content, overrides, request.batch_sizes, request.grid, budget, submission.field_names
     )
     sample = ([(n + 0.5) / MOST] * len(space.varied) for n in range(MOST))

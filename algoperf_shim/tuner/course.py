@@ -16,8 +16,8 @@ from ..runner.loading import check_divisible, load_submission
 from ..runner.loop import OnStep
 from ..runner.progress import STOPPED_EARLY, Outcome
 from ..runner.search_space import Point
-from .axes import BATCH_SIZE, Space, identity
 from .procedure import BROAD, NEAR, STAGES, Curve, Result, explore, is_hopeless
+from .ranges import BATCH_SIZE, Space, identity
 
 _NO_TIME_LIMIT = 1e9  # Seconds. A busy machine must not change a result.
 

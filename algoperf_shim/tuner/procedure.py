@@ -11,7 +11,7 @@ import numpy as np
 from submissions.core.fields import is_number
 
 from ..runner.search_space import Point
-from .axes import Interval, Space, identity
+from .ranges import Interval, Space, identity
 
 HORIZON = 0.75  # Of the step hint, as for the official targets.
 BROAD, NEAR, MOST = 16, 8, 48  # Trials over the ranges, in each round near the best, and in all.

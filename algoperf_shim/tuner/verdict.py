@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Sequence
 
 from ..runner.search_space import Choice, Point
-from .axes import BATCH_SIZE, Space, identity
 from .procedure import Result, best_of
+from .ranges import BATCH_SIZE, Space, identity
 
 _COVER = 5  # The trials of a study under external tuning.
 

@@ -12,8 +12,8 @@ from algoperf_shim.results.targets import SUITE_FILE
 from algoperf_shim.runner.loading import builtin_names, load_submission
 from algoperf_shim.runner.search_space import Choice
 from algoperf_shim.tuner import verdict
-from algoperf_shim.tuner.axes import BATCH_SIZE, Interval, Space, around_defaults, space_of
 from algoperf_shim.tuner.procedure import Result, best_of, edges, explore, is_hopeless
+from algoperf_shim.tuner.ranges import BATCH_SIZE, Interval, Space, around_defaults, space_of
 
 RANGES = around_defaults(load_submission("nadamw"), 600)
 
