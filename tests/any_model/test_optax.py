@@ -95,6 +95,8 @@ def test_a_plain_horizon_leaves_the_settings_traced():
     assert "learning_rate" in run.rest.config.traced_names
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_extra_arguments_and_masks_pass_through_by_role_and_cautious():
     def by_loss(updates, state, params, *, value):  # It takes no other extra argument.
         return jax.tree.map(lambda u: u / value, updates), state
@@ -110,6 +112,8 @@ def test_extra_arguments_and_masks_pass_through_by_role_and_cautious():
     assert careful.state["skipped"] == 0
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_the_loss_function_is_that_of_the_gradient():
     def update(grads, state, params, *, value_fn, **_):
         return jax.grad(value_fn)(params), state

@@ -87,6 +87,8 @@ def test_overrides_match_by_wildcard_and_by_suffix_and_the_last_wins():
 
 
 @given(st.permutations("ssiioo").map(lambda axes: "".join(axes[:4])), st.integers(0, 99))
+@pytest.mark.slow
+@pytest.mark.once
 def test_each_slice_of_a_stack_is_a_matrix_of_its_own(axes, seed):
     if not {"i", "o"} <= set(axes):
         return

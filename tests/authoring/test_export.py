@@ -18,6 +18,8 @@ def files_in(folder):
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_every_entry_imports_without_our_packages(shim, tmp_path):
     for name in (*builtin_names(), EXAMPLE):
         shim("export", name, *SELF)
@@ -47,6 +49,8 @@ def test_an_entry_has_only_what_it_needs(shim, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sprint", EXAMPLE])
+@pytest.mark.slow
+@pytest.mark.once
 def test_frozen_values_give_the_originals_weights(shim, tmp_path, name):
     keys = {"one_minus_beta1": 0.5, "warmup_steps": 2, "loss_scale": {"initial_scale": 4}}
     keys["roles"] = {"Dense_0/kernel": "vector"}
@@ -123,6 +127,8 @@ def test_imports_that_cannot_move_are_explained(shim, tmp_path, line, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_nothing_is_lost_to_a_second_export(shim, tmp_path):
     folder = tmp_path / "out" / "self_tuning" / "lion"
     shim("export", "lion", *SELF)

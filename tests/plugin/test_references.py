@@ -185,6 +185,8 @@ def test_soap_follows_pytorch_optimizer():
     follows(actual, in_torch(make, ["square"]))
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_shampoo_follows_the_papers_algorithm_block_by_block():
     weights = {name: bowl.start()[name].astype(float) for name in MATRICES}
     blocks = [

@@ -74,6 +74,8 @@ def test_the_default_run_reaches_its_target_and_writes_the_official_files(shim):
     assert json.loads((TRIAL / "meta_data_0.json").read_text())["workload.step_hint"] == 1000
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_a_slice_of_trials_with_an_override_and_a_rerun_from_hparams_json(shim):
     common = ("run", "--max_global_steps=5", "--rng_seed=3")
     shim(
@@ -94,6 +96,8 @@ def test_a_slice_of_trials_with_an_override_and_a_rerun_from_hparams_json(shim):
     assert again[-1]["test/loss"] == read_csv(third / "eval_measurements.csv")[-1]["test/loss"]
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_an_entry_for_the_official_harness_runs_and_resumes(shim, tmp_path):
     entry = tmp_path / "my entry"
     entry.mkdir()
@@ -125,6 +129,8 @@ def test_a_diverged_trial_says_so(shim):
     assert "stopped by the submission" in printed and "were all skipped" in printed
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_an_experiment_is_kept_unless_overwriting_is_asked_for_and_can_succeed(shim):
     command = ("run", "--experiment_name=nadamw", f"--workload={TOY_FILE}", "--max_global_steps=1")
     shim(*command)

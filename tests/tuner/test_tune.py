@@ -79,7 +79,7 @@ def trials(folder):
 
 
 def test_a_grid_shares_a_compile_stops_hopeless_trials_and_names_an_edge(here):
-    space = write_choices(learning_rate=[0.01, 0.02, 0.03, 0.001, 3e38, 0.05], weight_decay=[0])
+    space = write_choices(learning_rate=[0.01, 0.02, 0.03, 0.001, 900, 0.05], weight_decay=[0])
     with compiles() as compiled:
         printed = here(*TUNE, "--grid", space)
     assert sum("train_step" in name for name in compiled) == 1
@@ -93,6 +93,12 @@ def test_a_grid_shares_a_compile_stops_hopeless_trials_and_names_an_edge(here):
     space = write_choices(learning_rate=[0.01, 0.02])
     assert "in the search space" in here(*TUNE, space, status=2)
     assert "it has the highest learning_rate" in here(*TUNE, space, "--experiment_name=two")
+
+
+def test_a_diverged_trial_ends_at_its_next_evaluation(here):
+    here(*TUNE, "--grid", write_choices(learning_rate=[1e30, 0.01]))
+    outcome = read(FOUND / "study_0/line_jax/trial_1/outcome.json")
+    assert (outcome["steps"], outcome["message"]) == (5, "It diverged.")
 
 
 @pytest.mark.slow

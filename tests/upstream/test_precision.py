@@ -79,6 +79,6 @@ def test_criteos_gradient_lands_on_the_same_rows_of_its_table():
     inputs = np.concatenate([rng.normal(size=(16, 13)), ids], axis=1).astype("f")
     batch = {"inputs": inputs, "targets": np.ones(16, "f")}
     for mode in precision.MODES:
-        objective = Objective(workload, Settings(precision=mode), loss_scale=np.float32(1024))
+        objective = Objective(workload, Settings(precision=mode), precision.StaticLossScale(1024))
         table = jax.jit(objective.gradient)(params, batch, None, key).grads["embedding_table"]
         assert set(np.flatnonzero(np.any(table, axis=1))) == set(ids.flat)
