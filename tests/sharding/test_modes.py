@@ -39,6 +39,7 @@ PLAN = {1: ["replicated"], 4: ["replicated", "full"], 8: ["optimizer_state"]}
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_several_devices_equal_one(tmp_path):
     for devices, modes in PLAN.items():
         python("-m", __name__, tmp_path, *modes, devices=devices)
