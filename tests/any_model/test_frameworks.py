@@ -47,7 +47,7 @@ def assert_same_steps(actual, expected, optimizer):
 
     Bases magnify rounding: under sprint, the last bit of the first weights makes that share 0.003.
     """
-    limit = 0.01 if optimizer in ("sprint", "soap") else 0.001
+    limit = 0.01 if optimizer == "sprint" else 0.001
     for name, start in WEIGHTS.items():
         gap, moved = (np.linalg.norm(x - expected[name]) for x in (actual[name], start))
         assert gap < limit * moved, (name, gap / moved)
@@ -131,8 +131,8 @@ def test_sprint_in_a_plain_loop_follows_the_submission(library):
         (
             "soap",
             "nnx",
-            {"basis_interval": 5, "block_size": 4},
-            {"precondition_frequency": 5, "max_preconditioner_dim": 4},
+            {"basis_interval": 5, "block_size": 2},  # In larger blocks, rounding picks some bases.
+            {"precondition_frequency": 5, "max_preconditioner_dim": 2},
         ),
         (
             "shampoo",
