@@ -52,11 +52,13 @@ def mnist_accuracy(keys: dict[str, Any], data_dir: str) -> float:
     return max(result["accuracy"] for result in results)
 
 
-def shakespeare_loss(keys: dict[str, Any], data_dir: str) -> float:
-    """The validation loss at the step hint, with NAdamW's defaults."""
+def shakespeare_loss(keys: dict[str, Any], data_dir: str, share: float = 1.0) -> float:
+    """The validation loss after a schedule of `share` of the step hint, with NAdamW's defaults."""
     workload = shakespeare.Workload()
-    driver = Driver(nadamw, workload, workload.default_batch_size, keys)
-    return _results(driver, data_dir, "validation", 1, workload.step_hint)[0]["loss"]
+    driver = Driver(
+        nadamw, workload, workload.default_batch_size, {"step_hint_factor": share, **keys}
+    )
+    return _results(driver, data_dir, "validation", 1, int(share * workload.step_hint))[0]["loss"]
 
 
 def main() -> None:
