@@ -9,7 +9,7 @@ import math
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
@@ -20,7 +20,19 @@ from algoperf_shim.runner.loading import load_submission
 from algoperf_shim.runner.loop import TrialLoop
 
 Point = dict[str, Any]
-Curve = list[tuple[int, float]]  # The step and the validation metric of each evaluation.
+# Each evaluation's step, its validation metric, and the seconds since the first step.
+Curve = list[tuple[int, float, float]]
+
+
+class Finish(NamedTuple):
+    """The steps are infinite after a miss. The seconds leave out the first step and its compile."""
+
+    steps: float
+    seconds: float
+
+    @property
+    def shown(self) -> str:
+        return "miss" if self.steps == math.inf else f"{self.steps:,.0f}"
 
 
 class Track:
@@ -44,8 +56,8 @@ class Track:
     def _finished(self) -> dict[str, Curve]:
         return json.loads(self._log.read_text()) if self._log.exists() else {}
 
-    def curve(self, submission: str, point: Point | None, seed: int, **limits: int) -> Curve:
-        """`limits` may set `max_global_steps` and `eval_period_steps`."""
+    def curve(self, submission: str, point: Point | None, seed: int, **limits: float) -> Curve:
+        """`limits` may set `max_global_steps`, `eval_period_steps` and `loader_sec`."""
         key = json.dumps([submission, point, seed, limits], sort_keys=True)
         if key in self._finished():
             return self._finished()[key]
@@ -55,11 +67,13 @@ class Track:
             **limits,
         }
         job = replace(self._job, submission=load_submission(submission), seed=seed, **options)
-        metric, curve = f"validation/{self.workload.target_metric_name}", []
+        metric, results = f"validation/{self.workload.target_metric_name}", []
         with tempfile.TemporaryDirectory() as folder:
             TrialLoop(job, point, Path(folder), 0).run(
-                lambda step, result: curve.append((step, float(result[metric]))) if result else None
+                lambda step, result: results.append((step, result)) if result else None
             )
+        start = results[0][1]["score"]
+        curve = [(step, float(r[metric]), r["score"] - start) for step, r in results]
         with filelock.FileLock(self._log.with_suffix(".lock")):
             write_json(self._log, {**self._finished(), key: curve})
         return curve
@@ -74,4 +88,9 @@ class Track:
     def steps(self, curve: Curve) -> float:
         """To the target, or infinity."""
         target = self.workload.validation_target_value
-        return next((s for s, value in curve if self.workload._meets(value, target)), math.inf)
+        return next((s for s, value, *_ in curve if self.workload._meets(value, target)), math.inf)
+
+    def race(self, submission: str, point: Point | None, seed: int, **limits: float) -> Finish:
+        """A trial ends at its target, so the seconds are those to the target, or to its end."""
+        curve = self.curve(submission, point, seed, **limits)
+        return Finish(self.steps(curve), curve[-1][2])

@@ -83,10 +83,16 @@ def main() -> None:
             baselines[case] = baseline(track)
             write_json(_BASELINES, baselines)
         track.workload.validation_target_value = baselines[case]["target"]
-        theirs = baselines[case]["steps"]
-        ours = [track.steps(track.curve("sprint", None, seed)) for seed in args.seeds]
-        ratio = theirs / statistics.median(ours)
-        print(f"{case}: NAdamW {theirs} steps, sprint {ours}: {ratio:.2f}×", flush=True)
+        entry, hint = baselines[case], track.workload.step_hint
+        ours = [track.race("sprint", None, s, max_global_steps=3 * hint // 2) for s in args.seeds]
+        # One run gives NAdamW's seconds for a step. It need not reach the target for that.
+        step, _, seconds = track.curve("nadamw", entry["hparams"], 0, max_global_steps=hint // 8)[
+            -1
+        ]
+        gain = entry["steps"] / statistics.median(run.steps for run in ours)
+        time = entry["steps"] * seconds / (step - 1) / statistics.median(r.seconds for r in ours)
+        shown = ", ".join(run.shown for run in ours)
+        print(f"| {case} | {entry['steps']:,} | {shown} | {gain:.2f}× | {time:.2f}× |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Sprint, the one that we recommend: a tiled SOAP whose settings follow from the horizon."""
+"""Sprint, the one that we recommend: a tiled SOAP that sets its own rate and weight decay."""
 
 import dataclasses
+import math
 from typing import Any, Literal, Self
 
 import optax
@@ -9,6 +10,7 @@ from .core import Context, ScheduleName, Settings, ShardingName, Submission, set
 from .optim import recipe
 
 _RULE = "If null, it follows from the horizon."
+_PHASE_RULE = "If null, it follows from the horizon under the inverse schedule, and else is"
 
 
 def _share(doc: str) -> float | None:
@@ -22,14 +24,20 @@ def rules(horizon: int) -> dict[str, float]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SprintSettings(Settings):
-    # These three may be null here, unlike in the base class. `for_horizon` fills them in.
+    # Five keys may be null here, unlike in the base class. `for_horizon` fills them in.
     learning_rate: float | None = setting(None, f"The peak learning rate. {_RULE}", at_least=0)  # type: ignore[assignment]
     weight_decay: float | None = setting(None, f"Weight decay. {_RULE}", at_least=0)  # type: ignore[assignment]
     average_span_factor: float | None = setting(  # type: ignore[assignment]
         None, f"The share of the steps so far that the average spans. {_RULE}", above=0
     )
     sharding: ShardingName = "optimizer_state"
-    schedule: ScheduleName = "quadratic"
+    schedule: ScheduleName = "inverse"
+    warmup_factor: float | None = setting(  # type: ignore[assignment]
+        None, f"The warm-up's length, as a share of the horizon. {_PHASE_RULE} 0.02.", at_least=0
+    )
+    decay_steps_factor: float | None = setting(  # type: ignore[assignment]
+        None, f"The decay's share of the steps after the warm-up. {_PHASE_RULE} 1.", above=0
+    )
     weight_decay_mask: Literal["all", "matrices", "by_role"] = "by_role"
     weight_average: Literal["none", "ema", "growing", "window"] = "growing"
     grad_clip: float | None = recipe.GRAD_CLIP
@@ -44,6 +52,16 @@ class SprintSettings(Settings):
     max_preconditioner_dim: int = setting(
         recipe.TILE_SIZE, "A tile costs at most as much as a square of this side.", at_least=1
     )
+    adaptive_rate: bool | None = setting(
+        None,
+        "Let the loss, the gradient's norm and each matrix's size scale the rate. If null, it is "
+        "on unless learning_rate is given.",
+    )
+    adaptive_decay: bool | None = setting(
+        None,
+        "Let the weight decay fall with the rate, and spare weights that the update enlarges. If "
+        "null, it is on unless weight_decay is given.",
+    )
     learning_rate_factor: float = setting(1.0, "Multiplies the rate.", at_least=0)
     weight_decay_factor: float = setting(1.0, "Multiplies the weight decay.", at_least=0)
     width_power: float = setting(
@@ -53,9 +71,14 @@ class SprintSettings(Settings):
     )
 
     def for_horizon(self, horizon: int) -> Self:
-        unset: dict[str, Any] = {
-            k: v for k, v in rules(horizon).items() if getattr(self, k) is None
+        phases = {name: getattr(Settings, name) for name in recipe.phases(horizon)}
+        defaults = {
+            **rules(horizon),
+            **(recipe.phases(horizon) if self.schedule == "inverse" else phases),
+            "adaptive_rate": self.learning_rate is None,
+            "adaptive_decay": self.weight_decay is None,
         }
+        unset: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(self, k) is None}
         filled = dataclasses.replace(self, **unset)
         values = filled._resolved()
         return dataclasses.replace(
@@ -69,11 +92,24 @@ class SprintSettings(Settings):
         return recipe.Ruled(*(getattr(self, name) for name in recipe.Ruled._fields))
 
 
-def build(s: SprintSettings, context: Context) -> optax.GradientTransformation:
-    options = s.epsilon, s.max_preconditioner_dim, s.width_power
-    return context.descend(
-        *recipe.direction(s._resolved(), context.roles, *options, context.spread)
+def _recipe(s: SprintSettings, context: Context) -> recipe.Recipe:
+    return recipe.Recipe(
+        values=s._resolved(),
+        roles=context.roles,
+        horizon=context.horizon,
+        grad_clip=math.inf if s.grad_clip is None else s.grad_clip,
+        epsilon=s.epsilon,
+        tile_size=s.max_preconditioner_dim,
+        width_power=s.width_power,
+        adaptive_rate=bool(s.adaptive_rate),
+        adaptive_decay=bool(s.adaptive_decay),
+        spread=context.spread,
     )
+
+
+def build(s: SprintSettings, context: Context) -> optax.GradientTransformation:
+    now = context.learning_rate, context.loss, context.grad_norm
+    return _recipe(s, context).step(context.add_weight_decay(), *now)
 
 
 SUBMISSION = Submission(SprintSettings, build, finite_updates=True)

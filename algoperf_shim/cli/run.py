@@ -61,6 +61,14 @@ def define_flags(values: flags.FlagValues) -> None:
     options.define_count(values, "batch_size", "Use this batch size in place of the submission's.")
     options.define_count(values, "step_hint", "Use this step hint in place of the workload's.")
     options.define_eval_period(values)
+    flags.DEFINE_float(
+        "loader_sec",
+        None,
+        "Slow the training data down to one batch in so many seconds, delivered in bursts.",
+        0,
+        3600,
+        values,
+    )
     options.define_count(
         values,
         "rng_seed",

@@ -15,13 +15,19 @@ class Clock:
     def __init__(self, resumed: bool) -> None:
         self._free_compiles = _RECOMPILES if resumed else 0
         self._unpaid: collections.Counter[str] = collections.Counter()
+        self._spent, self._started = 0.0, 0.0
+
+    def now(self) -> float:
+        """Within a call, the seconds that all calls have taken so far."""
+        return self._spent + time.perf_counter() - self._started
 
     def charge(self, kind: str, call: Callable[[], None]) -> float:
         """Makes the call, and returns the seconds to add to the trial's time."""
-        started = time.perf_counter()
+        self._started = time.perf_counter()
         with compiles() as compiled:
             call()
-        elapsed = time.perf_counter() - started
+        elapsed = time.perf_counter() - self._started
+        self._spent += elapsed
         if not compiled:
             return elapsed * (1 + self._unpaid.pop(kind, 0))
         if not self._free_compiles:

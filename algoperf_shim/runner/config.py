@@ -24,6 +24,7 @@ def run_config(**options: object) -> ConfigDict:
             "step_hint": None,
             "eval_period_steps": None,
             "eval_period_sec": None,
+            "loader_sec": None,
             "rng_seed": None,
             "resume_last_run": False,
             "overwrite": False,

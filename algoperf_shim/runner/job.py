@@ -30,6 +30,7 @@ class Job:
     max_global_steps: int | None
     save_checkpoints: bool
     referee: Referee | None = None  # If set, it ends a trial, and reaching the target does not.
+    loader_sec: float | None = None  # If set, the loader takes so long for a batch.
 
     @property
     def budget(self) -> float:
@@ -77,4 +78,5 @@ def make_job(config: ConfigDict, submission: LoadedSubmission) -> Job:
         eval_period_sec=config.eval_period_sec or workload.eval_period_time_sec,
         max_global_steps=config.max_global_steps or getattr(workload, "max_global_steps", None),
         save_checkpoints=config.save_checkpoints,
+        loader_sec=config.loader_sec,
     )

@@ -2,13 +2,14 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
 
 from .. import hosts, spec
 from ..files import JsonObject
+from ..workloads.batches import Batch
 from . import checkpoint
 from .calls import Calls
 from .clock import Clock
@@ -18,8 +19,9 @@ from .logger import MetricsLogger, Row
 from .progress import SCHEDULE_OVER, STOPPED_EARLY, CountedQueue, Outcome, Progress, outcome_of
 from .restore import restore, with_scalers_for
 from .search_space import Point
+from .slow_loader import SlowLoader
 from .standstill import Standstill
-from .upgrade import PINNED_ROLES, pinned_roles, with_roles, with_todays_state
+from .upgrade import PINNED_ROLES, pinned_roles, with_roles, with_sprints_levels, with_todays_state
 
 # Called between steps, off the clock, with the step count and the evaluation just made, if any.
 OnStep = Callable[[int, dict[str, float] | None], None]
@@ -70,7 +72,9 @@ class TrialLoop:
         self._clock = Clock(resumed=self._progress.global_step > 0)
         self._standstill = Standstill(job, self._calls, standstill)
         self._progress.preemption_count = preemption_count
-        self._queue = CountedQueue(queue, self._progress)
+        self._queue: Iterator[Batch] = CountedQueue(queue, self._progress)
+        if job.loader_sec:
+            self._queue = SlowLoader(self._queue, job.loader_sec, self._clock.now)
         evaluations = (row.values for row in self._rows if row.is_eval)
         self._calls.eval_results = [(values["global_step"], values) for values in evaluations]
 
@@ -81,6 +85,7 @@ class TrialLoop:
             return Progress(), [], {}
         if (definition := self._job.submission.definition) is not None:
             saved = with_todays_state(saved, self._calls.optimizer_state[0])
+            saved = with_sprints_levels(saved, self._calls.optimizer_state[0])
             self_tuned = definition.settings.SELF_TUNING
             saved = with_scalers_for(self._point, self_tuned, saved, self._calls.optimizer_state[0])
         self._calls.trees = restore(saved, self._calls.trees)

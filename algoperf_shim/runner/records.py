@@ -30,6 +30,7 @@ _INHERITED = (
     "step_hint",
     "eval_period_steps",
     "eval_period_sec",
+    "loader_sec",
 )
 # It keeps each of these groups unless it is given a flag of that group.
 _REPLACEABLE = (

@@ -1,4 +1,4 @@
-"""Lets a trial go on from a checkpoint that the first release wrote."""
+"""Lets a trial go on from a checkpoint that an earlier release wrote."""
 
 import dataclasses
 import math
@@ -7,10 +7,12 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from submissions.core.random_keys import is_key
 from submissions.core.roles import parse_overrides, roles_of, types_of
 from submissions.core.state import TrainState
+from submissions.optim.pacing import new_levels
 from submissions.optim.paths import Names, named_leaves
 from submissions.optim.role import Kind
 
@@ -20,6 +22,7 @@ from .search_space import Point
 
 PINNED_ROLES = "pinned_roles"  # The entry of a checkpoint's progress that the first release lacks.
 
+_LEVELS = ("optimizer_state", "optimizer", "1")
 _HEAD = re.compile(r"(lm_|output_)?(head|logits|classifier)|output(_layer|_proj)?")
 _SPLITS_INTO_HEADS = re.compile(r"(query|key|value|q|k|v|kv|qkv)(_proj)?")
 
@@ -62,6 +65,14 @@ def with_todays_state(saved: Checkpoint, fresh: TrainState) -> Checkpoint:
         elif path in leaves:
             leaves[path] = leaves[path].astype(wanted.dtype)
     return dataclasses.replace(saved, leaves=leaves)
+
+
+def with_sprints_levels(saved: Checkpoint, fresh: TrainState) -> Checkpoint:
+    """A sprint that had no adaptive rate goes on with one that has no history."""
+    wanted = leaves_by_path({"optimizer_state": fresh})
+    if wanted.keys() - saved.leaves.keys() != {_LEVELS} or np.shape(wanted[_LEVELS]) != (3,):
+        return saved
+    return dataclasses.replace(saved, leaves={**saved.leaves, _LEVELS: new_levels()})
 
 
 def _first_heads(workload: spec.Workload, params: object) -> set[str]:

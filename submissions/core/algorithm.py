@@ -32,6 +32,8 @@ class Context:
         spread: Pass it to a matrix transformation as `spread=`. The devices then share that
             transformation's work, and its periodic work does not make the host wait at each step.
         rng: A random key that is new at each step, and is not the one that the model gets.
+        loss: The batch's mean loss.
+        grad_norm: The gradient's global norm, before it is clipped.
     """
 
     learning_rate: jax.Array
@@ -41,6 +43,8 @@ class Context:
     spread: Spread
     _settings: Settings
     _step_rng: jax.Array | None = None
+    loss: jax.Array | float = 0.0
+    grad_norm: jax.Array | float = 0.0
 
     @property
     def rng(self) -> jax.Array:

@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .. import optim
+from ..optim.schedules import warmup_inverse
 from .settings import Settings
 from .workload import Workload
 
 _LOG = logging.getLogger(__name__)
 _GRACE = 1 / 3  # Compiling and a slow start must not eat the warm-up.
+_REPEAT_WORTH = 1 / 8  # In steps of the schedule.
+_COOLDOWN = 1 / 5  # The share of the time in which the inverse schedule falls to its end.
 
 
 class Timeline(NamedTuple):
@@ -47,6 +50,22 @@ def timeline_of(settings: Settings, workload: Workload) -> Timeline:
     return Timeline(horizon, warmup, 0, max(int(rest * settings.decay_steps_factor), 1))
 
 
+def echoed_rate(
+    settings: Settings,
+    timeline: Timeline,
+    step: jax.Array,
+    repeats: jax.Array,
+    budget_used: ArrayLike | None = None,
+) -> jax.Array:
+    """A repeated batch brings little news, so it advances the schedule little.
+
+    Its noise adds to that of the batch's first use, so the rate is also lower.
+    """
+    steps, repeated = step.astype(jnp.float32), repeats.astype(jnp.float32)
+    rate = learning_rate(settings, timeline, steps - (1 - _REPEAT_WORTH) * repeated, budget_used)
+    return rate * (1 - repeated / jnp.maximum(steps, 1)) ** (1 / 3)
+
+
 def learning_rate(
     settings: Settings, timeline: Timeline, step: jax.Array, budget_used: ArrayLike | None = None
 ) -> jax.Array:
@@ -65,6 +84,10 @@ def learning_rate(
         return optim.warmup_cosine(peak, timeline.warmup, timeline.decay, end)(step)
     if settings.schedule == "quadratic":
         return optim.warmup_quadratic(peak, timeline.warmup, timeline.decay, end)(step)
+    if settings.schedule == "inverse":  # Only the clock knows when such a run ends.
+        left = 1.0 if budget_used is None else (1 - jnp.asarray(budget_used)) / _COOLDOWN
+        rate = warmup_inverse(peak, timeline.warmup, timeline.decay, end)(step)
+        return rate * jnp.clip(left, end, 1)
     # A linear decay is wsd without a stable phase.
     schedule = optim.warmup_stable_decay(
         peak, timeline.warmup, timeline.stable, timeline.decay, end

@@ -10,7 +10,7 @@ from ..precision.policy import mode_name
 from .fields import HyperparameterError, setting
 from .roles import RoleOverrides, parse_overrides
 
-ScheduleName = Literal["cosine", "linear", "quadratic", "constant", "wsd"]
+ScheduleName = Literal["cosine", "linear", "quadratic", "constant", "wsd", "inverse"]
 DecayMask = Literal["all", "matrices", "by_role"]
 ShardingName = Literal["replicated", "optimizer_state", "full"]
 
@@ -30,7 +30,8 @@ class Settings:
     learning_rate: float = setting(1e-3, "The peak learning rate.", at_least=0)
     schedule: ScheduleName = setting(
         "cosine",
-        "How the rate falls after the warm-up. With wsd it holds its peak, then falls linearly.",
+        "How the rate falls after the warm-up. With wsd it holds its peak, then falls linearly. "
+        "With inverse it falls to an eighth, and goes on falling after the horizon.",
     )
     warmup_factor: float = setting(
         0.02, "The warm-up's length, as a share of the horizon.", at_least=0
@@ -97,6 +98,16 @@ class Settings:
 
     grad_accumulation_steps: int = setting(
         1, "Take each batch in this many parts, to save memory.", at_least=1
+    )
+
+    echo_limit: int = setting(
+        0,
+        "While the loader lags, take up to so many steps on earlier batches for each fresh one.",
+        at_least=0,
+        at_most=100,
+    )
+    echo_buffer: int = setting(
+        1024, "The most batches that are kept for echo_limit. They take 2 GiB at most.", at_least=1
     )
 
     sharding: ShardingName = setting(

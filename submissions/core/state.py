@@ -36,6 +36,7 @@ class TrainState(TypedDict):
     fp8: NotRequired[dict[str, jax.Array]]
     average: NotRequired[Params]
     remainder: NotRequired[Params]  # What rounding took off the half-precision weights.
+    repeats: NotRequired[jax.Array]  # How many of the updates were on repeated batches.
     swap: NotRequired[Swap]  # `EvaluationWeights` adds it outside the step, which never sees it.
 
 

@@ -14,7 +14,7 @@ from .averaging import average_of
 from .gradients import Gradient, Objective, align, stays_finite
 from .guard import guarded
 from .scalers import scalers_of
-from .schedule import learning_rate
+from .schedule import echoed_rate, learning_rate
 from .state import Carry, Metrics, TrainState
 from .step_config import StepConfig
 from .workload import Batch, ModelState, Params
@@ -30,15 +30,20 @@ def train_step(
     batch: Batch,
     rng: jax.Array,
     budget_used: jax.typing.ArrayLike | None = None,
+    is_repeat: jax.typing.ArrayLike | None = None,
 ) -> tuple[TrainState, Params, ModelState, Metrics]:
     """Takes one step on one batch. It is a pure function, to be called under `jax.jit`.
 
     A step whose gradient or update is not finite, or whose batch is all masked, is only counted.
     `budget_used` is the share of the time that is spent, if the schedule is to follow the clock.
+    `is_repeat` says that the batch is an echo, if `echo_limit` is set.
     """
     settings, layout, roles = config.settings, config.layout, config.roles
     spread = config.new_spread()
-    rate = learning_rate(settings, config.timeline, state["step"], budget_used)
+    if "repeats" in state:
+        rate = echoed_rate(settings, config.timeline, state["step"], state["repeats"], budget_used)
+    else:
+        rate = learning_rate(settings, config.timeline, state["step"], budget_used)
 
     # The gradient of the mean loss, and its norm, which one bad entry is enough to spoil.
     gradient = _mean_loss_gradient(config, state, params, model_state, batch, rng)
@@ -52,10 +57,12 @@ def train_step(
         # Clip the gradient, then apply the optimizer's update.
         grads = layout.constrain_for_update(clipped(gradient.grads, norm, config.grad_clip), roles)
         weights = layout.constrain_for_update(exact(old.params, old.state.get("remainder")), roles)
-        optimizer = config.optimizer(rate, old.state["step"], spread, rng)
+        optimizer = config.optimizer(rate, old.state["step"], spread, rng, gradient.loss, norm)
         updates, optimizer_state = optimizer.update(grads, old.state["optimizer"], weights, **extra)
         weights = layout.constrain(optax.apply_updates(weights, updates))
         new_state = _after_update(config, old.state, optimizer_state, weights, gradient)
+        if "repeats" in new_state and is_repeat is not None:
+            new_state["repeats"] += jnp.asarray(is_repeat, jnp.int32)
         return Carry(new_state, cast_like(weights, params), new_model_state)
 
     new, applied, bad = guarded(config, good, rate, update, Carry(state, params, model_state))
@@ -79,6 +86,8 @@ def init_state(config: StepConfig, params: Params, rng: jax.Array | None = None)
     )
     if average := average_of(settings, config.timeline.horizon):
         state["average"] = average.init(weights)
+    if settings.echo_limit:
+        state["repeats"] = zero
     if any(map(is_half, jax.tree.leaves(params))):
         state["remainder"] = zero_remainders(params)
     # The explicit dtype drops weak types, which would change after one step and cost a compile.
@@ -107,8 +116,8 @@ def _jitted(structure: jax.tree_util.PyTreeDef, value_count: int) -> Jitted:
         jax.jit(initial_state, out_shardings=state),
         jax.jit(
             own_copy(train_step),
-            # The config, state, parameters, model state, batch, random key and clock.
-            in_shardings=(replicated, state, weights, replicated, layout.batch, *[replicated] * 2),
+            # The config, state, parameters, model state, batch, random key, clock and echo.
+            in_shardings=(replicated, state, weights, replicated, layout.batch, *[replicated] * 3),
             out_shardings=(state, weights, replicated, replicated),
             donate_argnums=(1, 2, 3),
         ),

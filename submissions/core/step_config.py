@@ -78,12 +78,18 @@ class StepConfig:
         return StepSpread(self.layout, self.periodic_work)
 
     def optimizer(
-        self, rate: jax.Array, step: jax.Array, spread: StepSpread, rng: jax.Array | None = None
+        self,
+        rate: jax.Array,
+        step: jax.Array,
+        spread: StepSpread,
+        rng: jax.Array | None = None,
+        loss: jax.Array | float = 0.0,
+        grad_norm: jax.Array | float = 0.0,
     ) -> optax.GradientTransformation:
         """Builds the algorithm's transformation for one step."""
         settings, roles = self.settings, jax.tree.unflatten(self.layout.structure, self.roles)
         horizon = self.plain_horizon or self.timeline.horizon
-        context = Context(rate, step, horizon, roles, spread, settings, rng)
+        context = Context(rate, step, horizon, roles, spread, settings, rng, loss, grad_norm)
         return self.algorithm.transformation(settings, context)
 
     def with_periodic_work(self, periodic_work: PeriodicWork) -> Self:
@@ -175,12 +181,14 @@ def _packed(
 ) -> StepConfig:
     """The traced settings go into one vector, since each argument of a jit costs dispatch time."""
     timeline, params = timeline_of(settings, workload), layout.abstract_params
-    # Trials compile alike if they differ in whether they clip, in how they spell the warm-up, or
-    # in what they log.
+    # Trials compile alike if they differ in whether they clip, in how they spell the warm-up,
+    # in how much they echo, or in what they log.
     settings = dataclasses.replace(
         settings,
         grad_clip=settings.grad_clip or math.inf,
         warmup_steps=int(timeline.warmup),
+        echo_limit=min(settings.echo_limit, 1),
+        echo_buffer=1,
         log_period=None,
         diagnostics_period=None,
     )

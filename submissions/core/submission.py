@@ -123,8 +123,11 @@ class Submission(Algorithm[S]):
         global_step: int,
         rng: jax.Array,
     ) -> Batch:
-        """Returns the next batch."""
-        return next(input_queue)
+        """Returns the next batch, or with `echo_limit` perhaps an earlier one."""
+        trial = optimizer_state[1] if isinstance(optimizer_state, (tuple, list)) else None
+        if not isinstance(trial, Trial):  # Another submission may borrow this function.
+            return next(input_queue)
+        return trial.next_batch(input_queue, global_step)
 
     def update_params(
         self,

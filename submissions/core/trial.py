@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -10,13 +10,15 @@ import numpy as np
 
 from .algorithm import Algorithm
 from .diagnostics import copy_of_weights, readings_of
+from .echo import Echo
 from .evaluation import EvaluationWeights
 from .faults import FaultFinder
-from .fields import fields_of
+from .fields import HyperparameterError, fields_of
 from .hyperparameters import is_self_tuning
 from .layout import layout_of
 from .monitor import Monitor
 from .random_keys import RandomKeys
+from .settings import Settings
 from .state import Carry, Metrics, TrainState
 from .step import jitted
 from .step_config import CONCRETIZATION_ERRORS, StepConfig, configure, is_from_optax, trial_settings
@@ -50,6 +52,7 @@ class Trial:
         self._monitor = Monitor(workload, settings, layout.paths)
         self._evaluation = EvaluationWeights(config, model_state)
         self._last_result: Carry | None = None
+        self._echo = _echo_of(settings)
 
     def init(
         self, params: Params, model_state: ModelState, rng: jax.Array | None = None
@@ -58,8 +61,15 @@ class Trial:
         params = jax.device_put(params, self.config.layout.for_training())
         state = self._traced(lambda: self._jitted.init_state(self.config, params, rng))
         self._keys = RandomKeys(state)
+        self._shapes = {path: (x.shape, x.dtype) for path, x in jax.tree.leaves_with_path(state)}
         carry = Carry(self._keys.as_data(state), params, model_state)
         return self._evaluation.for_runner(carry).state
+
+    def next_batch(self, queue: Iterator[Batch], global_step: int) -> Batch:
+        if self._echo is None:
+            return next(queue)
+        last = self._last_result and self._last_result.state["step"]
+        return self._echo.next_batch(queue, global_step, lambda: jax.block_until_ready(last))
 
     def step(
         self, carry: Carry, batch: Batch, rng: jax.Array, global_step: int, seconds: float
@@ -71,7 +81,7 @@ class Trial:
             monitor.fault_of = FaultFinder(self.config, carry, batch, rng).fault
         if monitor.wants_layers(global_step):
             before = copy_of_weights(carry.params, carry.state.get("remainder"))
-        arguments = (*carry, batch, rng, self._budget_used(seconds))
+        arguments = (*carry, batch, rng, *self._from_host(seconds))
         *result, metrics = self._traced(
             lambda: self._jitted.train_step(self._lookahead.config(), *arguments)
         )
@@ -85,8 +95,10 @@ class Trial:
 
     def for_evaluation(self, carry: Carry) -> Carry:
         self._monitor.flush()
+        if self._echo:
+            self._echo.pause()
         if not self._is_last_result(carry):
-            carry = self._placed(_without_device_axes(carry))
+            carry = self._placed(self._restored(carry))
         self._last_result = None  # It would keep a whole copy of the weights alive.
         carry = self._evaluation.swap_in(self.config, carry)
         params = jax.device_put(carry.params, self.config.layout.for_evaluation())
@@ -96,7 +108,7 @@ class Trial:
     def trace(self, carry: Carry, batch: Batch, rng: jax.Array) -> jax.stages.Traced:
         """Traces the next step without running it. Shapes can stand in for the arrays."""
         carry = Carry(jax.eval_shape(self._keys.as_keys, carry[0]), *carry[1:])
-        arguments = (*self._evaluation.for_step(carry), batch, rng, self._budget_used(0))
+        arguments = (*self._evaluation.for_step(carry), batch, rng, *self._from_host(0))
         return self._traced(
             lambda: self._jitted.train_step.trace(self._lookahead.config(), *arguments)
         )
@@ -135,8 +147,10 @@ class Trial:
         new = configure(old.algorithm, old.workload, self.settings, old.layout, names)
         self._use(new.with_periodic_work(old.periodic_work))
 
-    def _budget_used(self, seconds: float) -> np.float32 | None:
-        return np.float32(seconds / self._deadline) if self.settings.finish_by_clock else None
+    def _from_host(self, seconds: float) -> tuple[np.float32 | None, np.bool_ | None]:
+        """The step's `budget_used` and `is_repeat`."""
+        used = np.float32(seconds / self._deadline) if self.settings.finish_by_clock else None
+        return used, None if self._echo is None else np.bool_(self._echo.is_repeat)
 
     def _is_last_result(self, carry: Carry) -> bool:
         last = self._last_result
@@ -147,9 +161,22 @@ class Trial:
         if self._is_last_result(carry):
             return self._evaluation.for_step(carry)
         self._lookahead.forget()
-        training = self._evaluation.swap_out(_without_device_axes(carry))
+        training = self._evaluation.swap_out(self._restored(carry))
         training = training._replace(state=self._keys.as_keys(training.state))
         return self._placed(self._evaluation.for_step(training))
+
+    def _restored(self, carry: Carry) -> Carry:
+        """Where an older release had an empty state, the official runner hands back `{}`."""
+
+        def filled(path: jax.tree_util.KeyPath, leaf: object) -> object:
+            is_gap = is_empty(leaf) and path in self._shapes
+            return np.zeros(*self._shapes[path]) if is_gap else leaf
+
+        def is_empty(node: object) -> bool:
+            return isinstance(node, dict) and not node
+
+        carry = _without_device_axes(carry)
+        return carry._replace(state=jax.tree.map_with_path(filled, carry.state, is_leaf=is_empty))
 
     def _placed(self, carry: Carry) -> Carry:
         """Lays arrays out as the step's own results are, so that the step compiles only once."""
@@ -181,6 +208,15 @@ class _Lookahead:
 
     def forget(self) -> None:
         self.announced, self.idle_steps = None, 0
+
+
+def _echo_of(settings: Settings) -> Echo | None:
+    if settings.echo_limit and jax.process_count() > 1:
+        raise HyperparameterError(
+            "echo_limit needs a job of one process, since each process would time its own loader "
+            "and their schedules would part. Remove that key."
+        )
+    return Echo(settings.echo_limit, settings.echo_buffer) if settings.echo_limit else None
 
 
 def _deadline(workload: Workload, self_tuning: bool) -> float:

@@ -1,8 +1,9 @@
 """Whole optimizers for a loop of your own. Each finds the parameters' roles for itself."""
 
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +11,17 @@ import optax
 
 from . import recipe
 from .adam import scale_by_nadam
-from .chains import add_decay_by_role, averaged, clipped, growing_rate, leaf_squares
+from .chains import add_decay_by_role, clipped, leaf_squares
 from .dtypes import cast_like, refuse_complex, with_float32_weights
 from .finder import find_roles
 from .matrices import on_matrices
 from .muon import scale_by_muon
+from .recipe import AverageState
 from .role import Role
-from .schedules import warmup_cosine, warmup_quadratic
+from .schedules import warmup_cosine, warmup_inverse
 from .shampoo import scale_by_shampoo
 from .soap import scale_by_soap
-from .trees import Params, PyTree, Scalar, Updates, as_float, zero_count
+from .trees import Params, PyTree, Scalar, Updates
 
 T = TypeVar("T")
 Overrides = Mapping[str, str] | None
@@ -34,36 +36,52 @@ def sprint(
     roles: Overrides = None,
     learning_rate_factor: float = 1.0,
     weight_decay_factor: float = 1.0,
-    warmup_factor: float = _WARMUP,
+    warmup_factor: float | None = None,
     grad_clip: float | None = recipe.GRAD_CLIP,
     epsilon: float = recipe.EPSILON,
     max_preconditioner_dim: int = recipe.TILE_SIZE,
     width_power: float = recipe.WIDTH_POWER,
     **ruled: Any,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Sprint, with its clipping, schedule, decay and average. Evaluate `averaged_params`.
 
+    Pass the batch's mean loss to `update` as `value=`. Without it, the rate can't follow the loss.
+
     Args:
-        steps: The length of the run. The rate is 0 from then on.
+        steps: About how long the run will be. Training can go on for longer.
         roles: Overrides the roles that were found; see `find_roles`.
         learning_rate_factor: This and the other arguments mean what the submission's keys do.
         **ruled: Values in place of those that follow from `steps`: learning_rate, weight_decay,
             beta1, gradient_share, beta2, factor_decay, precondition_frequency, average_span_factor.
+            A rate or a decay that is given does not adapt to the run.
     """
     if unknown := ruled.keys() - set(recipe.Ruled._fields):
         raise TypeError(f"sprint has no argument {min(unknown)!r}. `help(optim.sprint)` lists all.")
-    phases = _phases(steps, warmup_factor)
+    _check_steps(steps)
+    phases = recipe.phases(steps)
+    warmup, rest = _phases(
+        steps, phases["warmup_factor"] if warmup_factor is None else warmup_factor
+    )
     values = recipe.ruled(steps)._replace(**ruled)
-    schedule = warmup_quadratic(values.learning_rate * learning_rate_factor, *phases)
+    values = values._replace(learning_rate=values.learning_rate * learning_rate_factor)
+    schedule = warmup_inverse(
+        values.learning_rate, warmup, int(rest * phases["decay_steps_factor"])
+    )
 
     def build(found: list[Role]) -> optax.GradientTransformation:
-        return optax.chain(
-            _clip(grad_clip),
-            *recipe.direction(values, found, epsilon, max_preconditioner_dim, width_power),
-            add_decay_by_role(values.weight_decay * weight_decay_factor, found),
-            optax.scale_by_learning_rate(schedule),
-            _keep_average(values.average_span_factor),
+        rules = recipe.Recipe(
+            values=values,
+            roles=found,
+            horizon=steps,
+            grad_clip=math.inf if grad_clip is None else grad_clip,
+            epsilon=epsilon,
+            tile_size=max_preconditioner_dim,
+            width_power=width_power,
+            adaptive_rate="learning_rate" not in ruled,
+            adaptive_decay="weight_decay" not in ruled,
         )
+        decay = add_decay_by_role(values.weight_decay * weight_decay_factor, found)
+        return rules.whole(decay, schedule)
 
     return _for_any_model(build, roles)
 
@@ -126,11 +144,6 @@ def shampoo(
     return _two_sided(sides, steps, learning_rate, weight_decay, roles, warmup_factor, grad_clip)
 
 
-class AverageState(NamedTuple):
-    steps: jax.Array
-    average: Params
-
-
 def averaged_params(state: optax.OptState, params: T) -> T:
     """Returns `params` with `sprint`'s average of the weights in place of the weights.
 
@@ -148,26 +161,17 @@ def averaged_params(state: optax.OptState, params: T) -> T:
     return _with_weights(params, jax.tree.map(jnp.copy, cast_like(average, weights)))
 
 
-def _keep_average(span_factor: float) -> optax.GradientTransformation:
-    def update(
-        updates: Updates, state: AverageState, params: Params | None = None
-    ) -> tuple[Updates, AverageState]:
-        count, weights = as_float(state.steps + 1), optax.apply_updates(params, updates)
-        average = averaged(state.average, weights, growing_rate(span_factor, count), count)
-        return updates, AverageState(state.steps + 1, average)
-
-    return optax.GradientTransformation(
-        lambda params: AverageState(zero_count(), jax.tree.map(jnp.copy, params)), update
-    )
-
-
-def _phases(steps: int, warmup_factor: float) -> tuple[int, int]:
-    """Returns the steps of the warm-up and those of the decay."""
+def _check_steps(steps: int) -> None:
     if not (isinstance(steps, numbers.Real) and steps >= 1):
         raise ValueError(
             f"The first argument is the number of steps in the run, not {steps!r}. "
             "Pass a rate as `learning_rate=`."
         )
+
+
+def _phases(steps: int, warmup_factor: float) -> tuple[int, int]:
+    """Returns the steps of the warm-up and those of the decay."""
+    _check_steps(steps)
     warmup = int(warmup_factor * steps)
     return warmup, max(int(steps) - warmup, 1)
 
@@ -202,29 +206,31 @@ def _two_sided(
 
 def _for_any_model(
     build: Callable[[list[Role]], optax.GradientTransformation], overrides: Overrides
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Runs the optimizer on a flat list of the weights.
 
     Its state is then the same whether the weights come in boxes or bare. `nnx.Optimizer` passes
     the one form to `init` and the other to `update`.
     """
 
-    def optimizer_for(params: Params) -> optax.GradientTransformation:
+    def optimizer_for(params: Params) -> optax.GradientTransformationExtraArgs:
         weights = jax.tree.map(lambda leaf: leaf if _is_weight(leaf) else None, params)
         refuse_complex(weights, "this optimizer")
         return with_float32_weights(build(jax.tree.leaves(find_roles(weights, overrides))))
 
     def update(
-        grads: Updates, state: optax.OptState, params: Params | None = None
+        grads: Updates, state: optax.OptState, params: Params | None = None, **extra: Any
     ) -> tuple[Updates, optax.OptState]:
         if params is None:
             raise ValueError("This optimizer needs the parameters: update(grads, state, params).")
         flat, weights = _weights(grads), _weights(params)
         _check_count(weights, flat, "the gradient")
-        updates, state = optimizer_for(params).update(flat, state, weights)
+        updates, state = optimizer_for(params).update(flat, state, weights, **extra)
         return _with_weights(grads, updates), state
 
-    return optax.GradientTransformation(lambda p: optimizer_for(p).init(_weights(p)), update)
+    return optax.GradientTransformationExtraArgs(
+        lambda p: optimizer_for(p).init(_weights(p)), update
+    )
 
 
 def _is_weight(leaf: object) -> bool:

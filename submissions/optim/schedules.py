@@ -69,6 +69,24 @@ def warmup_quadratic(
     return _schedule(_quadratic, peak, end_factor * peak, warmup_steps, warmup_steps, decay_steps)
 
 
+def warmup_inverse(
+    peak: Scalar, warmup_steps: Scalar, decay_steps: Scalar, end_factor: Scalar = 0.0
+) -> Schedule:
+    """Warm up, then fall as 1 / (1 + 7x), where x is the share of `decay_steps` that is over.
+
+    From x = 1 on it falls as 1 / (8 √x), towards `end_factor * peak`, so it never stops training.
+    """
+
+    def schedule(step: Scalar) -> jax.Array:
+        x = jnp.maximum(jnp.asarray(step, jnp.float32) - warmup_steps, 0) / jnp.maximum(
+            decay_steps, 1
+        )
+        share = 1 / jnp.where(x < 1, 1 + 7 * x, 8 * jnp.sqrt(x))
+        return warmup_constant(peak, warmup_steps)(step) * (end_factor + (1 - end_factor) * share)
+
+    return schedule
+
+
 def warmup_stable_decay(
     peak: Scalar,
     warmup_steps: Scalar,

@@ -70,7 +70,9 @@ def in_train_state(model, optimizer):
 
     @jax.jit
     def step(state, batch):
-        return state.apply_gradients(grads=jax.grad(loss_of, 1)(model.apply, state.params, batch))
+        loss, grads = jax.value_and_grad(loss_of, 1)(model.apply, state.params, batch)
+        tx = state.tx._replace(update=functools.partial(state.tx.update, value=loss))
+        return state.replace(tx=tx).apply_gradients(grads=grads).replace(tx=state.tx)
 
     for index in range(STEPS):
         state = step(state, make_batch(index))
@@ -85,8 +87,10 @@ def in_nnx(model, optimizer):
 
     @nnx.jit
     def step(module, optimizer, batch):
-        grads = nnx.grad(loss_of, argnums=1)(lambda module, x: module(x), module, batch)
-        optimizer.update(*[module] * takes_model, grads)
+        loss, grads = nnx.value_and_grad(loss_of, argnums=1)(
+            lambda module, x: module(x), module, batch
+        )
+        optimizer.update(*[module] * takes_model, grads, value=loss)
 
     for index in range(STEPS):
         step(module, optimizer, make_batch(index))
@@ -98,8 +102,10 @@ def in_equinox(model, optimizer):
 
     @eqx.filter_jit
     def step(params, state, batch):
-        grads = eqx.filter_grad(lambda params: loss_of(model.apply, params, batch))(params)
-        updates, state = optimizer.update(grads, state, params)
+        loss, grads = eqx.filter_value_and_grad(lambda params: loss_of(model.apply, params, batch))(
+            params
+        )
+        updates, state = optimizer.update(grads, state, params, value=loss)
         return eqx.apply_updates(params, updates), state
 
     carry = model.filled(), optimizer.init(model.filled())

@@ -78,7 +78,9 @@ def test_wide_matrices_move_slower_and_large_tables_stay_out_of_the_tiles():
     workload = Described({"params": rows, "output_keys": ["head"], "step_hint": 700})
     ones = jax.tree.map(lambda x: np.ones(x.shape, "f"), workload.params)
     workload.init_model_fn = lambda rng: (ones, None)
-    run = Run("sprint", {"warmup_steps": 0, "weight_decay": 0}, workload).step()
+    run = Run(
+        "sprint", {"warmup_steps": 0, "weight_decay": 0, "learning_rate": 0.013}, workload
+    ).step()
     moved = [float(np.mean(1 - x)) / 0.013 for x in jax.tree.leaves(run.params)]
     assert moved == pytest.approx([1, 1, 1, 1, 0.5], rel=1e-3)  # Sorted by name.
     assert [x.shape for x in run.state["optimizer"][0].rest.mu] == [(5000, 2), (8,)]
@@ -88,7 +90,8 @@ def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
     workload = Described({"params": [], "output_keys": [], "step_hint": 70_000})
     keys = {"weight_decay": 0.5, "weight_decay_factor": 2, "learning_rate_factor": 3}
     found = trial_settings(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1})
-    assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.039 * 0.1**0.3))
+    assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.072 * 0.1**0.42))
+    assert (found.adaptive_rate, found.adaptive_decay) == (True, False)
 
 
 def test_the_documented_table_is_what_the_rules_give():
