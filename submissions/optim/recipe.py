@@ -22,8 +22,9 @@ GRAD_CLIP = 1e-3
 EPSILON = 1e-10
 TILE_SIZE = 512
 WIDTH_POWER = 0.25
-SHORTEST = 500  # A shorter horizon has the settings and the schedule of this one.
 
+_SHORTEST = 500  # A shorter horizon has the settings of this one.
+_SHORTEST_DECAY = 900  # In steps, about.
 _DENSE_ROWS = 4096  # A longer table has few gradients in each row, or too many rows to pay for.
 _NARROW = 128  # Up to this fan-in, a matrix has the full rate.
 
@@ -43,24 +44,27 @@ class Ruled(NamedTuple):
 
 def ruled(horizon: int) -> Ruled:
     """Each value was tuned on runs of about 700 steps, and is carried to others by a power law."""
-    ratio = 700 / max(horizon, SHORTEST)
+    ratio = 700 / max(horizon, _SHORTEST)
     return Ruled(
-        learning_rate=0.024 * ratio**0.42,
-        weight_decay=0.75 * ratio ** (1 / 5),
+        learning_rate=0.022 * ratio**0.38,
+        weight_decay=0.6 * ratio ** (1 / 6),
         beta1=1 - 0.12 * ratio ** (1 / 4),
         gradient_share=0.2 * ratio ** (1 / 6),
         beta2=1 - 0.07 * ratio ** (1 / 2),
         factor_decay=1 - 0.03 * ratio ** (1 / 2),
         precondition_frequency=round(10 / ratio ** (1 / 2)),
-        average_span_factor=0.12 * ratio ** (1 / 3),
+        average_span_factor=0.1 * ratio ** (1 / 3),
     )
 
 
 def phases(horizon: int) -> dict[str, float]:
     """The lengths of the inverse schedule's warm-up and decay, as their keys give them."""
-    stretch = max(SHORTEST / horizon, 1.0)
-    warmup = 0.05 * (700 / max(horizon, SHORTEST)) ** (1 / 4)
-    return {"warmup_factor": min(warmup * stretch, 0.2), "decay_steps_factor": stretch}
+    longer = max(horizon, _SHORTEST)
+    warmup_steps = 0.05 * (700 / longer) ** (1 / 4) * longer
+    return {
+        "warmup_factor": min(warmup_steps / horizon, 0.2),
+        "decay_steps_factor": max(_SHORTEST_DECAY / horizon, 1.0),
+    }
 
 
 class AverageState(NamedTuple):

@@ -90,7 +90,7 @@ def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
     workload = Described({"params": [], "output_keys": [], "step_hint": 70_000})
     keys = {"weight_decay": 0.5, "weight_decay_factor": 2, "learning_rate_factor": 3}
     found = trial_settings(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1})
-    assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.072 * 0.1**0.42))
+    assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.066 * 0.1**0.38))
     assert (found.adaptive_rate, found.adaptive_decay) == (True, False)
 
 

@@ -1,14 +1,16 @@
 """A trial of the first release keeps its roles, and its half-precision state is widened."""
 
+import json
 import shutil
 import zipfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from algoperf_shim.runner import checkpoint
 
-from .record import END, ODD_MODEL, WORKLOAD
+from .record import END, ODD_MODEL, STOP, WORKLOAD
 
 
 def test_it_goes_on_as_released_through_two_resumes(shim, tmp_path):
@@ -26,3 +28,19 @@ def test_it_goes_on_as_released_through_two_resumes(shim, tmp_path):
             np.testing.assert_allclose(found[path].astype("f"), leaf.astype("f"), atol=tolerance)
     state = {leaf.dtype.name for path, leaf in found.items() if path[0] == "optimizer_state"}
     assert state == {"float32", "int32"}
+
+
+def test_a_released_sprint_goes_on_with_the_adaptive_rate(tmp_path, shim):
+    with zipfile.ZipFile(Path(__file__).with_name("eb38a5b") / "sprint.zip") as zf:
+        zf.extractall(tmp_path)
+    (trial,) = tmp_path.glob("experiments/*/*/trial_1")
+    # As a trial that had left the rate to its rule would have saved it.
+    for path in (trial / "hparams.json", trial / "flags_0.json"):
+        saved = json.loads(path.read_text())
+        del saved.get("hparams", saved)["learning_rate"]
+        path.write_text(json.dumps(saved))
+    flags = ["--submission_path=sprint", f"--workload={WORKLOAD}", f"--max_global_steps={END}"]
+    shim("run", *flags, "--resume_last_run")
+    leaves = checkpoint.load(trial / f"checkpoint_{END}.zip").leaves
+    assert leaves["optimizer_state", "step"] == END
+    assert leaves["optimizer_state", "optimizer", "1"][0] == pytest.approx(1 - 0.97 ** (END - STOP))

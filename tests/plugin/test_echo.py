@@ -1,0 +1,146 @@
+"""Echoing, on a made-up clock, so that no test depends on the machine's speed."""
+
+import collections
+import itertools
+
+import numpy as np
+import pytest
+
+from algoperf_shim.runner.slow_loader import SlowLoader
+from submissions.core import echo
+
+from ..support import TOY_FILE, Run, assert_close, read_csv
+from ..toy import make_batch
+
+
+class Machine:
+    """A device that takes a second for a step, and a host that may run ahead of it."""
+
+    def __init__(self, ahead=0):
+        self.now, self.free, self.ahead, self.waits = 0.0, 0.0, ahead, 0
+
+    def clock(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def wait(self):
+        self.now, self.waits = max(self.now, self.free), self.waits + 1
+
+    def batches(self, seconds=0):
+        for index in itertools.count():
+            self.sleep(seconds)
+            yield {"index": np.int64(index)}
+
+    def workers(self, seconds):
+        return SlowLoader(self.batches(), seconds, self.clock, self.sleep)
+
+    def train(self, queue, source, steps=2000):
+        seen = []
+        for step in range(steps):
+            seen.append(int(source.next_batch(queue, step, self.wait)["index"]))
+            self.free = max(self.free, self.now) + 1
+            self.now = max(self.now, self.free - self.ahead)
+            if step % 10 == 9 and not self.ahead:
+                source.pause()
+        return seen
+
+
+def test_the_slow_loader_delivers_four_at_a_time_and_keeps_forty_ready():
+    machine = Machine()
+    loader = machine.workers(1)
+    assert [(next(loader), machine.now)[1] for _ in range(9)] == [4] * 4 + [8] * 4 + [12]
+    machine.sleep(1000)
+    assert [(next(loader), machine.now)[1] for _ in range(41)] == [1012] * 40 + [1016]
+
+
+@pytest.mark.parametrize("ahead", [0, 20])
+@pytest.mark.parametrize("lag", [2, 4])
+def test_repeats_fill_the_wait_and_hold_no_fresh_batch_up(lag, ahead):
+    machine = Machine(ahead)
+    seen = machine.train(machine.workers(lag), echo.Echo(8, 16, machine.clock))
+    assert len(seen) / machine.now > 0.85  # The device is busy.
+    assert len(set(seen)) > 0.95 * machine.now / lag
+    newest = np.maximum.accumulate(seen)
+    assert set(np.diff(newest)) == {0, 1} and (newest - seen).max() == 15
+
+
+def test_the_limit_holds():
+    machine = Machine()
+    seen = machine.train(machine.workers(10), echo.Echo(2, 16, machine.clock))
+    assert 2.8 < len(seen) / len(set(seen)) <= 3
+
+
+@pytest.mark.parametrize("ahead", [0, 20])
+def test_a_loader_that_keeps_up_is_never_echoed(ahead):
+    machine = Machine(ahead)
+    seen = machine.train(machine.workers(0.8), echo.Echo(4, 16, machine.clock))
+    assert seen == list(range(2000))
+
+
+def test_an_instant_loader_never_makes_the_host_wait():
+    machine = Machine(20)
+    machine.train(machine.batches(), echo.Echo(4, 16, machine.clock))
+    assert machine.waits == 0
+
+
+def test_a_loader_on_the_main_thread_is_echoed_only_where_that_overlaps_it():
+    overlapping, in_turn = Machine(20), Machine()
+    shares = [
+        len(set(m.train(m.batches(4), echo.Echo(8, 16, m.clock)))) / (m.now / cost)
+        for m, cost in ((overlapping, 4), (in_turn, 5))
+    ]
+    assert min(shares) > 0.85  # Of the fresh batches that a run without repeats reads.
+    assert overlapping.now < 2000 / 0.75
+
+
+def test_repeats_end_when_the_loader_recovers():
+    machine = Machine()
+    source = echo.Echo(4, 16, machine.clock)
+    assert len(set(machine.train(machine.workers(4), source, 400))) < 200
+    queue = ({"index": np.int64(-index)} for index in itertools.count(1))
+    assert set(np.diff(machine.train(queue, source, 4000)[-500:])) == {-1}
+
+
+def test_large_batches_keep_to_the_memory_bound():
+    machine = Machine()
+    large = np.broadcast_to(np.uint8(0), 2**29 - 8)
+    queue = ({**batch, "inputs": large} for batch in machine.workers(4))
+    seen = machine.train(queue, echo.Echo(4, 1024, machine.clock), 500)
+    assert (np.maximum.accumulate(seen) - seen).max() == 3  # Four of them make 2 GiB.
+    assert max(collections.Counter(seen[100:]).values()) < 10
+
+
+def through_data_selection(keys, steps):
+    run, queue = Run("nadamw", keys), iter([make_batch(index) for index in range(steps)])
+    for step in range(steps):
+        states = (run.state, run.rest), run.params, run.model_state
+        run.step(run.module.data_selection(run.workload, queue, *states, keys, step, None))
+    return run
+
+
+def test_with_a_quick_loader_the_key_changes_no_bit():
+    without, with_key = (through_data_selection(keys, 60) for keys in ({}, {"echo_limit": 3}))
+    assert_close(with_key.params, without.params)
+    assert with_key.state["repeats"] == 0 and "repeats" not in without.state
+
+
+def test_repeats_slow_the_schedule_lower_the_rate_and_survive_a_resume():
+    keys = {"echo_limit": 3, "learning_rate": 0.01, "warmup_steps": 0, "schedule": "linear"}
+    run = Run("nadamw", keys).train(8)
+    run.rest._echo.is_repeat = True
+    rows = run.train(56).prepare_for_eval().resumed().step().prepare_for_eval().log.rows
+    # Eight fresh batches of 64 have moved it 8 + 56 / 8 steps along, and (1 / 8)^(1/3) is a half.
+    assert rows[64]["learning_rate"] == pytest.approx(0.01 * 0.85 / 2)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_the_shims_slow_loader_is_echoed(shim):
+    flags = ["--workload", str(TOY_FILE), "--max_global_steps=250", "--loader_sec=0.08"]
+    keys = ["--hparam=echo_limit=3", "--hparam=schedule=constant", "--hparam=learning_rate=0.001"]
+    shim("run", *flags, *keys, "--hparam=log_period=1", "--experiment_name=slow")
+    rows = read_csv("experiments/slow/toy_jax/trial_1/measurements.csv")
+    rates = [float(row["learning_rate"]) for row in rows if row["learning_rate"]]
+    assert rates[5] == pytest.approx(0.001) and rates[-1] < 0.00095
