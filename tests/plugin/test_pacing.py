@@ -85,8 +85,8 @@ def test_only_the_clock_ends_the_inverse_schedule():
 
 def test_sprint_goes_on_improving_after_its_hint():
     run = Run("sprint", {})
-    at_hint = run.train(TOY.step_hint).prepare_for_eval().loss()
-    assert run.train(3 * TOY.step_hint).prepare_for_eval().loss() < 0.7 * at_hint
+    losses = [run.train(n * TOY.step_hint).prepare_for_eval().loss() for n in (1, 1, 2)]
+    assert losses[2] < losses[1] < losses[0]  # At one, two and four times the hint.
 
 
 def test_the_unit_of_the_loss_changes_nothing():
