@@ -35,8 +35,8 @@ def gradient_weight(levels: jax.Array, grad_norm: Scalar, clip: Scalar) -> jax.A
     biases a run on small batches. Clipping only their running mean has no such bias.
     """
     typical = levels[2] / levels[0] + _TINY
-    share = jnp.minimum(grad_norm / (_OUTLIER * typical), 1)
-    return share * (jnp.minimum(typical, clip) / jnp.minimum(grad_norm + _TINY, clip))
+    unclipping = jnp.maximum(grad_norm / clip, 1)
+    return unclipping * (jnp.minimum(typical, clip) / jnp.maximum(_OUTLIER * typical, grad_norm))
 
 
 def rate_factor(levels: jax.Array, power: Scalar, highest: Scalar) -> jax.Array:

@@ -142,13 +142,10 @@ class Recipe:
             levels = pacing.with_step(levels, loss, grad_norm)
             weight = pacing.gradient_weight(levels, grad_norm, self.grad_clip)
             factor = pacing.rate_factor(levels, self.strengths.loss_power, self._highest_factor())
-            weighted, scaled = (
-                optax.scale(weight**self.strengths.weighting),
-                optax.scale(-rate * factor),
-            )
-            updates, (_, moments, *_) = optax.chain(weighted, *links, scaled).update(
-                grads, (empty[0], moments, empty[0], *empty), params
-            )
+            weighted = optax.scale(weight**self.strengths.weighting)
+            chain = optax.chain(weighted, *links, optax.scale(-rate * factor))
+            states = (empty[0], moments, empty[0], *empty)
+            updates, (_, moments, *_) = chain.update(grads, states, params)
             return updates, (moments, levels, *empty)
 
         return optax.GradientTransformation(init, update)

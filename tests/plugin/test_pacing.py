@@ -44,6 +44,7 @@ def test_the_factor_and_the_weight_follow_the_running_means(pairs, clip):
         ([(None, 1)], 0.7),
         ([(0, 0)], 0.7),
         ([(1, 0)], 2),
+        ([(1, 1e12), (1, 0)], 0.2),
         ([(-1, 8)], 0.5),
         ([(1, 8), (np.inf, 8), (np.nan, 8)], 0.5),
     ],
@@ -51,7 +52,8 @@ def test_the_factor_and_the_weight_follow_the_running_means(pairs, clip):
 def test_odd_losses_and_gradients_leave_the_rate_finite(pairs, expected):
     levels = levels_after(pairs)
     assert pacing.rate_factor(levels, 1 / 3, 2) == pytest.approx(expected)
-    assert np.isfinite(pacing.gradient_weight(levels, pairs[-1][1], 1e-3))
+    for clip in (1e-3, np.inf):
+        assert np.isfinite(pacing.gradient_weight(levels, pairs[-1][1], clip))
 
 
 def test_each_small_matrix_of_a_stack_is_slowed_by_its_own_size():
