@@ -15,6 +15,7 @@ from absl.testing import flagsaver
 from flax.training import checkpoints
 
 from algoperf_shim.runner.loading import builtin_names, hparams_dir
+from algoperf_shim.runner.slow_loader import SlowLoader
 from algoperf_shim.workloads import mnist
 from submissions.core import evaluation, step
 
@@ -111,6 +112,23 @@ def test_the_layers_reach_the_official_log_and_roles_come_from_the_file(run, tmp
     assert len(norms) == 4 and np.linalg.norm(norms) == pytest.approx(float(rows[-1]["grad_norm"]))
     # Adam keeps two moments of the kernel, where Muon would keep one.
     assert [np.shape(x) for x in jax.tree.leaves(saved["optimizer_state"])].count((784, 128)) == 2
+
+
+def test_sprint_echoes_for_a_slow_loader(run, monkeypatch, tmp_path):
+    cls = official.workload_class("mnist")
+    build = cls._build_input_queue
+
+    def slowed(self, data_rng, split, *args, **kwargs):
+        queue = build(self, data_rng, split, *args, **kwargs)
+        return SlowLoader(queue, 0.2) if split == "train" else queue
+
+    monkeypatch.setattr(cls, "_build_input_queue", slowed)
+    monkeypatch.setattr(cls, "step_hint", 500)
+    space = tmp_path / "space.json"
+    space.write_text(json.dumps([{"echo_limit": 4}]))
+    folder, saved = run("submissions/sprint.py", "echo", 300, tuning_search_space=space)
+    assert 100 < saved["optimizer_state"]["repeats"] <= 240  # At most four steps in five.
+    assert float(read_csv(folder / "eval_measurements.csv")[-1]["validation/accuracy"]) > 0.75
 
 
 def check_resume(run, monkeypatch, splits, name, space):
