@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,9 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 # One function of optax's does not ask: it raises a traced decay to the power of a whole number.
 _home = optax.tree if hasattr(optax, "tree") else optax._src.transform
 _home.bias_correction = jax.numpy_dtype_promotion("standard")(_home.bias_correction)
+
+# Tracing makes many small objects, and collecting them at Python's usual pace takes a tenth longer.
+gc.set_threshold(100_000, 50, 100)
 
 settings.register_profile(
     "quick",
