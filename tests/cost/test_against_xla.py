@@ -44,7 +44,7 @@ def compare(name, workload):
     shapes = trial.workload.shapes
     config = StepConfig.create(submission.definition, trial.workload, shapes)
     config = config.with_periodic_work("omit")
-    arguments = (trial.state, shapes, None, empty_batch(4), np.zeros(2, np.uint32), None)
+    arguments = (trial.state, shapes, None, empty_batch(4), np.zeros(2, np.uint32), None, None)
     compiled = step.jitted(config).train_step.trace(config, *arguments).lower().compile()
     # The share of a collective's result that a device receives from the three others, on a ring.
     shares = {"all-gather": 0.75, "all-to-all": 0.75, "all-reduce": 1.5, "collective-permute": 1}
