@@ -17,7 +17,7 @@ from flax.training import checkpoints
 from algoperf_shim.runner.loading import builtin_names, hparams_dir
 from algoperf_shim.runner.slow_loader import SlowLoader
 from algoperf_shim.workloads import mnist
-from submissions.core import evaluation, step
+from submissions.core import diagnostics, evaluation, step
 
 from ..support import ROOT, assert_close, distance, read_csv, submission
 from . import official
@@ -64,9 +64,10 @@ def run(splits, tmp_path, monkeypatch):
         ):
             official.runner.main(None)
         # Compiled functions keep their workload alive, and each workload holds copies of the data.
-        step._jitted.cache_clear()
-        evaluation._jitted.cache_clear()
+        for module in (step, evaluation, diagnostics):
+            module._jitted.cache_clear()
         jax.clear_caches()
+        jax._src.api_util.donation_vector.cache_clear()  # `clear_caches` leaves this one full.
         gc.collect()
         folder = tmp_path / name / "mnist_jax" / "trial_1"
         return folder, checkpoints.restore_checkpoint(folder, None, steps)
