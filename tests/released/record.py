@@ -1,14 +1,15 @@
-"""Records what a release promises: its interface, and a short run of each kind of state.
+"""Records what a release promises: a short run of each kind of state.
 
-Run it with the release's checkout first on the path, and commit the new folder:
+Run it with the release's checkout first on the path. It adds the runs that the folder lacks:
 
     PYTHONPATH=CHECKOUT python -P tests/released/record.py tests/released/COMMIT
 
 Each archive holds a trial that was stopped at step 24, its state as the official runner would
 save it, and the weights and losses that the release itself went on to at step 36.
-The first release also has `upgraded/odd_model.zip`, which is that of the case `odd_model`.
 """
 
+import contextlib
+import functools
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 WORKLOAD = Path(__file__).resolve().parents[1] / "full_rank.py"
 ODD_MODEL = Path(__file__).resolve().with_name("odd_model.py")
@@ -35,6 +37,11 @@ CASES = {name: (name, {}, 1) for name in (*_PLAIN.split(), "schedule_free")} | {
     "shampoo": ("shampoo", _OFTEN, 1),
     "soap": ("soap", _OFTEN, 1),
     "sprint": ("sprint", _SPRINT, 1),
+    "sprint_defaults": ("sprint", {}, 1),
+    "sprint_factors": ("sprint", {"learning_rate_factor": 0.5, "weight_decay_factor": 2.5}, 1),
+    "sprint_rate": ("sprint", {"learning_rate": 0.01}, 1),
+    "repeats": ("sprint", {"echo_limit": 3}, 1),
+    "odd_model": ("muon", {"newton_schulz_dtype": "float32"}, 1),
     "ema": ("nadamw", {"weight_average": "ema", "average_decay": 0.8}, 1),
     "window": ("nadamw", {"weight_average": "window", "average_span_factor": 0.3}, 1),
     "fp16": ("momentum", {"precision": "fp16", "loss_scale": {"growth_interval": 9}}, 1),
@@ -42,6 +49,14 @@ CASES = {name: (name, {}, 1) for name in (*_PLAIN.split(), "schedule_free")} | {
     "split_state": ("sprint", {**_SPRINT, "sharding": "optimizer_state"}, 4),
     "split_weights": ("schedule_free", {"sharding": "full"}, 4),
 }
+
+
+def every_other_batch_repeated():
+    """It stands in for a slow loader, so that the run does not depend on timing."""
+    from submissions.core import echo
+
+    fixed = type("Fixed", (echo.Governor,), {"observe": lambda self, idle: None})
+    return mock.patch.object(echo, "Governor", functools.partial(fixed, repeats=1.0))
 
 
 def record_case(case, archive):
@@ -52,8 +67,8 @@ def record_case(case, archive):
     from algoperf_shim.cli.main import run_command
     from algoperf_shim.runner import checkpoint
 
-    name, keys, _ = CASES.get(case, ("muon", {"newton_schulz_dtype": "float32"}, 1))
-    workload = (WORKLOAD if case in CASES else ODD_MODEL).stem
+    name, keys, _ = CASES[case]
+    workload = (ODD_MODEL if case == "odd_model" else WORKLOAD).stem
     trial = Path("experiments", name, f"{workload}_jax", "trial_1")
     command = ["run", f"--submission_path={name}", f"--workload={workload}.py"]
     save, saved = checkpoint.save, {}
@@ -64,7 +79,8 @@ def record_case(case, archive):
 
     checkpoint.save = keep
     hparams = [f"--hparam={key}={json.dumps(value)}" for key, value in keys.items()]
-    assert run_command([*command, *hparams, f"--max_global_steps={STOP}"]) == 0
+    with every_other_batch_repeated() if case == "repeats" else contextlib.nullcontext():
+        assert run_command([*command, *hparams, f"--max_global_steps={STOP}"]) == 0
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as zf:
         for path in sorted(trial.iterdir()):
             if path.suffix in (".csv", ".json") or path.name == f"checkpoint_{STOP}.zip":
@@ -75,29 +91,18 @@ def record_case(case, archive):
         zf.write(trial / "measurements.csv", "expected.csv")
 
 
-def record_interface(path):
-    sys.path.append(str(Path(__file__).parent))
-    import interface
-
-    parts = {
-        "names": interface.names(),
-        "flags": interface.command_flags(),
-        "keys": interface.keys(),
-    }
-    rows = ([part, key, value] for part, found in parts.items() for key, value in found.items())
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     if sys.argv[2:]:
         record_case(sys.argv[2], folder / f"{sys.argv[2]}.zip")
         sys.exit()
-    folder.mkdir()
-    record_interface(folder / "interface.jsonl")
+    folder.mkdir(exist_ok=True)
     for case, (*_, devices) in CASES.items():
+        if (folder / f"{case}.zip").exists():
+            continue
         with tempfile.TemporaryDirectory() as scratch:
-            shutil.copy(WORKLOAD, scratch)
+            for path in (WORKLOAD, ODD_MODEL):
+                shutil.copy(path, scratch)
             environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices)}
             command = [sys.executable, "-P", Path(__file__).resolve(), folder, case]
             subprocess.run(command, cwd=scratch, env=environment, check=True)
