@@ -1,33 +1,44 @@
-"""Sprint with a key for the strength of each adaptive part. All its variants share a compile."""
+"""Sprint with one link of its chain swapped for another, which the key `ablation` names."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import optax
 
 from submissions import sprint
-from submissions.core import Context, Submission
-from submissions.optim.recipe import Strengths
+from submissions.core import Context, Submission, setting
+from submissions.optim import pacing
+from submissions.optim.chains import clip
 
-_FULL = Strengths._field_defaults
+Links = dict[str, optax.GradientTransformation]
+
+
+def _falling_decay(s: sprint.SprintSettings, context: Context) -> Links:
+    share, decay = context.learning_rate / s.learning_rate, context.add_weight_decay()
+    shrunk = optax.scale(share).update
+    return {"decay": optax.stateless(lambda u, p: decay.update(u, (), shrunk(p, ())[0])[0])}
+
+
+CHANGES: dict[str, Callable[[sprint.SprintSettings, Context], Links]] = {
+    "The rate ignores the loss": lambda s, x: {"rate": optax.scale(-x.learning_rate)},
+    "Small matrices are not slowed": lambda s, x: {"size": optax.identity()},
+    "Every gradient has one norm": lambda s, x: {"weigh": clip(s.grad_clip)},
+    "The decay spares no weight": _falling_decay,
+    "The decay does not fall": lambda s, x: {"decay": pacing.cautious_decay(x.add_weight_decay(), 1)},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class AblatedSettings(sprint.SprintSettings):
-    loss_power: float = _FULL["loss_power"]
-    scale_power: float = _FULL["scale_power"]
-    weighting: float = _FULL["weighting"]
-    caution: float = _FULL["caution"]
-    decay_power: float = _FULL["decay_power"]
+    ablation: str | None = setting(None, f"One of: {'; '.join(CHANGES)}.")
 
 
 def build(s: AblatedSettings, context: Context) -> optax.GradientTransformation:
-    strengths = Strengths(*(getattr(s, name) for name in Strengths._fields))
-    now = context.learning_rate, context.loss, context.grad_norm
-    recipe = replace(sprint._recipe(s, context), strengths=strengths)
-    return recipe.step(context.add_weight_decay(), *now)
+    swapped = CHANGES[s.ablation](s, context) if s.ablation else {}
+    return optax.named_chain(*(sprint.links(s, context) | swapped).items())
 
 
-SUBMISSION = Submission(AblatedSettings, build, finite_updates=True)
+SUBMISSION = Submission(AblatedSettings, build, traced=True, finite_updates=True, clips=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

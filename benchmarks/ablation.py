@@ -7,17 +7,14 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
+from .ablated_sprint import CHANGES
 from .race import Point
 from .zoo.cases import SEEN, track_of
 
 CASES = [case for case in SEEN if not case.endswith("_long") and case != "wide"]
 VARIANTS: dict[str, Point] = {
     "Sprint": {},
-    "The rate ignores the loss": {"loss_power": 0},
-    "Small matrices are not slowed": {"scale_power": 0},
-    "Every gradient has one norm": {"weighting": 0},
-    "The decay spares no weight": {"caution": 0},
-    "The decay does not fall": {"decay_power": 0},
+    **{change: {"ablation": change} for change in CHANGES},
     "No average": {"average_span_factor": 1e-9},
 }
 _SUBMISSION = str(Path(__file__).with_name("ablated_sprint.py"))

@@ -62,5 +62,4 @@ class Driver(Calls):
 
     def traced(self) -> Any:
         """The shared step, traced but not yet lowered. For our own submissions only."""
-        state, trial = self.optimizer_state
-        return trial.trace((state, self.params, self.model_state), self.batch, self.rng)
+        return self.optimizer_state[1].trace(self.params, self.model_state, self.batch, self.rng)

@@ -48,7 +48,7 @@ def as_module(hidden: Any) -> Any:
     def build(s: AdamSettings, context: Context) -> optax.GradientTransformation:
         return context.descend(context.by_role(hidden, optax.scale_by_adam()))
 
-    submission = Submission(AdamSettings, build)
+    submission = Submission(AdamSettings, build, traced=True)
     return SimpleNamespace(
         init_optimizer_state=submission.init_optimizer_state, update_params=submission.update_params
     )

@@ -38,7 +38,7 @@ def compare(name: str, data_dir: str | None, rounds: int) -> tuple[float, float]
         compiles[label] = min(compiles[label], taken)
     for driver in drivers.values():
         driver.run(_EARLY_STEPS)
-    interval = sprint.rules(workload.step_hint)["precondition_frequency"]
+    interval = drivers["sprint"].trial.settings.precondition_frequency
     times = interleaved({n: functools.partial(d.run, interval) for n, d in drivers.items()}, rounds)
     extra = compiles["sprint"] - compiles["nadamw"]
     print(

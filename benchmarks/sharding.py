@@ -4,13 +4,10 @@ Nothing runs, so JAX_NUM_CPU_DEVICES can simulate any number of devices.
 """
 
 import argparse
-import functools
-import math
-import re
-from typing import Any
 
 import jax
 
+from algoperf_shim.cost.hlo import contents_of
 from algoperf_shim.runner.loading import load_submission
 from submissions.core.trial import Trial
 
@@ -18,30 +15,15 @@ from .driver import transformer
 from .measure import describe_machine, peak_bytes
 
 MODES = ("replicated", "optimizer_state", "full")
-_COLLECTIVE = re.compile(
-    r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
-)
-_ARRAY = re.compile(r"\b[a-z]+(\d+)\[([\d,]*)\]")
-
-
-def result_bytes(compiled: Any) -> dict[str, int]:
-    """The size on one device of each kind of collective's results, counting every branch once."""
-    totals: dict[str, int] = {}
-    for result, kind in _COLLECTIVE.findall(compiled.as_text()):
-        for bits, shape in _ARRAY.findall(result):
-            size = math.prod(map(int, filter(None, shape.split(",")))) * int(bits) // 8
-            totals[kind] = totals.get(kind, 0) + size
-    return totals
 
 
 def row(name: str, mode: str) -> str:
     workload, rng = transformer(width=1024, depth=4, context=256), jax.random.PRNGKey(0)
     params, _ = jax.eval_shape(workload.init_model_fn, rng)
-    trial = Trial(load_submission(name).definition, workload, {"sharding": mode}, params, None)
-    state = jax.eval_shape(functools.partial(trial.init, model_state=None), params)
+    trial = Trial(load_submission(name).definition, workload, {"sharding": mode}, params)
     batch = workload.example_batch(4 * jax.device_count())
-    compiled = trial.trace((state, params, None), batch, rng).lower().compile()
-    moved = result_bytes(compiled)
+    compiled = trial.trace(params, None, batch, rng).lower().compile()
+    moved = contents_of(compiled.as_text()).collective_bytes
     sizes = (
         compiled.memory_analysis().argument_size_in_bytes,
         peak_bytes(compiled),

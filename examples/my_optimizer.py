@@ -18,7 +18,7 @@ def build(s: MySettings, context: Context) -> optax.GradientTransformation:
     return context.descend(optax.scale_by_belief(s.beta1, s.beta2))
 
 
-SUBMISSION = Submission(MySettings, build)
+SUBMISSION = Submission(MySettings, build, traced=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

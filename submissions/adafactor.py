@@ -36,7 +36,7 @@ def build(s: AdafactorSettings, context: Context) -> optax.GradientTransformatio
     )
 
 
-SUBMISSION = Submission(AdafactorSettings, build, finite_updates=True)
+SUBMISSION = Submission(AdafactorSettings, build, traced=True, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

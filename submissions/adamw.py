@@ -9,7 +9,7 @@ def build(s: AdamSettings, context: Context) -> optax.GradientTransformation:
     return context.descend(optax.scale_by_adam(s.beta1, s.beta2, s.epsilon))
 
 
-SUBMISSION = Submission(AdamSettings, build, finite_updates=True)
+SUBMISSION = Submission(AdamSettings, build, traced=True, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

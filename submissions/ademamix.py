@@ -6,13 +6,14 @@ from typing import ClassVar
 import optax
 
 from . import optim
-from .core import AdamSettings, Context, Settings, Submission, setting
+from .core import AdamSettings, Context, Settings, ShardingName, Submission, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdemamixSettings(AdamSettings):
     SELF_TUNING: ClassVar[dict[str, object]] = Settings.SELF_TUNING
 
+    sharding: ShardingName = "optimizer_state"  # Three whole moments crowd an official GPU.
     learning_rate: float = 2e-3
     beta1: float = 0.8
     beta2: float = 0.995
@@ -41,7 +42,7 @@ def build(s: AdemamixSettings, context: Context) -> optax.GradientTransformation
     )
 
 
-SUBMISSION = Submission(AdemamixSettings, build, finite_updates=True)
+SUBMISSION = Submission(AdemamixSettings, build, traced=True, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

@@ -25,7 +25,7 @@ def build(s: LambSettings, context: Context) -> optax.GradientTransformation:
     )
 
 
-SUBMISSION = Submission(LambSettings, build, finite_updates=True)
+SUBMISSION = Submission(LambSettings, build, traced=True, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

@@ -22,7 +22,7 @@ def build(s: LionSettings, context: Context) -> optax.GradientTransformation:
     return context.descend(optax.scale_by_lion(s.beta1, s.beta2))
 
 
-SUBMISSION = Submission(LionSettings, build, finite_updates=True)
+SUBMISSION = Submission(LionSettings, build, traced=True, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

@@ -46,7 +46,7 @@ def build(s: MuonSettings, context: Context) -> optax.GradientTransformation:
     )
 
 
-SUBMISSION = Submission(MuonSettings, build, finite_updates=True)
+SUBMISSION = Submission(MuonSettings, build, traced=True, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

@@ -10,7 +10,7 @@ def build(s: MomentumSettings, context: Context) -> optax.GradientTransformation
     return optax.chain(context.add_weight_decay(), sgd)
 
 
-SUBMISSION = Submission(MomentumSettings, build, finite_updates=True)
+SUBMISSION = Submission(MomentumSettings, build, traced=True, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

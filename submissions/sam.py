@@ -30,7 +30,14 @@ def build(s: SamSettings, context: Context) -> optax.GradientTransformation:
     return context.descend(optax.scale_by_adam(s.beta1, s.beta2, s.epsilon))
 
 
-SUBMISSION = Submission(SamSettings, build, gradient=gradient, finite_updates=True)
+SUBMISSION = Submission(
+    SamSettings,
+    build,
+    gradient=gradient,
+    batch_sizes={"finewebedu_lm": 32},  # Two passes over 64 do not fit the official GPUs.
+    traced=True,
+    finite_updates=True,
+)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

@@ -32,15 +32,13 @@ def eval_params(
     return optim.schedule_free_eval_params(state, params, s.beta1)
 
 
-# The winning entry's, where they differ from the baseline's.
-BATCH_SIZES = {"fastmri": 16, "librispeech_conformer": 224, "librispeech_deepspeech": 128}
-
 SUBMISSION = Submission(
     ScheduleFreeSettings,
     build,
     eval_params=eval_params,
-    batch_sizes=BATCH_SIZES,
-    finite_updates=True,
+    # The winning entry's, where they differ from the baseline's.
+    batch_sizes={"fastmri": 16, "librispeech_conformer": 224, "librispeech_deepspeech": 128},
+    traced=True, finite_updates=True,
 )
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state

@@ -99,7 +99,7 @@ def build(s: ShampooSettings, context: Context) -> optax.GradientTransformation:
     return optax.chain(optimizer, context.add_weight_decay(), sgd)
 
 
-SUBMISSION = Submission(ShampooSettings, build, finite_updates=True)
+SUBMISSION = Submission(ShampooSettings, build, traced=True, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

@@ -37,7 +37,7 @@ def build(s: SoapSettings, context: Context) -> optax.GradientTransformation:
     return context.descend(context.by_role(soap, optax.scale_by_adam(s.beta1, s.beta2, s.epsilon)))
 
 
-SUBMISSION = Submission(SoapSettings, build, finite_updates=True)
+SUBMISSION = Submission(SoapSettings, build, traced=True, finite_updates=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

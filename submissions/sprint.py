@@ -1,118 +1,98 @@
-"""Sprint, the one that we recommend: a tiled SOAP that sets its own rate and weight decay."""
+"""Sprint, the one that we recommend. `optim/recipe.py` has its rules and its chain."""
 
 import dataclasses
-import math
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import optax
 
 from .core import Context, ScheduleName, Settings, ShardingName, Submission, setting
+from .core.settings import AverageName, DecayMask
 from .optim import recipe
+from .optim.recipe import Recipe
 
-_RULE = "If null, it follows from the horizon."
-_PHASE_RULE = "If null, it follows from the horizon under the inverse schedule, and else is"
-
-
-def _share(doc: str) -> float | None:
-    return setting(None, f"{doc} {_RULE}", at_least=0, below=1)
+_DEFAULTS = Recipe._field_defaults
+_OTHER_SCHEDULES = "Under any schedule but inverse, null is"
 
 
-def rules(horizon: int) -> dict[str, float]:
-    """Returns the values of the settings that follow from the horizon."""
-    return recipe.ruled(horizon)._asdict()
+def _ruled(doc: str, **limits: Any) -> Any:
+    """A key that may be null, even where the base class's may not. `for_horizon` fills it in."""
+    return setting(None, f"{doc} If null, it follows from the horizon.", **limits)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SprintSettings(Settings):
-    # Five keys may be null here, unlike in the base class. `for_horizon` fills them in.
-    learning_rate: float | None = setting(None, f"The peak learning rate. {_RULE}", at_least=0)  # type: ignore[assignment]
-    weight_decay: float | None = setting(None, f"Weight decay. {_RULE}", at_least=0)  # type: ignore[assignment]
-    average_span_factor: float | None = setting(  # type: ignore[assignment]
-        None, f"The share of the steps so far that the average spans. {_RULE}", above=0
-    )
     sharding: ShardingName = "optimizer_state"
     schedule: ScheduleName = "inverse"
-    warmup_factor: float | None = setting(  # type: ignore[assignment]
-        None, f"The warm-up's length, as a share of the horizon. {_PHASE_RULE} 0.02.", at_least=0
+    weight_decay_mask: DecayMask = "by_role"
+    weight_average: AverageName = "growing"
+    grad_clip: float | None = _DEFAULTS["grad_clip"]
+    learning_rate: float | None = _ruled("The peak learning rate.", at_least=0)  # type: ignore[assignment]
+    weight_decay: float | None = _ruled("The weight decay.", at_least=0)  # type: ignore[assignment]
+    average_span_factor: float | None = _ruled(  # type: ignore[assignment]
+        "The share of the steps so far that the average spans.", above=0
     )
-    decay_steps_factor: float | None = setting(  # type: ignore[assignment]
-        None, f"The decay's share of the steps after the warm-up. {_PHASE_RULE} 1.", above=0
+    warmup_factor: float | None = _ruled(  # type: ignore[assignment]
+        f"The warm-up's share of the horizon. {_OTHER_SCHEDULES} 0.02.", at_least=0
     )
-    weight_decay_mask: Literal["all", "matrices", "by_role"] = "by_role"
-    weight_average: Literal["none", "ema", "growing", "window"] = "growing"
-    grad_clip: float | None = recipe.GRAD_CLIP
-    epsilon: float = setting(recipe.EPSILON, "Added to the denominator.", above=0)
-    beta1: float | None = _share("Decay of the momentum.")
-    gradient_share: float | None = _share("The newest gradient's weight beside the momentum.")
-    beta2: float | None = _share("Decay of the second moment.")
-    factor_decay: float | None = _share("Decay of the factors.")
-    precondition_frequency: int | None = setting(
-        None, f"Steps between turns of the bases. {_RULE}", at_least=1, traced=True
+    decay_steps_factor: float | None = _ruled(  # type: ignore[assignment]
+        f"The decay's share of the steps after the warm-up. {_OTHER_SCHEDULES} 1.", above=0
     )
+    beta1: float | None = _ruled("Decay of the momentum.", at_least=0, below=1)
+    gradient_share: float | None = _ruled(
+        "The newest gradient's weight beside the momentum.", at_least=0, below=1
+    )
+    beta2: float | None = _ruled("Decay of the second moment.", at_least=0, below=1)
+    factor_decay: float | None = _ruled("Decay of the factors.", at_least=0, below=1)
+    precondition_frequency: int | None = _ruled(
+        "Steps between turns of the bases.", at_least=1, traced=True
+    )
+    epsilon: float = setting(_DEFAULTS["epsilon"], "Added to the denominator.", above=0)
     max_preconditioner_dim: int = setting(
-        recipe.TILE_SIZE, "A tile costs at most as much as a square of this side.", at_least=1
+        _DEFAULTS["max_preconditioner_dim"],
+        "A tile costs at most as much as a square of this side.",
+        at_least=1,
     )
-    adaptive_rate: bool | None = setting(
-        None,
-        "Let the loss, the gradient's norm and each matrix's size scale the rate. If null, it is "
-        "on unless learning_rate is given.",
-    )
-    adaptive_decay: bool | None = setting(
-        None,
-        "Let the weight decay fall with the rate, and spare weights that the update enlarges. If "
-        "null, it is on unless weight_decay is given.",
-    )
-    learning_rate_factor: float = setting(1.0, "Multiplies the rate.", at_least=0)
-    weight_decay_factor: float = setting(1.0, "Multiplies the weight decay.", at_least=0)
     width_power: float = setting(
-        recipe.WIDTH_POWER,
+        _DEFAULTS["width_power"],
         "A hidden matrix's rate falls with its fan-in, by this power.",
         at_least=0,
     )
+    adaptive_rate: bool | None = setting(
+        True, "Let the loss, the gradient's norm and each matrix's size scale the rate."
+    )
+    adaptive_decay: bool | None = setting(
+        True, "Let the weight decay fall with the rate, and spare weights that the update enlarges."
+    )
+    learning_rate_factor: float = setting(1.0, "Multiplies the rate.", at_least=0)
+    weight_decay_factor: float = setting(1.0, "Multiplies the weight decay.", at_least=0)
+
+    def numbers(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Recipe._fields}
 
     def for_horizon(self, horizon: int) -> Self:
-        phases = {name: getattr(Settings, name) for name in recipe.phases(horizon)}
-        defaults = {
-            **rules(horizon),
-            **(recipe.phases(horizon) if self.schedule == "inverse" else phases),
-            "adaptive_rate": self.learning_rate is None,
-            "adaptive_decay": self.weight_decay is None,
-        }
-        unset: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(self, k) is None}
-        filled = dataclasses.replace(self, **unset)
-        values = filled._resolved()
+        """The factors go into the rate and the decay and become 1, so they apply only once."""
+        given = self.numbers()
+        for name in ("warmup_factor", "decay_steps_factor"):
+            if given[name] is None and self.schedule != "inverse":
+                given[name] = getattr(Settings, name)
+        factors = self.learning_rate_factor, self.weight_decay_factor
+        values = recipe.for_horizon(horizon, *factors, **given)._asdict()
         return dataclasses.replace(
-            filled,
-            learning_rate=values.learning_rate * self.learning_rate_factor,
-            weight_decay=values.weight_decay * self.weight_decay_factor,
+            self, **values, learning_rate_factor=1.0, weight_decay_factor=1.0
         )
 
-    def _resolved(self) -> recipe.Ruled:
-        """Call it on the result of `for_horizon`, which is what `build` is given."""
-        return recipe.Ruled(*(getattr(self, name) for name in recipe.Ruled._fields))
 
-
-def _recipe(s: SprintSettings, context: Context) -> recipe.Recipe:
-    return recipe.Recipe(
-        values=s._resolved(),
-        roles=context.roles,
-        horizon=context.horizon,
-        grad_clip=math.inf if s.grad_clip is None else s.grad_clip,
-        epsilon=s.epsilon,
-        tile_size=s.max_preconditioner_dim,
-        width_power=s.width_power,
-        adaptive_rate=bool(s.adaptive_rate),
-        adaptive_decay=bool(s.adaptive_decay),
-        spread=context.spread,
-    )
+def links(s: SprintSettings, context: Context) -> dict[str, optax.GradientTransformation]:
+    """To ablate a part, replace its entry before chaining them."""
+    now = context.roles, context.learning_rate, context.horizon
+    return recipe.links(Recipe(**s.numbers()), *now, context.add_weight_decay(), context.spread)
 
 
 def build(s: SprintSettings, context: Context) -> optax.GradientTransformation:
-    now = context.learning_rate, context.loss, context.grad_norm
-    return _recipe(s, context).step(context.add_weight_decay(), *now)
+    return optax.named_chain(*links(s, context).items())
 
 
-SUBMISSION = Submission(SprintSettings, build, finite_updates=True)
+SUBMISSION = Submission(SprintSettings, build, traced=True, finite_updates=True, clips=True)
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state
 data_selection = SUBMISSION.data_selection

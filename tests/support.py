@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from flax import serialization
 
+from submissions.core.state import Carry
+
 from .toy import Toy, make_batch
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -75,6 +77,12 @@ class Run:
     def prepare_for_eval(self):
         return self._call(self.module.prepare_for_eval)
 
+    def started(self):
+        """Makes the state that the first step would, where the runner has a placeholder."""
+        carry = Carry(self.state, self.params, self.model_state)
+        self.state, self.params, self.model_state = self.rest.resume(carry)
+        return self
+
     def snapshot(self):
         return jax.tree.map(np.array, (self.state, self.params, self.model_state))
 
@@ -106,8 +114,9 @@ def assert_close(actual, expected, atol=0.0, rtol=0.0):
 
 
 def training_part(snapshot):
-    """All but the stale weights that lie in the state between evaluations."""
-    return {key: value for key, value in snapshot[0].items() if key != "swap"}, *snapshot[1:]
+    """All but the stale weights that lie in the state between evaluations, and the header."""
+    others = ("swap", "version", "record")
+    return {key: value for key, value in snapshot[0].items() if key not in others}, *snapshot[1:]
 
 
 def distance(first, second):

@@ -1,13 +1,15 @@
 import json
 import re
 
+import jax
 import pytest
 
 from algoperf_shim.runner.loading import builtin_names
+from submissions import core, optim, precision, sharding
 from submissions.core import Settings
 from submissions.core.fields import fields_of
 
-from .support import ROOT
+from .support import ROOT, Run, submission
 
 DOCS = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
 
@@ -19,12 +21,36 @@ def test_the_table_of_hyperparameters_is_the_codes():
     assert rows == [(f.name, json.dumps(f.default), f.doc) for f in fields_of(Settings).values()]
 
 
+def test_every_exported_name_and_every_key_is_in_the_manual():
+    names = [name for package in (core, optim, precision, sharding) for name in package.__all__]
+    for name in builtin_names():
+        names += fields_of(submission(name).SUBMISSION.settings)
+    manual = "".join(DOCS.values())
+    assert sorted({name for name in names if not re.search(rf"\b{name}\b", manual)}) == []
+
+
 def test_every_submission_is_described():
     assert [name for name in builtin_names() if f"`{name}`" not in DOCS["algorithms.md"]] == []
 
 
-@pytest.mark.parametrize("page", [name for name, text in DOCS.items() if "```python" in text])
-def test_the_examples_run(page):
+def examples_of(page):
+    """Runs each, and returns the names that it defined."""
     for code in re.findall(r"```python\n(.*?)```", DOCS[page], re.DOTALL):
-        assert "assert" in code
-        exec(code, {})
+        exec(code, names := {})
+        yield names
+
+
+@pytest.mark.parametrize("page", [name for name, text in DOCS.items() if "```python" in text])
+def test_the_examples_run_and_their_submissions_train(page):
+    for names in examples_of(page):
+        if "SUBMISSION" in names:
+            run = Run(names["SUBMISSION"], {"learning_rate": 0.01})
+            before = run.loss()
+            assert run.train(60).prepare_for_eval().loss() < 0.9 * before
+
+
+def test_the_example_of_an_optimizers_own_numbers_logs_them():
+    (names,) = examples_of("diagnostics.md")
+    run = Run(names["SUBMISSION"], {}).train(3).prepare_for_eval()
+    largest = max(abs(mu).max() for mu in jax.tree.leaves(run.state["optimizer"][0].mu))
+    assert run.log.rows[2]["optimizer/largest_momentum"] == largest > 0

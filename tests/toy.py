@@ -44,6 +44,7 @@ class Toy(spec.Workload):
     train_mean, train_stddev = 0.0, 1.0
     max_allowed_runtime_sec = eval_period_time_sec = 1000
     step_hint = 100
+    traces_rates = True
 
     def __init__(self, batch_norm=True):
         super().__init__()

@@ -14,7 +14,7 @@ from submissions.core.layout import layout_of
 from submissions.core.step import init_state
 from submissions.core.step_config import StepConfig, configure, trial_settings
 from submissions.core.workload import Batch, ModelState, Params
-from submissions.optim.matrices import OnMatricesState, OnTreeState
+from submissions.optim.matrices import OnMatricesState
 from submissions.optim.paths import named_leaves
 
 from ..errors import ShimError
@@ -77,14 +77,14 @@ def list_parameters(config: StepConfig, params: Params, submission_name: str) ->
     """Finds each leaf's share of the state by initialising the optimizer for that leaf alone."""
 
     @functools.cache
-    def state_of(leaf: jax.ShapeDtypeStruct, role: Role, axes: str) -> object:
+    def state_of(leaf: jax.ShapeDtypeStruct, role: Role) -> object:
         alone = dataclasses.replace(config, layout=layout_of("replicated", [leaf]), roles=(role,))
         return jax.eval_shape(init_state, alone, [leaf])["optimizer"]
 
     found = []
     for named, role in zip(named_leaves(params), config.roles, strict=True):
         leaf = named.value
-        state = state_of(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), role, role.axes)
+        state = state_of(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), role)
         size = size_in_bytes([x for x in jax.tree.leaves(state) if x.ndim or not leaf.ndim])
         optimizer = _side_name(state) or submission_name
         found.append(Parameter(named.path, leaf.shape, role, optimizer, size))
@@ -95,7 +95,7 @@ def _side_name(state: object) -> str:
     """If `by_role` splits the parameters: the name in the state of the leaf's side."""
 
     def is_named(node: object) -> bool:
-        return hasattr(node, "_fields") and not isinstance(node, OnTreeState)
+        return hasattr(node, "_fields")
 
     splits = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, OnMatricesState))
     sides = [tuple(node) for node in splits if isinstance(node, OnMatricesState)]

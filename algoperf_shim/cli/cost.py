@@ -1,8 +1,9 @@
 """Usage: algoperf-shim cost SUBMISSION [flags]
 
-Estimates what a submission, given as a file or by name, needs on each official workload with
-four A100s: its memory, and the time that its update adds to the baseline's step. It traces the
-self-tuning settings at the official shapes, and needs no data and no GPU.
+Shows what a submission, given as a file or by name, needs on each official workload with four
+A100s: its memory, its transfers, and the time that its update adds to the baseline's step. It uses
+the self-tuning settings, and needs no data and no GPU. If the extra a100 and the official runner
+are installed, XLA compiles the real step for those GPUs. Else the memory is a quick estimate.
 """
 
 import csv
@@ -16,14 +17,15 @@ from rich.progress import track
 
 from submissions.core import HyperparameterError
 
+from ..cost import compiled, topology
 from ..cost.estimate import Estimate, estimate
 from ..cost.facts import Facts, official_facts
-from ..cost.memory import SPARE_BYTES
+from ..cost.memory import SPARE_BYTES, Memory
 from ..cost.timing import Measurement, measure
 from ..errors import ShimError, did_you_mean
 from ..files import atomic_write
-from ..runner.loading import load_submission
-from ..runner.search_space import check_keys
+from ..runner.loading import LoadedSubmission, load_submission
+from ..runner.search_space import Point, check_keys
 from ..runner.tuning import self_tuning_point
 from . import options
 from .console import errors, output, print_table
@@ -37,6 +39,14 @@ _MEMORY = (
     ("evaluation_gb", "in evaluation", ".1f"),
     ("spare_gb", "spare", ".1f"),
     ("fits", "fits", ""),
+)
+_PROGRAM = (
+    ("program", "program", ""),
+    ("peak_gb", "peak, GB", ".2f"),
+    ("collectives", "collectives", "d"),
+    ("collective_mb", "their results, MB", ",.0f"),
+    ("stalling_branches", "stalling branches", "d"),
+    ("compile_seconds", "compile, CPU s", ".0f"),
 )
 _WORK = (
     ("gflops", "GFLOPs", ",.1f"),
@@ -64,7 +74,9 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list(
         "workloads", None, "The official workloads to look at. The default is all nine.", values
     )
-    flags.DEFINE_string("output_dir", None, "Write cost.csv into this folder.", values)
+    flags.DEFINE_string("output_dir", None, "Write the tables into this folder, as CSV.", values)
+    flags.DEFINE_bool("compile", False, "Stop with an error if XLA can't compile here.", values)
+    flags.DEFINE_bool("quick", False, "Estimate the memory in seconds, and do not compile.", values)
     flags.DEFINE_bool("measure", False, "Also time the update on the devices at hand.", values)
 
 
@@ -73,10 +85,16 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     overrides, workloads = options.options_of(values)["hparams"], _chosen(values.workloads)
     check_keys(overrides, "--hparam")
     point = self_tuning_point(submission, overrides)
+    if values.compile and values.quick:
+        raise ShimError("--compile and --quick contradict each other. Keep one.")
+    obstacle = None if values.quick else topology.missing()
+    if obstacle and values.compile:
+        raise ShimError(f"{obstacle} Or pass --quick for an estimate.")
     if folder := values.output_dir and Path(values.output_dir).expanduser():
         folder.mkdir(parents=True, exist_ok=True)
 
-    rows = []
+    rows: list[Row] = []
+    program_rows: list[Row] = []
     for facts in track(
         workloads, "Working", console=errors, transient=True, disable=not errors.is_terminal
     ):
@@ -84,12 +102,17 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
             found = estimate(submission, point, facts)
         except HyperparameterError as error:
             raise ShimError(f"On {facts.name}: {error}") from None
-        rows.append(_row(found))
+        programs = {} if values.quick or obstacle else _compiled(submission, point, found)
+        memory = compiled.memory_with(found.memory, programs) if programs else found.memory
+        rows.append(_row(found, memory) | {"compiled": bool(programs)})
+        program_rows += _program_rows(found, programs)
         if values.measure:
             rows[-1] |= _measured(measure(submission, point, found))
 
     _show(f"Memory of {submission.name} on one of four A100s, in GB", _MEMORY, rows)
-    _show("Work of its update on one device, as a mean for a step", _WORK, rows)
+    if program_rows:
+        _show("Its programs on one device, by XLA's account", _PROGRAM, program_rows)
+    _show("Estimated work of its update on one device, as a mean for a step", _WORK, rows)
     _show("Estimated time", _TIME, rows)
     if values.measure:
         devices = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
@@ -98,14 +121,43 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if tight := [str(row["workload"]) for row in rows if not row["fits"]]:
         output.print(
             f"It leaves less than {SPARE_BYTES / 1e9:g} GB on {', '.join(tight)}. Try --hparam "
-            "sharding=optimizer_state, or keep less state.",
+            "sharding=optimizer_state, less state or a smaller batch.",
             style="yellow",
             soft_wrap=True,
         )
-    output.print("The estimates come from a model, which docs/cost.md states.", soft_wrap=True)
-    if folder:
-        _write(folder / "cost.csv", rows)
-        output.print(f"Wrote {folder / 'cost.csv'}", soft_wrap=True)
+    if not program_rows:
+        reason = f" {obstacle}" if obstacle else ""
+        output.print(f"The memory is a quick estimate, not compiled.{reason}", soft_wrap=True)
+    output.print("The times come from a model, which docs/cost.md states.", soft_wrap=True)
+    for name, table in (("cost.csv", rows), ("programs.csv", program_rows)):
+        if folder and table:
+            _write(folder / name, table)
+            output.print(f"Wrote {folder / name}", soft_wrap=True)
+        elif folder:  # It would be that of an earlier submission.
+            (folder / name).unlink(missing_ok=True)
+
+
+def _compiled(
+    submission: LoadedSubmission, point: Point | None, found: Estimate
+) -> dict[str, compiled.Program]:
+    task = str(submission.path), point, found.facts.name, found.batch_size
+    return compiled.in_own_process(compiled.official_programs, *task)
+
+
+def _program_rows(found: Estimate, programs: dict[str, compiled.Program]) -> list[Row]:
+    peaks = compiled.peaks(found.memory, programs)
+    return [
+        {
+            "workload": found.facts.name,
+            "program": name,
+            "peak_gb": peaks[name] / 1e9,
+            "collectives": sum(program.contents.collectives.values()),
+            "collective_mb": sum(program.contents.collective_bytes.values()) / 1e6,
+            "stalling_branches": program.contents.stalls,
+            "compile_seconds": program.seconds,
+        }
+        for name, program in programs.items()
+    ]
 
 
 def _chosen(names: list[str] | None) -> list[Facts]:
@@ -119,13 +171,14 @@ def _chosen(names: list[str] | None) -> list[Facts]:
     return [known[name] for name in dict.fromkeys(names or known)]
 
 
-def _row(found: Estimate) -> Row:
-    memory, totals = found.memory, found.update.totals
+def _row(found: Estimate, memory: Memory) -> Row:
+    totals = found.update.totals
     return {
         "workload": found.facts.name,
         "held_gb": memory.held / 1e9,
         "training_gb": memory.training / 1e9,
         "evaluation_gb": memory.evaluation / 1e9,
+        "quick_training_gb": found.memory.training / 1e9,
         "spare_gb": memory.spare / 1e9,
         "fits": memory.fits,
         "gflops": totals.flops / 1e9,

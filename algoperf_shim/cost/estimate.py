@@ -10,7 +10,7 @@ from jax.interpreters import partial_eval
 
 from submissions.core import train_step
 from submissions.core.layout import PeriodicWork
-from submissions.core.step import own_copy
+from submissions.core.programs import own_copy
 from submissions.precision import jaxprs
 
 from ..runner.loading import LoadedSubmission, load_submission
@@ -41,6 +41,7 @@ class Update:
 @dataclasses.dataclass(frozen=True)
 class Estimate:
     facts: Facts
+    batch_size: int
     memory: Memory
     update: Update
     added_seconds: float  # Over the baseline's step, which has an update of its own.
@@ -55,7 +56,8 @@ def estimate(submission: LoadedSubmission, point: Point | None, facts: Facts) ->
     update = traced_update(trial)
     lost_steps = update.passes - 1 + a100.STALL_SHARE * update.stalls
     added = update.totals.seconds - _baseline_seconds(facts) + lost_steps * facts.step_seconds
-    return Estimate(facts, memory_of(trial, update.passes, update.scratch_bytes), update, added)
+    memory = memory_of(trial, update.passes, update.scratch_bytes)
+    return Estimate(facts, trial.batch_size, memory, update, added)
 
 
 @functools.cache

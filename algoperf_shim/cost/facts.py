@@ -7,9 +7,11 @@ from pathlib import Path
 
 # Traced from the official workloads, and written by `python -m tests.upstream.test_facts`.
 FILE = Path(__file__).with_name("official.json")
+# Compiled for four A100s, and written by `python -m benchmarks.anchors`.
+ANCHORS = Path(__file__).with_name("anchors.json")
 
 DEVICES = 4
-_CARD_BYTES = 40 * 2**30
+CARD_BYTES = 42_331_013_120  # What CUDA reports of a 40 GB A100.
 
 # The JAX baseline's seconds a step in the leaderboard's logs, and JAX's share of the card.
 _LOGGED = {
@@ -23,6 +25,9 @@ _LOGGED = {
     "ogbg": (0.191, 0.75),
     "wmt": (0.125, 0.75),
 }
+
+# The others' batches come as NumPy arrays, so those that a trial keeps stay on the host.
+_BATCHES_ON_DEVICES = ("finewebedu_lm", "librispeech_conformer", "librispeech_deepspeech")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,16 +43,24 @@ class Facts:
     batch_size: int
     has_statistics: bool
     batch_bytes: int
-    training_bytes: int  # The results of all matmuls and convolutions in a forward pass.
-    evaluation_bytes: int  # Twice the largest of those, at the evaluation's batch size.
+    default_dropout: float
     output_layers: list[str]
     parameters: dict[str, list[str | int]]  # By path: the official type, and then the shape.
+
+    @property
+    def batches_on_devices(self) -> bool:
+        return self.name in _BATCHES_ON_DEVICES
+
+    @functools.cached_property
+    def anchors(self) -> dict[str, int]:
+        """What the baseline's programs allocate besides their arguments, by XLA's account."""
+        return json.loads(ANCHORS.read_text("utf-8"))[self.name]
 
 
 @functools.cache
 def official_facts() -> dict[str, Facts]:
     traced = json.loads(FILE.read_text("utf-8"))
     return {
-        name: Facts(name, seconds, share * _CARD_BYTES, **traced[name])
+        name: Facts(name, seconds, share * CARD_BYTES, **traced[name])
         for name, (seconds, share) in _LOGGED.items()
     }

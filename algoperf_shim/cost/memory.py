@@ -4,13 +4,15 @@ import dataclasses
 import math
 
 import jax
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from submissions.core import StepConfig, init_state
-from submissions.core.evaluation import KEPT_BATCHES
+from submissions.core import Settings, StepConfig, init_state
+from submissions.core.echo import BUFFER_BYTES
+from submissions.core.evaluation import KEPT_BATCHES, evaluates_other_weights
 from submissions.core.layout import Shardings, layout_of
 from submissions.core.state import TrainState
 from submissions.core.step_config import configure, trial_settings
+from submissions.core.workload import Params, Workload
 from submissions.sharding.mesh import BATCH_AXIS
 
 from ..errors import ShimError
@@ -28,60 +30,98 @@ class OfficialTrial:
 
     workload: StandIn
     config: StepConfig
+    settings: Settings
     state: TrainState  # Its shapes.
     batch_size: int
+
+    @property
+    def echo_batches(self) -> int:
+        return self.settings.echo_buffer if self.settings.echo_limit else 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
     """Bytes on one device."""
 
+    pool: float
+    weights: float  # One whole copy, as which a gradient also waits for the update.
+    resident: float  # Between steps: the state, the weights and the batches.
     held: float  # The state and the weights, during an evaluation, when they are largest.
     training: float
     evaluation: float
-    spare: float
+
+    @property
+    def spare(self) -> float:
+        return self.pool - max(self.training, self.evaluation)
 
     @property
     def fits(self) -> bool:
         return self.spare >= SPARE_BYTES
 
 
-def official_trial(
-    submission: LoadedSubmission, point: Point | None, facts: Facts
-) -> OfficialTrial:
+def official_config(
+    submission: LoadedSubmission,
+    point: Point | None,
+    workload: Workload,
+    params: Params,
+    mesh: Mesh | AbstractMesh,
+) -> StepConfig:
     if (algorithm := submission.definition) is None:
         raise ShimError(
             f"{submission.name} has a step of its own. Build it on `Submission` to see its cost."
         )
-    workload = StandIn(facts)
     settings = trial_settings(algorithm, workload, as_namedtuple(point))
+    return configure(algorithm, workload, settings, layout_of(settings.sharding, params, mesh))
+
+
+def official_trial(
+    submission: LoadedSubmission, point: Point | None, facts: Facts
+) -> OfficialTrial:
+    workload = StandIn(facts)
     mesh = AbstractMesh((DEVICES,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
-    layout = layout_of(settings.sharding, workload.shapes, accelerators=mesh)
-    config = configure(algorithm, workload, settings, layout)
+    config = official_config(submission, point, workload, workload.shapes, mesh)
     state = jax.eval_shape(init_state, config, workload.shapes)
     size = submission.own_batch_size(facts.name) or facts.batch_size
-    return OfficialTrial(workload, config, state, size)
+    settings = trial_settings(config.algorithm, workload, as_namedtuple(point))
+    return OfficialTrial(workload, config, settings, state, size)
 
 
 def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) -> Memory:
-    """`update_scratch` is the most that the gradient and the update's own buffers take at once."""
+    """The quick answer: the baseline's compiled figures, and the submission's own arrays.
+
+    `update_scratch` is the most that the update's own buffers take at once.
+    """
     config, facts, params = trial.config, trial.workload.facts, trial.workload.shapes
-    layout, settings = config.layout, config.static_settings
-    whole = _bytes(params, layout.for_evaluation())
-    in_training = _bytes(params, layout.for_training())
+    layout, swaps = config.layout, evaluates_other_weights(config)
+    whole, in_training = (_bytes(params, x) for x in (layout.for_evaluation(), layout.for_training()))
     state = _bytes(trial.state, layout.for_state(trial.state))
-    swaps = settings.weight_average != "none" or config.algorithm.eval_params is not None
     held = state + whole + swaps * _bytes(params, layout.for_state(params))
 
-    scale, parts = trial.batch_size / facts.batch_size, settings.grad_accumulation_steps
-    batches = scale * facts.batch_bytes * (1 + KEPT_BATCHES * (swaps and facts.has_statistics))
-    # The gradient; for each further pass, other weights and their gradient; a sum of the parts;
-    # and the weights, gathered.
-    copies = 1 + 2 * (passes - 1) + (parts > 1) + (in_training < whole)
-    backward = scale * facts.training_bytes / parts + copies * whole
-    training = state + in_training + batches + max(backward, update_scratch)
-    evaluation = held + facts.evaluation_bytes
-    return Memory(held, training, evaluation, facts.pool_bytes - max(training, evaluation))
+    batch = facts.batch_bytes * trial.batch_size / facts.batch_size
+    kept = facts.batches_on_devices * batch * KEPT_BATCHES * (swaps and facts.has_statistics)
+    repeats = facts.batches_on_devices * min(trial.echo_batches * batch, BUFFER_BYTES)
+    resident = state + in_training + batch + kept + repeats
+    gradient = _gradient_bytes(trial, passes, whole, resident) + whole * (in_training < whole)
+    training = resident + max(gradient, whole + update_scratch)
+    evaluation = held + repeats + facts.anchors["evaluation"]
+    return Memory(facts.pool_bytes, whole, resident, held, training, evaluation)
+
+
+def _gradient_bytes(trial: OfficialTrial, passes: int, weights: int, resident: float) -> float:
+    """What the gradient's program allocates. All but the gradient itself grows with the batch."""
+    facts, settings = trial.workload.facts, trial.settings
+    anchors, parts = facts.anchors, settings.grad_accumulation_steps
+    dropout = facts.default_dropout if settings.dropout_rate is None else settings.dropout_rate
+    full = anchors["gradient" if dropout else "without_dropout"]
+    share = trial.batch_size / facts.batch_size / parts
+    copies = weights * ((parts > 1) + (passes > 1))  # A sum of the parts, and the moved weights.
+    if "half_batch" not in anchors:
+        return weights + (full - weights) * share + copies
+    # XLA recomputed activations to fit the full batch, and recomputes less if the state leaves room.
+    natural = weights + (anchors["half_batch"] - weights) * 2 * share + copies
+    least = anchors["two_passes"] if passes > 1 else full + copies
+    room = 3 * weights + full - resident  # The baseline holds its weights and two moments.
+    return min(natural, max(least * max(share, 1), room))
 
 
 def _bytes(tree: object, shardings: Shardings) -> int:

@@ -69,10 +69,10 @@ class _Timer:
         assert submission.definition is not None
         workload, rng = StandIn(found.facts), np.random.default_rng(0)
         params = workload.params(lambda shape: np.asarray(rng.random(shape, np.float32) - 0.5))
-        self._trial = Trial(submission.definition, workload, as_namedtuple(point), params, None)
-        self._carry = Carry(self._trial.init(params, None), params, None)
-        self._batch = empty_batch(
-            submission.own_batch_size(found.facts.name) or found.facts.batch_size
+        self._batch = empty_batch(found.batch_size)
+        self._trial = Trial(submission.definition, workload, as_namedtuple(point), params)
+        self._carry = self._trial.step(
+            Carry(self._trial.init(params), params, None), self._batch, jax.random.PRNGKey(0), 1, 0
         )
 
     def plain_seconds(self, count: int) -> float:

@@ -82,7 +82,7 @@ class Walk:
         name, ledger = equation.primitive.name, self.ledger
         results = [_result(array_type(variable), operands) for variable in equation.outvars]
         if name == "name" and equation.params["name"] == GRADIENT:
-            return [ledger.store(value_like(array_type(equation.outvars[0])), stage=0)]
+            return [ledger.store(value_like(array_type(equation.outvars[0])), 0, is_scratch=False)]
         if name == "sharding_constraint":
             return [
                 self.moved(

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType, ModuleType
 from typing import Any
 
+from submissions.core.state import Carry
+from submissions.core.trial import Trial
+
 from .. import spec
 from ..errors import ShimError
 from ..workloads.batches import Batch
@@ -51,6 +54,18 @@ class Calls:
     def trees(self, trees: Trees) -> None:
         self.params, self.model_state = trees["params"], trees["model_state"]
         self.optimizer_state = (trees["optimizer_state"], self.optimizer_state[1])
+
+    @property
+    def trial(self) -> Trial | None:
+        """The plugin's side of the trial, for a submission on the shared step."""
+        return rest if isinstance(rest := self.optimizer_state[1], Trial) else None
+
+    def resume(self, notes: Mapping[str, Any]) -> None:
+        """Lets the shared step take in restored trees before the clock starts."""
+        if trial := self.trial:
+            carry = Carry(self.optimizer_state[0], self.params, self.model_state)
+            state, self.params, self.model_state = trial.resume(carry, notes)
+            self.optimizer_state = state, trial
 
     def data_selection(self, queue: Iterator[Batch], step: int, rng: spec.RandomState) -> Batch:
         states = (self.optimizer_state, self.params, self.model_state)

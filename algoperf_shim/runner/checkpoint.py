@@ -13,10 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from submissions.core import saved
+from submissions.core.saved import leaves_by_path
+
 from ..errors import ShimError
 from ..files import JsonObject, atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = saved.VERSION
 
 LeafPath = tuple[str, ...]
 Leaves = dict[LeafPath, Any]  # Arrays, Python numbers and strings; `None` for a function.
@@ -42,13 +45,6 @@ class Checkpoint:
     path: Path
     progress: JsonObject
     leaves: Leaves
-
-
-def leaves_by_path(tree: object) -> Leaves:
-    return {
-        tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
 
 
 def save(folder: Path, step: int, trees: Trees, progress: JsonObject) -> None:

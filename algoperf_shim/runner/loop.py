@@ -17,11 +17,10 @@ from .dashboard import Dashboard
 from .job import Job
 from .logger import MetricsLogger, Row
 from .progress import SCHEDULE_OVER, STOPPED_EARLY, CountedQueue, Outcome, Progress, outcome_of
-from .restore import restore, with_scalers_for
+from .restore import restore
 from .search_space import Point
 from .slow_loader import SlowLoader
 from .standstill import Standstill
-from .upgrade import PINNED_ROLES, pinned_roles, with_roles, with_sprints_levels, with_todays_state
 
 # Called between steps, off the clock, with the step count and the evaluation just made, if any.
 OnStep = Callable[[int, dict[str, float] | None], None]
@@ -56,10 +55,6 @@ class TrialLoop:
             data_rng, "train", data_dir=job.data_dir, global_batch_size=job.batch_size
         )
         saved = None if make_way else hosts.on_first(checkpoint.load_latest, folder)
-        self._pinned_roles: dict[str, str] = {}
-        if saved and (definition := job.submission.definition):
-            self._pinned_roles = pinned_roles(saved, job.workload)
-            point = with_roles(point, definition.settings.SELF_TUNING, self._pinned_roles)
         self._calls = Calls(
             job.submission.module,
             job.workload,
@@ -83,12 +78,8 @@ class TrialLoop:
     ) -> tuple[Progress, list[Row], JsonObject]:
         if saved is None:
             return Progress(), [], {}
-        if (definition := self._job.submission.definition) is not None:
-            saved = with_todays_state(saved, self._calls.optimizer_state[0])
-            saved = with_sprints_levels(saved, self._calls.optimizer_state[0])
-            self_tuned = definition.settings.SELF_TUNING
-            saved = with_scalers_for(self._point, self_tuned, saved, self._calls.optimizer_state[0])
         self._calls.trees = restore(saved, self._calls.trees)
+        self._calls.resume(saved.progress)
         progress = Progress(**saved.progress["loop"])
         progress.train_state.update(training_complete=False, last_eval_time=time.time())
         rows = [Row(*row) for row in saved.progress["rows"]]
@@ -222,7 +213,6 @@ class TrialLoop:
                 "rows": self._logger.rows,
                 "hparams": self._point,
                 "standstill": self._standstill.state,
-                PINNED_ROLES: self._pinned_roles,
             }
             trees = hosts.gathered(self._calls.trees)
             hosts.on_first(checkpoint.save, self._folder, progress.global_step, trees, saved)

@@ -1,17 +1,15 @@
 """Pours a checkpoint's leaves into the containers of a freshly initialised trial."""
 
-import dataclasses
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from submissions import sharding
-from submissions.core.scalers import PRECISION_KEYS, SCALER_STATE
-from submissions.core.state import TrainState
+from submissions.core.saved import leaves_by_path
 
 from ..errors import ShimError
-from .checkpoint import Checkpoint, LeafPath, Leaves, Trees, leaves_by_path
-from .search_space import Point
+from .checkpoint import Checkpoint, LeafPath, Leaves, Trees
 
 
 def restore(checkpoint: Checkpoint, fresh: Trees) -> Trees:
@@ -21,8 +19,10 @@ def restore(checkpoint: Checkpoint, fresh: Trees) -> Trees:
         saved = {path[1:]: leaf for path, leaf in checkpoint.leaves.items() if path[0] == name}
         wanted = leaves_by_path(tree)
         if name == "model_state" and saved.keys() != wanted.keys():
-            restored[name] = _nested(saved)  # A model may create its state on its first call.
+            # A model may create its state on its first call.
+            restored[name] = _nested(saved, lambda leaf: _like(leaf, None))
             continue
+        saved = _with_subtrees(saved, wanted)
         if odd := sorted(saved.keys() ^ wanted.keys()) or _reshaped(saved, wanted):
             raise ShimError(
                 f"{checkpoint.path} does not fit this run: they differ at "
@@ -34,22 +34,18 @@ def restore(checkpoint: Checkpoint, fresh: Trees) -> Trees:
     return restored
 
 
-def with_scalers_for(
-    point: Point | None, self_tuned: Point, saved: Checkpoint, fresh: TrainState
-) -> Checkpoint:
-    """If the precision has changed since the checkpoint, its scalers start afresh."""
-    before, now = (self_tuned if p is None else p for p in (saved.progress["hparams"], point))
-    if all(before.get(key) == now.get(key) for key in PRECISION_KEYS):
-        return saved
-    scalers = [("optimizer_state", name) for name in SCALER_STATE]
-    new = leaves_by_path({"optimizer_state": fresh})
-    leaves = {path: leaf for path, leaf in saved.leaves.items() if path[:2] not in scalers}
-    leaves.update({path: leaf for path, leaf in new.items() if path[:2] in scalers})
-    return dataclasses.replace(saved, leaves=leaves)
+def _with_subtrees(saved: Leaves, wanted: Leaves) -> Leaves:
+    """As flax does, it gives a fresh leaf whatever was saved under that leaf's path."""
+    found = dict(saved)
+    for at in wanted.keys() - saved.keys():
+        if under := [path for path in saved if path[: len(at)] == at]:
+            found[at] = _nested({path[len(at) :]: found.pop(path) for path in under}, _on_host)
+    return found
 
 
 def _reshaped(saved: Leaves, wanted: Leaves) -> list[LeafPath]:
-    return [path for path, leaf in wanted.items() if np.shape(leaf) != np.shape(saved[path])]
+    arrays = (path for path in wanted if not isinstance(saved[path], dict))
+    return [path for path in arrays if np.shape(wanted[path]) != np.shape(saved[path])]
 
 
 def _like(saved: object, fresh: object) -> object:
@@ -60,13 +56,17 @@ def _like(saved: object, fresh: object) -> object:
     place: jax.sharding.Sharding = sharding.replicated()
     if isinstance(fresh, jax.Array) and len(fresh.sharding.device_set) > 1:
         place = fresh.sharding
-    is_key = jax.dtypes.issubdtype(saved.dtype, jax.dtypes.prng_key)
-    values = saved if is_key else np.asarray(saved)  # From the host, they can go to any process.
-    return jax.device_put(values, place)
+    return jax.device_put(_on_host(saved), place)
 
 
-def _nested(leaves: Leaves) -> object:
+def _on_host(leaf: object) -> object:
+    """From the host, an array can go to any process. A typed random key can't be put there."""
+    is_array = isinstance(leaf, jax.Array)
+    return np.asarray(leaf) if is_array and isinstance(leaf.dtype, np.dtype) else leaf  # type: ignore[attr-defined]
+
+
+def _nested(leaves: Leaves, convert: Callable[[object], object]) -> object:
     if not leaves or () in leaves:
-        return _like(leaves.get(()), None)
+        return convert(leaves.get(()))
     heads = dict.fromkeys(path[0] for path in leaves)
-    return {h: _nested({p[1:]: x for p, x in leaves.items() if p[0] == h}) for h in heads}
+    return {h: _nested({p[1:]: x for p, x in leaves.items() if p[0] == h}, convert) for h in heads}

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from submissions.core.schedule import learning_rate, timeline_of
-from submissions.core.step_config import trial_settings
 
 from .. import hosts
 from ..files import JsonObject
@@ -31,10 +30,8 @@ class Standstill:
     def __init__(self, job: Job, calls: Calls, state: JsonObject) -> None:
         self._calls, self.state = calls, state
         self._end = math.inf
-        if job.submission.definition is not None and job.max_global_steps is None:
-            settings = trial_settings(
-                job.submission.definition, job.workload, calls.hyperparameters
-            )
+        if calls.trial is not None and job.max_global_steps is None:
+            settings = calls.trial.settings
             timeline = timeline_of(settings, job.workload)
             self._end = timeline.warmup + timeline.stable + timeline.decay
             self._last_rate = jax.jit(lambda: learning_rate(settings, timeline, jnp.int32(2**30)))

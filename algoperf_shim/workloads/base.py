@@ -48,6 +48,8 @@ class SmallWorkload(spec.Workload):
 
     def __init__(self) -> None:
         super().__init__()
+        # Our own models take a traced dropout rate. A subclass's might branch on it.
+        self.traces_rates = type(self).__module__.startswith(f"{__package__}.")
         self._splits: dict[str | None, dict[str, Split]] = {}
         self._eval_batches: dict[tuple[str, int, str], list[Batch]] = {}
         # Optimising the random-number code of each layer takes ten times as long as running it.

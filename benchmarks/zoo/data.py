@@ -34,6 +34,7 @@ class Case(SmallWorkload):
 
     def __init__(self) -> None:
         super().__init__()
+        self.traces_rates = True
         self.files = self.source.files  # type: ignore[misc]
         self.default_batch_size = self.chosen_batch_size
         self.eval_period_steps = self.step_hint // 60

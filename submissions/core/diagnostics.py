@@ -14,8 +14,8 @@ import optax
 
 from ..optim.chains import leaf_squares
 from ..optim.dtypes import exact
+from .programs import own_copy
 from .state import Carry, Metrics
-from .step import own_copy
 from .step_config import StepConfig
 from .workload import Params
 
@@ -52,7 +52,7 @@ def readings_of(config: StepConfig, before: Params | None, carry: Carry) -> Read
         return Readings()
     state = carry.state["optimizer"] if config.algorithm.metrics else None
     measure = _jitted(jax.tree.structure(config))
-    return measure(config, before, carry.params, carry.state.get("remainder"), state)
+    return measure(config, before, carry.params, carry.state["remainder"], state)
 
 
 @functools.lru_cache(maxsize=16)

@@ -12,8 +12,8 @@ from ..optim.dtypes import cast_like, exact
 from .averaging import average_of
 from .gradients import Objective, align
 from .layout import Layout
-from .state import Carry, Swap, TrainState, Weights
-from .step import own_copy
+from .programs import own_copy
+from .state import Carry, TrainState, Weights
 from .step_config import StepConfig
 from .workload import Batch, ModelState, Params
 
@@ -22,45 +22,32 @@ _STATISTIC = re.compile(r"mean|var", re.IGNORECASE)
 # training, however often the runner evaluates.
 _BATCH_STRIDE = 4
 KEPT_BATCHES = 8
-# On one device. Eight of the largest official batches take 1.3 GB of each of four, or none at all
-# if they come as NumPy arrays, as those with batch norm do.
+# On one device. Eight of the official speech batches take 1.3 GB of each of four.
 _KEPT_DEVICE_BYTES = 2**31
 
 
-class EvaluationWeights:
-    """Swaps an average, or an algorithm's `eval_params`, in for the training weights and out again.
+def evaluates_other_weights(config: StepConfig) -> bool:
+    averages = config.static_settings.weight_average != "none"
+    return averages or config.algorithm.eval_params is not None
 
-    The runner saves the weights that it evaluates, and passes them to the next step. So meanwhile
-    the training weights wait in the state, and they come back bit for bit. The evaluated weights
-    get batch-norm statistics of their own, from batches that training has just seen.
+
+class EvaluationWeights:
+    """Makes an average, or an algorithm's `eval_params`, ready for the runner to evaluate.
+
+    They get batch-norm statistics of their own, from batches that training has just seen.
     """
 
-    def __init__(self, config: StepConfig, model_state: ModelState) -> None:
-        averages = config.static_settings.weight_average != "none"
-        self._layout = layout = config.layout
-        self._differ = averages or config.algorithm.eval_params is not None
-        self._needs_batches = self._differ and has_statistics(model_state)
+    def __init__(self, config: StepConfig) -> None:
+        self._differ = evaluates_other_weights(config)
+        self._needs_batches: bool | None = None
         self._batches: collections.deque[tuple[Batch, jax.Array]] = collections.deque()
-        with jax.ensure_compile_time_eval():
-            self._no, self._yes = jax.device_put((np.False_, np.True_), layout.replicated)
 
-    def for_runner(self, carry: Carry) -> Carry:
-        """Gives a step's result the keys that a checkpoint has.
-
-        "held" refers to the training weights' own buffers here, so it takes no memory.
-        """
-        return _with_swap(carry, carry, self._no) if self._differ else carry
-
-    def for_step(self, carry: Carry) -> Carry:
-        """Undoes `for_runner`."""
-        if not self._differ:
-            return carry
-        state = carry.state.copy()
-        del state["swap"]
-        return carry._replace(state=state)
-
-    def remember(self, batch: Batch, rng: jax.Array, global_step: int) -> None:
+    def remember(
+        self, model_state: ModelState, batch: Batch, rng: jax.Array, global_step: int
+    ) -> None:
         """Keeps some of the batches since the last evaluation, each with its step's random key."""
+        if self._needs_batches is None:
+            self._needs_batches = self._differ and has_statistics(model_state)
         if not self._needs_batches or (self._batches and global_step % _BATCH_STRIDE):
             return
         self._batches.append((batch, rng))
@@ -69,41 +56,21 @@ class EvaluationWeights:
         while len(self._batches) > min(KEPT_BATCHES, max(_KEPT_DEVICE_BYTES // max(size, 1), 1)):
             self._batches.popleft()
 
-    def swap_in(self, config: StepConfig, carry: Carry) -> Carry:
-        """Returns what to evaluate. It forgets its batches, as a resumed run would have."""
-        if not self._differ or _is_swapped_in(carry.state):
-            return carry
-        training, layout = self.for_step(carry), self._layout
-        weights_of, add_batch = _jitted(jax.tree.structure(config), layout)
-        params = weights_of(config, training.state, training.params)
-        model_state, count = carry.model_state, jax.device_put(np.float32(0), layout.replicated)
+    def weights(self, config: StepConfig, training: Carry) -> Weights | None:
+        """Gives `None` if the training weights serve. It forgets its batches, as a resume would."""
+        if not self._differ:
+            return None
+        weights_of, add_batch = jitted(jax.tree.structure(config), config.layout)
+        params, model_state = weights_of(config, *training[:2]), training.model_state
+        count = jax.device_put(np.float32(0), config.layout.replicated)
         while self._batches:
             batch, rng = self._batches.popleft()
             model_state, count = add_batch(config, params, model_state, batch, rng, count)
-        swapped = _with_swap(Carry(training.state, params, model_state), training, self._yes)
-        state = jax.device_put(swapped.state, layout.for_state(swapped.state))
-        return swapped._replace(state=state)
-
-    def swap_out(self, carry: Carry) -> Carry:
-        """Returns the training weights, whether or not others were swapped in."""
-        if not (self._differ and _is_swapped_in(carry.state)):
-            return carry
-        return Carry(carry.state, **carry.state["swap"]["held"])
-
-
-def _is_swapped_in(state: TrainState) -> bool:
-    return bool(state["swap"]["evaluating"])
-
-
-def _with_swap(carry: Carry, training: Carry, evaluating: jax.Array) -> Carry:
-    state = carry.state.copy()
-    held = Weights(params=training.params, model_state=training.model_state)
-    state["swap"] = Swap(evaluating=evaluating, held=held)
-    return carry._replace(state=state)
+        return Weights(params, model_state)
 
 
 @functools.lru_cache(maxsize=16)
-def _jitted(config_structure: jax.tree_util.PyTreeDef, layout: Layout) -> list[jax.stages.Wrapped]:
+def jitted(config_structure: jax.tree_util.PyTreeDef, layout: Layout) -> list[jax.stages.Wrapped]:
     replicated, weights = layout.replicated, layout.for_evaluation()
     return [
         jax.jit(own_copy(evaluation_weights), out_shardings=weights),
@@ -116,10 +83,13 @@ def _jitted(config_structure: jax.tree_util.PyTreeDef, layout: Layout) -> list[j
 
 
 def evaluation_weights(config: StepConfig, state: TrainState, params: Params) -> Params:
+    """They are copies, since the next step frees them."""
     if average := average_of(config.settings, config.timeline.horizon):
-        return cast_like(average.value(state["average"], state["step"]), params)
-    weights = exact(params, state.get("remainder"))
-    return cast_like(config.algorithm.result(config.settings, state["optimizer"], weights), params)
+        weights = average.value(state["average"], state["step"])
+    else:
+        weights = exact(params, state["remainder"])
+        weights = config.algorithm.result(config.settings, state["optimizer"], weights)
+    return jax.tree.map(jnp.copy, cast_like(weights, params))
 
 
 def has_statistics(model_state: ModelState) -> bool:

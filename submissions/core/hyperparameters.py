@@ -35,6 +35,13 @@ def same_setting(key: str, other: str, fields: Container[str] = ()) -> bool:
 
 def read_settings(cls: type[S], hyperparameters: Hyperparameters) -> S:
     """Checks a namedtuple, mapping, ConfigDict or `None` against `cls`, and fills in defaults."""
+    settings = cls(**given_values(cls, hyperparameters))
+    settings.check()
+    return settings
+
+
+def given_values(cls: type[Settings], hyperparameters: Hyperparameters) -> dict[str, Any]:
+    """Returns the checked values by their fields' names."""
     fields = fields_of(cls)
     values: dict[str, Any] = {}
     spelled: dict[str, str] = {}
@@ -64,9 +71,7 @@ def read_settings(cls: type[S], hyperparameters: Hyperparameters) -> S:
             f"'warmup_steps' and {spelled['warmup_factor']!r} both set the warm-up. Keep one."
         )
     cls._check_given(values)
-    settings = cls(**values)
-    settings.check()
-    return settings
+    return values
 
 
 def as_mapping(source: object) -> Mapping[str, object] | None:

@@ -16,6 +16,7 @@ from ..optim.paths import named_leaves
 from ..optim.role import Role, Shape
 from ..optim.spread import Spread
 from ..optim.trees import PyTree, Scalar
+from ..sharding.jax_versions import trace_state
 from ..sharding.mesh import BATCH_AXIS, make_mesh, split, split_stack
 from .workload import Params
 
@@ -52,6 +53,9 @@ class Layout:
     @property
     def batch(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(BATCH_AXIS))
+
+    def in_mode(self, mode: str) -> "Layout":
+        return dataclasses.replace(self, mode=mode if self.mesh.size > 1 else "replicated")
 
     @property
     def replicates_all(self) -> bool:
@@ -119,11 +123,12 @@ class Layout:
         return self.mode != "replicated" and role.kind == "embedding"
 
     def gather(self, params: T) -> T:
-        """Inside a step, joins split weights for a pass over the batch.
+        """Inside a step, makes the weights whole for a pass over the batch, or its gradient.
 
-        Left to itself, the compiler would keep them split and move the far larger activations.
+        With split weights, the compiler would move the far larger activations. For a split
+        gradient of a tied table, it would keep the logits alive until the end of the pass.
         """
-        if self.mode != "full":
+        if self.replicates_all:
             return params
         return jax.lax.with_sharding_constraint(params, self.for_evaluation())
 
@@ -144,11 +149,11 @@ class Layout:
         return sum(math.prod(shape) for _, shape in self.shapes)
 
 
-def layout_of(mode: str, params: Params, accelerators: AbstractMesh | None = None) -> Layout:
+def layout_of(mode: str, params: Params, accelerators: Mesh | AbstractMesh | None = None) -> Layout:
     """`params` are the workload's initial ones, or their shapes.
 
     With `accelerators`, the layout is for those and not for the devices at hand. A step can then
-    be traced but not run.
+    be traced, and perhaps compiled, but not run.
     """
     leaves, structure = jax.tree.flatten_with_path(params)
     placed = ((path, getattr(leaf, "sharding", None)) for path, leaf in leaves)
@@ -160,14 +165,27 @@ def layout_of(mode: str, params: Params, accelerators: AbstractMesh | None = Non
             f"of them named {BATCH_AXIS!r}. Make the mesh with `sharding.make_mesh`."
         )
     return Layout(
-        mode=mode if mesh.size > 1 else "replicated",
+        mode="replicated",
         mesh=mesh,
         is_on_cpu=accelerators is None and jax.default_backend() == "cpu",
         structure=structure,
         shapes=tuple((path, tuple(leaf.shape)) for path, leaf in leaves),
         dtypes=tuple(jnp.result_type(leaf) for _, leaf in leaves),
         split_by_workload=tuple(own),
-    )
+    ).in_mode(mode)
+
+
+def moved(tree: T, places: Shardings) -> T:
+    """Lays arrays out anew, and frees the old ones at once, although the runner still has them."""
+
+    def move(leaf: jax.Array, place: NamedSharding) -> jax.Array:
+        if not isinstance(leaf, jax.Array) or leaf.sharding.is_equivalent_to(place, leaf.ndim):
+            return jax.device_put(leaf, place)
+        new = jax.device_put(leaf, place, may_alias=False)
+        leaf.delete()
+        return new
+
+    return jax.tree.map(move, tree, places)
 
 
 class StepSpread(Spread):
@@ -177,6 +195,10 @@ class StepSpread(Spread):
         self._layout, self._periodic_work = layout, periodic_work
         self._shares = layout.mode != "replicated"
         self._promises: list[jax.Array] = []
+        self._trace = trace_state()
+
+    def room_for(self, count: int) -> int:
+        return count + -count % self._layout.mesh.size if self._shares else count
 
     def __call__(self, matrices: jax.Array) -> jax.Array:
         if not self._shares:
@@ -225,9 +247,11 @@ class StepSpread(Spread):
         return self(self.gather(jnp.concatenate([*self.gather(stacks), filler])))
 
     def when(self, due: jax.Array, work: Callable[[T], T], operand: T, idle_steps: Scalar) -> T:
-        if self._periodic_work == "omit":
+        # Inside an optimizer's own branch or loop, the work can't be announced, so it stays.
+        mode = self._periodic_work if trace_state() == self._trace else "branch"
+        if mode == "omit":
             return operand
-        if self._periodic_work == "announce":
+        if mode == "announce":
             # An update that was due may yet be discarded, and then the next one is due as well.
             self._promises.append(jnp.where(due, 0, jnp.asarray(idle_steps, jnp.float32)))
         return super().when(due, work, operand, idle_steps)

@@ -1,5 +1,6 @@
 """Authoring: what each parameter is for, with the hints that a workload and the key can give."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from ..optim.finder import roles_with_hints
@@ -16,19 +17,26 @@ def roles_of(workload: Workload, params: Params, overrides: RoleOverrides = ()) 
 
     The workload is asked only for its types, its output layer and any `roles` of its own.
     """
-
-    def is_output(name: str) -> bool:
-        try:
-            return bool(workload.is_output_params(name))
-        except (AttributeError, NotImplementedError):
-            return False
-
     own = getattr(workload, "roles", None)
     pairs = [*(own.items() if isinstance(own, Mapping) else ()), *overrides]
+    is_output = functools.partial(is_output_layer, workload)
     try:
         return roles_with_hints(params, pairs, types_of(workload), is_output)
     except ValueError as error:
         raise HyperparameterError(f"In `roles`, {error}.") from None
+
+
+def roles_by_path(workload: Workload, params: Params, overrides: RoleOverrides) -> dict[str, str]:
+    """Returns the roles as overrides spell them."""
+    roles = named_leaves(roles_of(workload, params, overrides))
+    return {x.path: f"{x.value.kind}:{x.value.axes}".rstrip(":") for x in roles}
+
+
+def is_output_layer(workload: Workload, name: str) -> bool:
+    try:
+        return bool(workload.is_output_params(name))
+    except (AttributeError, NotImplementedError):  # As the official language model's raises.
+        return False
 
 
 def parse_overrides(value: object) -> RoleOverrides | None:

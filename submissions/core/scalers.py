@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from .. import precision
 from .settings import Settings
-from .state import TrainState
+from .state import Scales
 
-# The hyperparameters that choose the precision, and the entries of the state that belong to them.
+# The hyperparameters that choose the precision.
 PRECISION_KEYS = (
     "precision",
     "loss_scale",
@@ -18,7 +18,6 @@ PRECISION_KEYS = (
     "fp8_margin",
     "fp8_update_interval",
 )
-SCALER_STATE = ("loss_scale", "fp8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,31 +27,27 @@ class Scalers:
     loss_scale: precision.LossScale | None
     delayed: precision.DelayedScaling | None
 
-    def with_initial_state(self, state: TrainState) -> TrainState:
-        if self.loss_scale and (initial := self.loss_scale.init()):
-            state = {**state, "loss_scale": initial}
-        return {**state, "fp8": self.delayed.init()} if self.delayed else state
+    def init(self) -> Scales:
+        loss_scale, fp8 = (part.init() if part else {} for part in (self.loss_scale, self.delayed))
+        return Scales(loss_scale=loss_scale, fp8=fp8)
 
-    def scale_to_log(self, state: TrainState) -> list[jax.Array]:
-        return [self.loss_scale.value(state.get("loss_scale", {}))] if self.loss_scale else []
+    def scale_to_log(self, scales: Scales) -> list[jax.Array]:
+        return [self.loss_scale.value(scales["loss_scale"])] if self.loss_scale else []
 
-    def fp8_ranges(self, state: TrainState) -> jax.Array | None:
-        return self.delayed.ranges(state["fp8"]) if self.delayed else None
+    def fp8_ranges(self, scales: Scales) -> jax.Array | None:
+        return self.delayed.ranges(scales["fp8"]) if self.delayed else None
 
-    def after_good_step(self, state: TrainState, fp8_amax: jax.Array | None) -> TrainState:
-        if self.delayed is None or fp8_amax is None:
-            return state
-        return {**state, "fp8": self.delayed.update(state["fp8"], fp8_amax)}
+    def next_fp8(self, scales: Scales, amax: jax.Array | None) -> dict[str, jax.Array]:
+        old = scales["fp8"]
+        return self.delayed.update(old, amax) if self.delayed and amax is not None else old
 
-    def after_any_step(
-        self, state: TrainState, finite: jax.Array, n_valid: jax.Array
-    ) -> TrainState:
+    def next_loss_scale(
+        self, scales: Scales, finite: jax.Array, n_valid: jax.Array
+    ) -> dict[str, jax.Array]:
         """A batch without a valid example says nothing about the scale, and leaves it alone."""
-        if self.loss_scale is None or "loss_scale" not in state:
-            return state
-        old, new = state["loss_scale"], self.loss_scale.update(state["loss_scale"], finite)
-        kept = jax.tree.map(lambda a, b: jnp.where(n_valid > 0, a, b), new, old)
-        return {**state, "loss_scale": kept}
+        old = scales["loss_scale"]
+        new = self.loss_scale.update(old, finite) if self.loss_scale else old
+        return jax.tree.map(lambda a, b: jnp.where(n_valid > 0, a, b), new, old)
 
 
 def scalers_of(settings: Settings) -> Scalers:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
+from ..optim.adam import BASELINE
+from ..optim.chains import DecayMask
 from ..precision import MODES, LossScale
 from ..precision.loss_scale import parse_loss_scale
 from ..precision.policy import mode_name
@@ -11,7 +13,7 @@ from .fields import HyperparameterError, setting
 from .roles import RoleOverrides, parse_overrides
 
 ScheduleName = Literal["cosine", "linear", "quadratic", "constant", "wsd", "inverse"]
-DecayMask = Literal["all", "matrices", "by_role"]
+AverageName = Literal["none", "ema", "growing", "window"]
 ShardingName = Literal["replicated", "optimizer_state", "full"]
 
 
@@ -115,7 +117,7 @@ class Settings:
         "What the devices divide among them. With full, that is the state and the weights.",
     )
 
-    weight_average: Literal["none", "ema", "growing", "window"] = setting(
+    weight_average: AverageName = setting(
         "none", "Evaluate an average of recent weights."
     )
     average_span_factor: float = setting(
@@ -179,11 +181,11 @@ class AdamSettings(Settings):
 
     SELF_TUNING: ClassVar[dict[str, object]] = {**Settings.SELF_TUNING, "dropout_rate": 0.1}
 
-    learning_rate: float = 1.7486387539278373e-3
-    weight_decay: float = 0.08121616522670176
-    beta1: float = setting(0.93266073836, "Decay of the gradient's average.", at_least=0, below=1)
+    learning_rate: float = BASELINE.learning_rate
+    weight_decay: float = BASELINE.weight_decay
+    beta1: float = setting(BASELINE.beta1, "Decay of the gradient's average.", at_least=0, below=1)
     beta2: float = setting(
-        0.9955159689799007, "Decay of the squared gradient's average.", at_least=0, below=1
+        BASELINE.beta2, "Decay of the squared gradient's average.", at_least=0, below=1
     )
     epsilon: float = setting(1e-8, "Added to the denominator.", above=0)
 

@@ -1,6 +1,6 @@
 """The step: the state that it carries, and the metrics that it reports."""
 
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NamedTuple, TypedDict
 
 import jax
 import numpy as np
@@ -9,35 +9,28 @@ import optax
 from .workload import ModelState, Params
 
 
-class Weights(TypedDict):
+class Weights(NamedTuple):
     params: Params
     model_state: ModelState
 
 
-class Swap(TypedDict):
-    """Holds the training weights while the runner has others to evaluate."""
+class Scales(TypedDict):
+    """What low precision keeps from step to step. Each is empty unless it is in use."""
 
-    evaluating: jax.Array
-    held: Weights
+    loss_scale: dict[str, jax.Array]
+    fp8: dict[str, jax.Array]
 
 
-class TrainState(TypedDict):
-    """Everything that a checkpoint needs besides the weights.
-
-    It is a plain dict, and a feature that is off adds no key. The official runner restores a
-    checkpoint only into a state with the very same keys, so older checkpoints depend on this.
-    """
+class TrainState(Scales):
+    """Everything that a run needs besides the weights. What is not in use has no leaves."""
 
     step: jax.Array  # The updates applied so far. It drives the schedule.
     skipped: jax.Array
     consecutive_skips: jax.Array
+    repeats: jax.Array  # How many of the updates were on repeated batches.
     optimizer: optax.OptState
-    loss_scale: NotRequired[dict[str, jax.Array]]
-    fp8: NotRequired[dict[str, jax.Array]]
-    average: NotRequired[Params]
-    remainder: NotRequired[Params]  # What rounding took off the half-precision weights.
-    repeats: NotRequired[jax.Array]  # How many of the updates were on repeated batches.
-    swap: NotRequired[Swap]  # `EvaluationWeights` adds it outside the step, which never sees it.
+    average: Params | None
+    remainder: Params | None  # What rounding took off the half-precision weights.
 
 
 class Carry(NamedTuple):

@@ -3,8 +3,6 @@
 import dataclasses
 import inspect
 import math
-import traceback
-from collections.abc import Collection
 from typing import Any, Self
 
 import jax
@@ -12,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ..optim.chains import taking_any_extras
 from ..optim.dtypes import is_half, refuse_complex
 from ..optim.role import Role
 from .algorithm import Algorithm, Context
@@ -23,7 +22,7 @@ from .schedule import Timeline, horizon_of, timeline_of
 from .settings import Settings
 from .workload import Hyperparameters, Params, Workload
 
-CONCRETIZATION_ERRORS = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
+_FOR_THE_WORKLOAD = ("dropout_rate", "label_smoothing")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,9 +40,8 @@ class StepConfig:
     workload: Workload
     layout: Layout
     roles: tuple[Role, ...]  # In the order of the parameters' leaves.
-    role_axes: tuple[str, ...]  # Roles that differ only in these are equal, but compile apart.
     checks_update: bool  # Whether the step looks for new weights that are not finite.
-    plain_horizon: int | None = None  # Set if `build` needs a Python number.
+    plain_horizon: int | None  # Set unless the algorithm takes traced numbers.
     periodic_work: PeriodicWork = "branch"
 
     @classmethod
@@ -69,10 +67,9 @@ class StepConfig:
         return Timeline(*self._scalars()[len(self.traced_names) :])
 
     @property
-    def grad_clip(self) -> float:
-        """The largest gradient norm, which is infinite if the trial does not clip."""
-        limit = self.settings.grad_clip
-        return math.inf if limit is None else limit
+    def grad_clip(self) -> float | None:
+        """The norm to which the step clips the gradient."""
+        return None if self.algorithm.clips else self.settings.grad_clip
 
     def new_spread(self) -> StepSpread:
         return StepSpread(self.layout, self.periodic_work)
@@ -82,15 +79,16 @@ class StepConfig:
         rate: jax.Array,
         step: jax.Array,
         spread: StepSpread,
-        rng: jax.Array | None = None,
-        loss: jax.Array | float = 0.0,
-        grad_norm: jax.Array | float = 0.0,
+        rng: jax.Array,
+        loss: jax.Array,
+        grad_norm: jax.Array,
     ) -> optax.GradientTransformation:
         """Builds the algorithm's transformation for one step."""
         settings, roles = self.settings, jax.tree.unflatten(self.layout.structure, self.roles)
         horizon = self.plain_horizon or self.timeline.horizon
-        context = Context(rate, step, horizon, roles, spread, settings, rng, loss, grad_norm)
-        return self.algorithm.transformation(settings, context)
+        rng = jax.random.fold_in(rng, 2**31 - 1)  # Far from the numbers that a model folds in.
+        context = Context(rate, step, horizon, roles, spread, rng, loss, grad_norm, settings)
+        return taking_any_extras(self.algorithm.build(settings, context))
 
     def with_periodic_work(self, periodic_work: PeriodicWork) -> Self:
         return dataclasses.replace(self, periodic_work=periodic_work)
@@ -129,58 +127,15 @@ def takes_dropout_rate(workload: Workload) -> bool:
 
 
 def configure(
-    algorithm: Algorithm[Any],
-    workload: Workload,
-    settings: Settings,
-    layout: Layout,
-    static: Collection[str] = (),
+    algorithm: Algorithm[Any], workload: Workload, settings: Settings, layout: Layout
 ) -> StepConfig:
-    """Traces all the settings that it can, but for those in `static`.
+    """The traced settings go into one vector, since each argument of a jit costs dispatch time.
 
-    Optax checks some of its arguments in Python. If `build` fails on a traced value, it gets the
-    horizon as a plain number, and if it still fails inside optax, all the settings too.
+    A setting is traced only if the code that gets it has declared that it can take that.
     """
-    refuse_complex(layout.abstract_params, "the step")
-    config = _packed(algorithm, workload, settings, layout, static)
-    if _build_error(config):
-        config = dataclasses.replace(config, plain_horizon=horizon_of(settings, workload))
-        if (error := _build_error(config)) and is_from_optax(error) and config.traced_names:
-            return configure(algorithm, workload, settings, layout, fields_of(type(settings)))
-        if error:
-            raise TypeError(
-                "`build` used a traced value where Python needs a plain one, as in `if s.beta > 0`."
-                " Use `jnp.where`, or declare that field with `setting(..., traced=False)`."
-            ) from error
-    return config
-
-
-def is_from_optax(error: Exception) -> bool:
-    """Returns whether optax's code was the last to call JAX before the error."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
-    return [name for name in packages if name != "jax"][-1:] == ["optax"]
-
-
-def _build_error(config: StepConfig) -> Exception | None:
-    def build(config: StepConfig) -> None:
-        config.optimizer(jnp.zeros((), "float32"), jnp.zeros((), "int32"), config.new_spread())
-
-    try:
-        jax.eval_shape(build, config)
-    except CONCRETIZATION_ERRORS as error:
-        return error
-    return None
-
-
-def _packed(
-    algorithm: Algorithm[Any],
-    workload: Workload,
-    settings: Settings,
-    layout: Layout,
-    static: Collection[str],
-) -> StepConfig:
-    """The traced settings go into one vector, since each argument of a jit costs dispatch time."""
     timeline, params = timeline_of(settings, workload), layout.abstract_params
+    refuse_complex(params, "the step")
+    static = () if getattr(workload, "traces_rates", False) else _FOR_THE_WORKLOAD
     # Trials compile alike if they differ in whether they clip, in how they spell the warm-up,
     # in how much they echo, or in what they log.
     settings = dataclasses.replace(
@@ -195,7 +150,8 @@ def _packed(
     traced = {
         name: getattr(settings, name)
         for name, field in fields_of(type(settings)).items()
-        if field.traced and name not in static and getattr(settings, name) is not None
+        if algorithm.traced and field.traced and name not in static
+        if getattr(settings, name) is not None
     }
     zeros: dict[str, Any] = dict.fromkeys(traced, 0)
     roles = tuple(jax.tree.leaves(roles_of(workload, params, settings.roles or ())))
@@ -209,7 +165,7 @@ def _packed(
         workload=workload,
         layout=layout,
         roles=roles,
-        role_axes=tuple(role.axes for role in roles),
+        plain_horizon=None if algorithm.traced else int(timeline.horizon),
         checks_update=not algorithm.finite_updates or _may_overflow(settings, params),
     )
 

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Mapping
 
 import jax
 
+from . import saved
 from .algorithm import Algorithm, S
 from .fields import fields_of
 from .settings import Settings
-from .state import Carry, TrainState
+from .state import Carry
 from .trial import Trial
 from .workload import Batch, Hyperparameters, ModelState, Params, Workload
 
-OptimizerState = tuple[TrainState, Trial]
+OptimizerState = tuple[saved.State, Trial]
 
 # The global batch size for each workload, which is all that the rules allow its name to decide.
 _BATCH_SIZES = {
@@ -50,14 +51,16 @@ class Submission(Algorithm[S]):
 
     Attributes:
         settings: A frozen dataclass that extends `Settings`.
-        build: Returns the optax transformation for one step. It is called inside a trace, where
-            the float fields of its settings are traced scalars.
+        build: Returns the optax transformation for one step. It is called inside a trace.
         gradient: `gradient(settings, gradient_at, params)` replaces the plain gradient. Each call
             of `gradient_at(weights)` is one more pass over the step's batch.
         eval_params: `eval_params(settings, optimizer_state, params)` gives the weights to
             evaluate. They get batch-norm statistics of their own.
         metrics: `metrics(settings, optimizer_state, params)` gives numbers by name. It runs after
             each logged step, and its results are logged as `optimizer/NAME`.
+        traced: Promises that `build` can take the float settings and the horizon as traced scalars,
+            so that trials which differ in those share a compile. Else they are Python numbers.
+        clips: Says that `build` applies `grad_clip` itself, so it gets the gradient unclipped.
         finite_updates: Promises that a finite gradient gives a finite update. The step then
             does not check the update, which saves a pass over the weights and the state.
         batch_sizes: By workload, where they differ from the baseline's.
@@ -109,8 +112,8 @@ class Submission(Algorithm[S]):
         rng: jax.Array,
     ) -> OptimizerState:
         """Checks the hyperparameters. The runner saves the first item of the result."""
-        trial = Trial(self, workload, hyperparameters, model_params, model_state)
-        return trial.init(model_params, model_state, rng), trial
+        trial = Trial(self, workload, hyperparameters, model_params)
+        return trial.init(model_params, rng), trial
 
     def data_selection(
         self,

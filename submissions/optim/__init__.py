@@ -19,7 +19,6 @@ from .schedules import (
     gpt3_schedule,
     warmup_constant,
     warmup_cosine,
-    warmup_linear,
     warmup_quadratic,
     warmup_stable_decay,
 )
@@ -49,7 +48,6 @@ __all__ = [
     "sprint",
     "warmup_constant",
     "warmup_cosine",
-    "warmup_linear",
     "warmup_quadratic",
     "warmup_stable_decay",
     "with_float32_weights",

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from .chains import taking_any_extras
 from .dtypes import cast_like, transformation, widened
 from .trees import (
     Params,
@@ -21,6 +22,13 @@ from .trees import (
 )
 
 _SMALLEST_SHARE = 1e-3  # The cautious paper's bound on how far the survivors are scaled up.
+
+
+class BASELINE:
+    """The settings of the benchmark's self-tuning NAdamW."""
+
+    learning_rate, weight_decay, warmup_factor = 1.7486387539278373e-3, 0.08121616522670176, 0.02
+    beta1, beta2 = 0.93266073836, 0.9955159689799007
 
 
 class ScaleByNadamState(NamedTuple):
@@ -199,7 +207,7 @@ def cautious(direction: optax.GradientTransformation) -> optax.GradientTransform
 
     Each leaf is divided by the share of its entries that survive, which keeps its magnitude.
     """
-    inner = optax.with_extra_args_support(direction)
+    inner = taking_any_extras(direction)
 
     def mask(update: jax.Array, grad: jax.Array) -> jax.Array:
         agrees = jnp.real(widened(update) * jnp.conj(widened(grad))) > 0

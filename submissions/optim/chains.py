@@ -1,11 +1,17 @@
 """The links that the shared step and the whole optimizers put around a direction."""
 
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
 
-from .role import Roles
-from .trees import Params, Scalar, Updates, as_float
+from .role import Role, Roles
+from .trees import Params, Scalar, Updates, as_float, zero_count
+
+DecayMask = Literal["all", "matrices", "by_role"]
 
 _CLIP_EPSILON = 1e-6  # As in the benchmark's reference.
 
@@ -15,26 +21,55 @@ def leaf_squares(tree: Updates) -> list[jax.Array]:
     return [as_float(jnp.sum(jnp.square(leaf))) for leaf in jax.tree.leaves(tree)]
 
 
-def clipped(grads: Updates, norm: jax.Array, limit: Scalar) -> Updates:
+def global_norm(tree: Updates) -> jax.Array:
+    return jnp.sqrt(as_float(sum(leaf_squares(tree))))
+
+
+def clipped(grads: Updates, norm: jax.Array, limit: Scalar | None) -> Updates:
+    if limit is None:
+        return grads
     factor = jnp.minimum(limit / (norm + _CLIP_EPSILON), 1)
     return jax.tree.map(lambda g: g * factor.astype(g.dtype), grads)
 
 
-def add_decay_by_role(decay: Scalar, roles: Roles) -> optax.GradientTransformation:
-    """Adds `decay * p` to the matrices. Unlike `optax.masked`, it has no state of its own."""
+def clip(limit: Scalar | None) -> optax.GradientTransformation:
+    return optax.stateless(lambda grads, _: clipped(grads, global_norm(grads), limit))
 
-    def init(params: Params) -> optax.EmptyState:
-        jax.tree.map(lambda *_: None, roles, params)  # `on_matrices` then passes the whole tree.
-        return optax.EmptyState()
 
-    def decayed(role: Roles, update: Updates, weights: Params) -> Updates:
-        if not role.is_matrix:
-            return update
-        return jax.tree.map(lambda u, p: u + decay * p, update, weights)
+def add_decay(decay: Scalar, mask: DecayMask, roles: Roles) -> optax.GradientTransformation:
+    """Adds `decay * p` to the leaves that `mask` selects. Unlike optax's, it has no state."""
 
-    return optax.GradientTransformation(
-        init, lambda updates, state, params: (jax.tree.map(decayed, roles, updates, params), state)
+    def decayed(u: jax.Array, p: jax.Array) -> jax.Array:
+        return u if mask == "matrices" and p.ndim < 2 else u + decay * p
+
+    def by_role(role: Role, update: Updates, weights: Params) -> Updates:
+        return jax.tree.map(decayed, update, weights) if role.is_matrix else update
+
+    if mask == "by_role":
+        return optax.stateless(lambda u, params: jax.tree.map(by_role, roles, u, params))
+    return optax.stateless_with_tree_map(decayed)
+
+
+def taking_any_extras(link: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Its `update` gets those of the extra arguments that its signature names."""
+    named = inspect.signature(link.update).parameters
+    takes_all = isinstance(link, optax.GradientTransformationExtraArgs) and any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in named.values()
     )
+
+    def update(
+        grads: Updates, state: optax.OptState, params: Params | None = None, **extra: Any
+    ) -> tuple[Updates, optax.OptState]:
+        taken = {name: value for name, value in extra.items() if takes_all or name in named}
+        return link.update(grads, state, params, **taken)
+
+    return optax.GradientTransformationExtraArgs(link.init, update)
+
+
+def averaged(average: Params, weights: Params, rate: Scalar, count: jax.Array) -> Params:
+    """`count` starts at 1. Early on this is the plain mean, so the start leaves no bias."""
+    share = jnp.maximum(rate, 1 / count)
+    return jax.tree.map(lambda a, p: a + share.astype(a.dtype) * (p - a), average, weights)
 
 
 def growing_rate(span_factor: Scalar, count: jax.Array) -> jax.Array:
@@ -42,7 +77,28 @@ def growing_rate(span_factor: Scalar, count: jax.Array) -> jax.Array:
     return 1 / (1 + span_factor * (count - 1))
 
 
-def averaged(average: Params, weights: Params, rate: Scalar, count: jax.Array) -> Params:
-    """`count` starts at 1. Early on this is the plain mean, so the start leaves no bias."""
-    share = jnp.maximum(rate, 1 / count)
-    return jax.tree.map(lambda a, p: a + share.astype(a.dtype) * (p - a), average, weights)
+class AverageState(NamedTuple):
+    steps: jax.Array
+    average: Params
+    inner: optax.OptState
+
+
+def with_growing_average(
+    at_step: Callable[[jax.Array], optax.GradientTransformationExtraArgs], span_factor: Scalar
+) -> optax.GradientTransformationExtraArgs:
+    """Does for a chain what the shared step does: builds it for each step, and keeps an average."""
+
+    def init(params: Params) -> AverageState:
+        inner = at_step(zero_count()).init(params)
+        return AverageState(zero_count(), jax.tree.map(jnp.copy, params), inner)
+
+    def update(
+        grads: Updates, state: AverageState, params: Params | None = None, **extra: Any
+    ) -> tuple[Updates, AverageState]:
+        extra |= {"grad": grads}
+        updates, inner = at_step(state.steps).update(grads, state.inner, params, **extra)
+        count, weights = as_float(state.steps + 1), optax.apply_updates(params, updates)
+        average = averaged(state.average, weights, growing_rate(span_factor, count), count)
+        return updates, AverageState(state.steps + 1, average, inner)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -63,9 +63,9 @@ def transformation(
     return optax.GradientTransformation(lambda params: init(working(params)), wide_update)
 
 
-def zero_remainders(params: Params) -> Params:
+def zero_remainders(params: Params) -> Params | None:
     """A half-precision weight's remainder is what rounding took off it. Others have `None`."""
-    return jax.tree.map(lambda p: jnp.zeros(p.shape, jnp.float32) if is_half(p) else None, params)
+    return _for_halves(lambda p, _: jnp.zeros(p.shape, jnp.float32), params, params)
 
 
 def exact(params: Params, remainders: Params | None) -> Params:
@@ -75,16 +75,18 @@ def exact(params: Params, remainders: Params | None) -> Params:
     return jax.tree.map(lambda p, r: p if r is None else widened(p) + r, params, remainders)
 
 
-def remainders_of(rounded: Params, weights: Params) -> Params:
-    def remainder(p: jax.Array, weight: jax.Array) -> jax.Array | None:
-        # Without the barrier, XLA drops a cast to half precision that is followed by one back.
-        return weight - widened(jax.lax.optimization_barrier(p)) if is_half(p) else None
+def remainders_of(rounded: Params, weights: Params) -> Params | None:
+    # Without the barrier, XLA drops a cast to half precision that is followed by one back.
+    return _for_halves(lambda p, w: w - widened(jax.lax.optimization_barrier(p)), rounded, weights)
 
-    return jax.tree.map(remainder, rounded, weights)
+
+def _for_halves(function: Callable[..., jax.Array], params: Params, other: Params) -> Params | None:
+    found = jax.tree.map(lambda p, x: function(p, x) if is_half(p) else None, params, other)
+    return found if jax.tree.leaves(found) else None
 
 
 class Float32WeightsState(NamedTuple):
-    remainders: Params
+    remainders: Params | None
     inner: optax.OptState
 
 
@@ -108,6 +110,9 @@ def with_float32_weights(
             raise ValueError("This optimizer needs the parameters: update(grads, state, params).")
         weights = exact(params, state.remainders)
         updates, inner_state = inner.update(widened(grads), state.inner, weights, **extra)
+
+        if state.remainders is None:
+            return cast_like(updates, params), Float32WeightsState(None, inner_state)
 
         def step(p: jax.Array, u: jax.Array, remainder: jax.Array | None) -> jax.Array:
             if remainder is None:

@@ -10,7 +10,7 @@ import jax
 from .axes import Site, axes_of, survey
 from .heads import output_layers
 from .paths import Names, named_leaves
-from .role import MATRIX_KINDS, Fold, Kind, Role, Roles, parse_role
+from .role import MATRIX_KINDS, Kind, Role, Roles, parse_role
 from .trees import Params
 
 _TABLE = re.compile(r"(?<!un)embed|(^|_)(emb|wte|wpe)($|_)")
@@ -73,7 +73,7 @@ def _has_many_rows(site: Site) -> bool:
 
 def _guess(site: Site, why_head: str) -> Role:
     if kind := _vector_kind(site):
-        return Role.of(kind, site.shape, "", "its name or rank")
+        return Role(kind, site.shape, "", "its name or rank")
     if _is_table(site):
         return _matrix("embedding", site, "its name or size")
     if why_head:
@@ -83,8 +83,8 @@ def _guess(site: Site, why_head: str) -> Role:
     # A first convolution on one channel looks the same, and is as poor a matrix.
     if len(shape) > 2 and shape[1 if site.transposed else -2] == 1 and not by_heads:
         return _matrix("depthwise", site, "its shape")
-    if min(Fold.of(site.shape, axes_of(site, True))) == 1:
-        return Role.of("vector", site.shape, "", "a side of 1")
+    if 1 in (Role("hidden", site.shape, axes_of(site, True)).fold or ()):
+        return Role("vector", site.shape, "", "a side of 1")
     is_plain = len(shape) == 2 or by_heads or site.is_convolution or site.bias
     return _matrix("hidden", site, "its shape" if is_plain else "a guess at the axes")
 
@@ -93,7 +93,7 @@ def _matrix(kind: Kind, site: Site, reason: str) -> Role:
     axes = axes_of(site, kind == "hidden")
     if kind == "embedding" and site.transposed and not (site.bias or site.equinox):
         axes = axes.translate(str.maketrans("io", "oi"))  # A table's rows always come first.
-    return Role.of(kind, site.shape, axes, reason)
+    return Role(kind, site.shape, axes, reason)
 
 
 def _overridden(sites: Sequence[Site], pattern: str, text: str) -> dict[Site, Role]:
@@ -108,7 +108,7 @@ def _overridden(sites: Sequence[Site], pattern: str, text: str) -> dict[Site, Ro
     roles, alone = {}, matched[0] if len(matched) == 1 else None
     for site in matched:
         if kind not in MATRIX_KINDS or (axes and len(axes) == len(site.shape)):
-            roles[site] = Role.of(kind, site.shape, axes, "an override")
+            roles[site] = Role(kind, site.shape, axes, "an override")
         elif not axes and len(site.shape if site is alone else site.own_shape) > 1:
             site.stacks = min(site.stacks, len(site.shape) - 2)  # Named alone, it was no stack.
             roles[site] = _matrix(kind, site, "an override")

@@ -1,6 +1,5 @@
 """Sends the leaves that are matrices to one transformation, and the rest to another."""
 
-import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -11,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from .chains import taking_any_extras
 from .paths import named_leaves
-from .role import IN, OUT, STACK
+from .role import IN, OUT, STACK, Role
 from .trees import Params, PyTree, Updates
 
 _LOSS_FUNCTIONS = ("value_fn", "obj_fn")  # Optax's names for the extra arguments that take weights.
@@ -25,10 +25,12 @@ class OnMatricesState(NamedTuple):
     rest: optax.OptState
 
 
-class OnTreeState(NamedTuple):
-    """The state of a side that sees the parameters' own tree, and not a list."""
+class _Cut(NamedTuple):
+    """How a leaf becomes what its side sees: its axes go into this order, then take this shape."""
 
-    inner: optax.OptState
+    order: Sequence[int]
+    shape: Sequence[int]
+    is_stack: bool = False
 
 
 def on_matrices(
@@ -36,39 +38,42 @@ def on_matrices(
 ) -> optax.GradientTransformationExtraArgs:
     """Applies `matrices` to leaves reshaped to (fan-in, fan-out), and `rest` to the others.
 
-    Both get the extra arguments of `update`, with `grad` and the loss function cut down to their
-    own leaves. A side that can't start on a list, because it holds a mask made for the whole tree,
-    sees that tree instead, with an `optax.MaskedNode` for each leaf of the other side.
+    Each sees the parameters' tree, with an `optax.MaskedNode` for each leaf of the other side.
+    Both get the extra arguments of `update`, with `grad` and the loss function cut down likewise.
 
     Args:
-        matrices: Sees a list of rank-2 arrays.
-        rest: Sees a list of the other leaves, as they are.
-        folds: A tree like the parameters. Each leaf is `None`, a (fan-in, fan-out) tuple, a
-            (count, fan-in, fan-out) tuple for a stack, or the `fold` of a `Role`.
+        matrices: Its leaves have rank 2. A stack comes as a list of its matrices.
+        rest: Its leaves are as they were.
+        folds: A tree like the parameters. Each leaf is a `Role`, `None`, a (fan-in, fan-out) tuple,
+            or a (count, fan-in, fan-out) tuple for a stack. Only a `Role` can reorder axes.
     """
     by_path = {leaf.names: leaf.value for leaf in named_leaves(folds, _is_fold)}
-    optimizers = [optax.with_extra_args_support(side) for side in (matrices, rest)]
+    optimizers = taking_any_extras(matrices), taking_any_extras(rest)
 
-    def sides_of(tree: Updates) -> list[_Side]:
-        own = []
+    def sides_of(tree: Updates) -> tuple[list[_Cut | None], list[_Cut | None]]:
+        cuts, others = [], []
         for leaf in named_leaves(tree):
             if leaf.names not in by_path:
                 raise ValueError(f"`folds` has no entry for {leaf.path}. Give a tuple, or None.")
-            own.append(by_path[leaf.names])
-        return [_Side(own, takes_matrices) for takes_matrices in (True, False)]
+            shape = jnp.shape(leaf.value)
+            cuts.append(_cut_of(by_path[leaf.names], shape, leaf.path))
+            others.append(None if cuts[-1] else _Cut(range(len(shape)), shape))
+        return cuts, others
 
     def init(params: Params) -> OnMatricesState:
         pairs = zip(sides_of(params), optimizers, strict=True)
-        return OnMatricesState(*(side.init(optimizer, params) for side, optimizer in pairs))
+        return OnMatricesState(*(o.init(_take(c, params)) if any(c) else None for c, o in pairs))
 
     def update(
         grads: Updates, state: OnMatricesState, params: Params | None = None, **extra: Any
     ) -> tuple[Updates, OnMatricesState]:
         updates, states = grads, []
-        for side, optimizer, own in zip(sides_of(grads), optimizers, state, strict=True):
-            if side.members:
-                part, own = side.update(optimizer, grads, own, params, extra)
-                updates = side.put(part, updates)
+        for cuts, optimizer, own in zip(sides_of(grads), optimizers, state, strict=True):
+            if any(cuts):
+                weights = None if params is None else _take(cuts, params)
+                narrowed = extra | _narrowed(cuts, params, extra)
+                part, own = optimizer.update(_take(cuts, grads), own, weights, **narrowed)
+                updates = _put(cuts, part, updates)
             states.append(own)
         return updates, OnMatricesState(*states)
 
@@ -81,78 +86,50 @@ def _is_fold(node: object) -> bool:
     return node is None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Side:
-    folds: Sequence[Sequence[int] | None]  # One for each leaf.
-    takes_matrices: bool
-    as_tree: bool = False
-
-    @property
-    def members(self) -> list[int]:
-        return [i for i, fold in enumerate(self.folds) if bool(fold) == self.takes_matrices]
-
-    def init(self, optimizer: optax.GradientTransformation, params: Params) -> optax.OptState:
-        if not self.members:
-            return None
-        listed = self.take(params)
-        try:
-            return optimizer.init(listed)
-        except ValueError:  # JAX's error for trees that differ.
-            return OnTreeState(optimizer.init(dataclasses.replace(self, as_tree=True).take(params)))
-
-    def update(
-        self,
-        optimizer: optax.GradientTransformationExtraArgs,
-        grads: Updates,
-        state: optax.OptState,
-        params: Params | None,
-        extra: dict[str, Any],
-    ) -> tuple[Updates, optax.OptState]:
-        side = dataclasses.replace(self, as_tree=isinstance(state, OnTreeState))
-
-        def of_own_leaves(loss: Callable[[Params], jax.Array]) -> Callable[[Params], jax.Array]:
-            return lambda part: loss(side.put(part, params))
-
-        own = {name: of_own_leaves(extra[name]) for name in _LOSS_FUNCTIONS if name in extra}
-        if "grad" in extra:
-            own["grad"] = side.take(extra["grad"])
-        inner = state.inner if isinstance(state, OnTreeState) else state
-        weights = None if params is None else side.take(params)
-        updates, inner = optimizer.update(side.take(grads), inner, weights, **extra | own)
-        return updates, OnTreeState(inner) if side.as_tree else inner
-
-    def take(self, tree: Updates) -> Updates:
-        leaves, structure = jax.tree.flatten(tree)
-        parts = {i: _cut(leaves[i], self.folds[i]) for i in self.members}
-        if not self.as_tree:
-            return jax.tree.leaves(list(parts.values()))
-        return jax.tree.unflatten(
-            structure, [parts.get(i, optax.MaskedNode()) for i in range(len(leaves))]
-        )
-
-    def put(self, part: Updates, tree: Updates) -> Updates:
-        """Returns `tree` with this side's leaves from `part`, which is as `take` gives it."""
-        (leaves, structure), pieces = jax.tree.flatten(tree), iter(jax.tree.leaves(part))
-        for i in self.members:
-            fold, shape = self.folds[i], jnp.shape(leaves[i])
-            count = math.prod(shape) // math.prod(fold[-2:]) if fold else 1
-            own = [next(pieces) for _ in range(count)]
-            order = _order(fold, len(shape))
-            joined = (jnp.stack(own) if count > 1 else own[0]).reshape([shape[a] for a in order])
-            leaves[i] = joined.transpose(np.argsort(order).tolist())
-        return jax.tree.unflatten(structure, leaves)
-
-
-def _order(fold: Sequence[int] | None, rank: int) -> list[int]:
-    """The axes that stack, then those of the fan-in, then those of the fan-out."""
-    axes = getattr(fold, "axes", IN * rank)
-    return sorted(range(rank), key=lambda axis: (STACK, IN, OUT).index(axes[axis]))
-
-
-def _cut(leaf: jax.Array, fold: Sequence[int] | None) -> jax.Array | list[jax.Array]:
-    """Returns a stack's matrices in a list."""
+def _cut_of(fold: Role | Sequence[int] | None, shape: Sequence[int], path: str) -> _Cut | None:
+    if isinstance(fold, Role):
+        order = [i for side in (STACK, IN, OUT) for i, axis in enumerate(fold.axes) if axis == side]
+        is_stack = STACK in fold.axes
+        return _Cut(order, (-1,) * is_stack + fold.fold, is_stack) if fold.fold else None
     if not fold:
-        return leaf
-    shape = (-1, *fold) if STACK in getattr(fold, "axes", "") else fold
-    folded = leaf.transpose(_order(fold, leaf.ndim)).reshape(shape)
-    return list(jnp.unstack(folded)) if folded.ndim > 2 else folded
+        return None
+    leading = {math.prod(shape[:count]) for count in range(len(shape))}
+    if math.prod(fold) != math.prod(shape) or (fold[0] not in leading and fold[-1] in leading):
+        raise ValueError(
+            f"{path} has the shape {shape}, which does not fold to {tuple(fold)} in that order. "
+            "Give its `Role` in `folds`, which also says how to stack and turn it."
+        )
+    return _Cut(range(len(shape)), fold, len(fold) > 2)
+
+
+def _take(cuts: Sequence[_Cut | None], tree: Updates) -> Updates:
+    def part(leaf: jax.Array, cut: _Cut | None) -> PyTree:
+        if cut is None:
+            return optax.MaskedNode()
+        folded = jax.lax.transpose(jnp.asarray(leaf), cut.order).reshape(cut.shape)
+        return list(jnp.unstack(folded)) if cut.is_stack else folded
+
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, map(part, leaves, cuts))
+
+
+def _put(cuts: Sequence[_Cut | None], part: Updates, tree: Updates) -> Updates:
+    """Returns `tree` with one side's leaves from `part`, which is as `_take` gives it."""
+
+    def whole(leaf: jax.Array, own: PyTree, cut: _Cut | None) -> jax.Array:
+        if cut is None:
+            return leaf
+        shape = [jnp.shape(leaf)[axis] for axis in cut.order]
+        joined = (jnp.stack(own) if cut.is_stack else own).reshape(shape)
+        return jax.lax.transpose(joined, np.argsort(cut.order).tolist())
+
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, map(whole, leaves, structure.flatten_up_to(part), cuts))
+
+
+def _narrowed(cuts: Sequence[_Cut | None], params: Params, extra: dict[str, Any]) -> dict[str, Any]:
+    def of_own_leaves(loss: Callable[[Params], jax.Array]) -> Callable[[Params], jax.Array]:
+        return lambda part, **_: loss(_put(cuts, part, params))
+
+    own = {name: of_own_leaves(extra[name]) for name in _LOSS_FUNCTIONS if name in extra}
+    return own | ({"grad": _take(cuts, extra["grad"])} if "grad" in extra else {})

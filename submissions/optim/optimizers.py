@@ -1,6 +1,6 @@
 """Whole optimizers for a loop of your own. Each finds the parameters' roles for itself."""
 
-import math
+import functools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -10,38 +10,26 @@ import jax.numpy as jnp
 import optax
 
 from . import recipe
-from .adam import scale_by_nadam
-from .chains import add_decay_by_role, clipped, leaf_squares
+from .adam import BASELINE, scale_by_nadam
+from .chains import AverageState, DecayMask, add_decay, clip, with_growing_average
 from .dtypes import cast_like, refuse_complex, with_float32_weights
 from .finder import find_roles
 from .matrices import on_matrices
 from .muon import scale_by_muon
-from .recipe import AverageState
 from .role import Role
 from .schedules import warmup_cosine, warmup_inverse
-from .shampoo import scale_by_shampoo
+from .shampoo import scale_by_graft, scale_by_shampoo
 from .soap import scale_by_soap
-from .trees import Params, PyTree, Scalar, Updates
+from .spread import UNSPREAD
+from .trees import Params, PyTree, Scalar, Updates, nodes_of
 
 T = TypeVar("T")
 Overrides = Mapping[str, str] | None
-
-# The benchmark's self-tuning baseline, rounded.
-_RATE, _DECAY, _BETAS, _WARMUP = 1.75e-3, 0.08, (0.93, 0.995), 0.02
+Sides = tuple[optax.GradientTransformation, optax.GradientTransformation]
 
 
 def sprint(
-    steps: int,
-    *,
-    roles: Overrides = None,
-    learning_rate_factor: float = 1.0,
-    weight_decay_factor: float = 1.0,
-    warmup_factor: float | None = None,
-    grad_clip: float | None = recipe.GRAD_CLIP,
-    epsilon: float = recipe.EPSILON,
-    max_preconditioner_dim: int = recipe.TILE_SIZE,
-    width_power: float = recipe.WIDTH_POWER,
-    **ruled: Any,
+    steps: int, *, roles: Overrides = None, **keys: Any
 ) -> optax.GradientTransformationExtraArgs:
     """Sprint, with its clipping, schedule, decay and average. Evaluate `averaged_params`.
 
@@ -50,98 +38,85 @@ def sprint(
     Args:
         steps: About how long the run will be. Training can go on for longer.
         roles: Overrides the roles that were found; see `find_roles`.
-        learning_rate_factor: This and the other arguments mean what the submission's keys do.
-        **ruled: Values in place of those that follow from `steps`: learning_rate, weight_decay,
-            beta1, gradient_share, beta2, factor_decay, precondition_frequency, average_span_factor.
-            A rate or a decay that is given does not adapt to the run.
+        **keys: They mean what the submission's keys do: learning_rate, learning_rate_factor,
+            weight_decay, weight_decay_factor, beta1, gradient_share, beta2, factor_decay,
+            precondition_frequency, average_span_factor, warmup_factor, decay_steps_factor,
+            grad_clip, epsilon, max_preconditioner_dim, width_power, adaptive_rate, adaptive_decay.
     """
-    if unknown := ruled.keys() - set(recipe.Ruled._fields):
+    known = {*recipe.Recipe._fields, "learning_rate_factor", "weight_decay_factor"}
+    if unknown := keys.keys() - known:
         raise TypeError(f"sprint has no argument {min(unknown)!r}. `help(optim.sprint)` lists all.")
-    _check_steps(steps)
-    phases = recipe.phases(steps)
-    warmup, rest = _phases(
-        steps, phases["warmup_factor"] if warmup_factor is None else warmup_factor
-    )
-    values = recipe.ruled(steps)._replace(**ruled)
-    values = values._replace(learning_rate=values.learning_rate * learning_rate_factor)
-    schedule = warmup_inverse(
-        values.learning_rate, warmup, int(rest * phases["decay_steps_factor"])
-    )
+    r = recipe.for_horizon(_checked(steps), **keys)
+    schedule = warmup_inverse(r.learning_rate, *_phases(steps, r.warmup_factor, r.decay_steps_factor))
+
+    def at_step(found: list[Role], step: jax.Array) -> optax.GradientTransformationExtraArgs:
+        decay = add_decay(r.weight_decay, "by_role", found)
+        links = recipe.links(r, found, schedule(step), steps, decay, UNSPREAD)
+        return optax.named_chain(*links.items())
 
     def build(found: list[Role]) -> optax.GradientTransformation:
-        rules = recipe.Recipe(
-            values=values,
-            roles=found,
-            horizon=steps,
-            grad_clip=math.inf if grad_clip is None else grad_clip,
-            epsilon=epsilon,
-            tile_size=max_preconditioner_dim,
-            width_power=width_power,
-            adaptive_rate="learning_rate" not in ruled,
-            adaptive_decay="weight_decay" not in ruled,
-        )
-        decay = add_decay_by_role(values.weight_decay * weight_decay_factor, found)
-        return rules.whole(decay, schedule)
+        return with_growing_average(functools.partial(at_step, found), r.average_span_factor)
 
     return _for_any_model(build, roles)
 
 
-def muon(
-    steps: int,
-    learning_rate: Scalar | optax.Schedule = _RATE,
-    weight_decay: Scalar = _DECAY,
-    *,
-    roles: Overrides = None,
-    warmup_factor: float = _WARMUP,
-    grad_clip: float | None = None,
-    **options: Any,
-) -> optax.GradientTransformation:
-    """Muon on the hidden matrices and NAdam on the rest, with weight decay on all matrices.
+def _whole(sides_of: Callable[..., Sides]) -> Callable[..., optax.GradientTransformation]:
+    """Makes an optimizer of the directions for the hidden matrices and for the rest.
 
     Args:
         steps: The length of the run, over which the rate warms up and then follows a cosine to 0.
         learning_rate: The peak of that schedule, or a schedule to use in its place.
         weight_decay: It is multiplied by the rate.
         roles: Overrides the roles that were found; see `find_roles`.
-        warmup_factor: The warm-up's share of the steps.
-        grad_clip: The largest global norm of the gradient.
-        **options: For `scale_by_muon`.
+        warmup_factor: With `grad_clip` and `weight_decay_mask`, as the submission's keys.
+        **options: For the transformation of the matrices.
     """
-    sides = scale_by_muon(**options), scale_by_nadam(*_BETAS)
-    return _two_sided(sides, steps, learning_rate, weight_decay, roles, warmup_factor, grad_clip)
+
+    def optimizer(
+        steps: int,
+        learning_rate: Scalar | optax.Schedule = BASELINE.learning_rate,
+        weight_decay: Scalar = BASELINE.weight_decay,
+        *,
+        roles: Overrides = None,
+        warmup_factor: float = BASELINE.warmup_factor,
+        grad_clip: float | None = None,
+        weight_decay_mask: DecayMask = "all",
+        **options: Any,
+    ) -> optax.GradientTransformation:
+        sides, phases = sides_of(**options), _phases(_checked(steps), warmup_factor)
+        rate = learning_rate if callable(learning_rate) else warmup_cosine(learning_rate, *phases)
+
+        def build(found: list[Role]) -> optax.GradientTransformation:
+            decay = add_decay(weight_decay, weight_decay_mask, found)
+            direction = on_matrices(*sides, found)
+            return optax.chain(clip(grad_clip), direction, decay, optax.scale_by_learning_rate(rate))
+
+        return _for_any_model(build, roles)
+
+    optimizer.__name__ = optimizer.__qualname__ = sides_of.__name__
+    optimizer.__doc__ = "\n".join([str(sides_of.__doc__), *str(_whole.__doc__).split("\n")[1:]])
+    return optimizer
 
 
-def soap(
-    steps: int,
-    learning_rate: Scalar | optax.Schedule = _RATE,
-    weight_decay: Scalar = _DECAY,
-    *,
-    roles: Overrides = None,
-    warmup_factor: float = _WARMUP,
-    grad_clip: float | None = None,
-    **options: Any,
-) -> optax.GradientTransformation:
-    """As `muon`, but with `scale_by_soap`, which takes the options, and with Adam on the rest."""
-    options = {"b1": 0.95, "b2": 0.99, "eps": 1e-8, "basis_interval": 40, **options}
-    adam = optax.scale_by_adam(options["b1"], options["b2"], options["eps"])
-    sides = scale_by_soap(**options), adam
-    return _two_sided(sides, steps, learning_rate, weight_decay, roles, warmup_factor, grad_clip)
+@_whole
+def muon(dtype: jax.typing.DTypeLike = "bfloat16", **options: Any) -> Sides:
+    """The submission `muon`: `scale_by_muon` on the hidden matrices, and NAdam on the rest."""
+    return scale_by_muon(dtype=dtype, **options), scale_by_nadam(BASELINE.beta1, BASELINE.beta2)
 
 
-def shampoo(
-    steps: int,
-    learning_rate: Scalar | optax.Schedule = _RATE,
-    weight_decay: Scalar = _DECAY,
-    *,
-    roles: Overrides = None,
-    warmup_factor: float = _WARMUP,
-    grad_clip: float | None = None,
-    **options: Any,
-) -> optax.GradientTransformation:
-    """As `muon`, but with `scale_by_shampoo`, which takes the options."""
-    options = {"b1": _BETAS[0], "b2": _BETAS[1], "nesterov": True, **options}
-    sides = scale_by_shampoo(**options), scale_by_nadam(options["b1"], options["b2"])
-    return _two_sided(sides, steps, learning_rate, weight_decay, roles, warmup_factor, grad_clip)
+@_whole
+def soap(b1: Scalar = 0.95, b2: Scalar = 0.99, eps: Scalar = 1e-8, **options: Any) -> Sides:
+    """The submission `soap`: `scale_by_soap` on the hidden matrices, and Adam on the rest."""
+    options = {"basis_interval": 40, **options}
+    return scale_by_soap(b1, b2, eps, **options), optax.scale_by_adam(b1, b2, eps)
+
+
+@_whole
+def shampoo(b1: Scalar = BASELINE.beta1, b2: Scalar = BASELINE.beta2, **options: Any) -> Sides:
+    """The submission `shampoo`: `scale_by_shampoo` on the hidden matrices, and its graft."""
+    options = {"grafting_eps": 1e-8, "nesterov": True, "grafting": "adam", **options}
+    graft = options["grafting_eps"], options["nesterov"], options["grafting"]
+    return scale_by_shampoo(b1, b2, **options), scale_by_graft(b1, b2, *graft)
 
 
 def averaged_params(state: optax.OptState, params: T) -> T:
@@ -149,8 +124,7 @@ def averaged_params(state: optax.OptState, params: T) -> T:
 
     `state` may be any tree that holds sprint's state, such as that of a chain around it.
     """
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, AverageState))
-    found = [node for node in nodes if isinstance(node, AverageState)]
+    found = nodes_of(AverageState, state)
     if len(found) != 1:
         raise ValueError(
             f"The state holds {len(found)} averages, not one. Pass the state of one "
@@ -161,47 +135,19 @@ def averaged_params(state: optax.OptState, params: T) -> T:
     return _with_weights(params, jax.tree.map(jnp.copy, cast_like(average, weights)))
 
 
-def _check_steps(steps: int) -> None:
+def _checked(steps: int) -> int:
     if not (isinstance(steps, numbers.Real) and steps >= 1):
         raise ValueError(
             f"The first argument is the number of steps in the run, not {steps!r}. "
             "Pass a rate as `learning_rate=`."
         )
+    return steps
 
 
-def _phases(steps: int, warmup_factor: float) -> tuple[int, int]:
+def _phases(steps: int, warmup_factor: float, decay_factor: float = 1) -> tuple[int, int]:
     """Returns the steps of the warm-up and those of the decay."""
-    _check_steps(steps)
     warmup = int(warmup_factor * steps)
-    return warmup, max(int(steps) - warmup, 1)
-
-
-def _clip(limit: float | None) -> optax.GradientTransformation:
-    if limit is None:
-        return optax.identity()
-    return optax.stateless(lambda g, _: clipped(g, jnp.sqrt(sum(leaf_squares(g))), limit))
-
-
-def _two_sided(
-    sides: tuple[optax.GradientTransformation, optax.GradientTransformation],
-    steps: int,
-    rate: Scalar | optax.Schedule,
-    weight_decay: Scalar,
-    roles: Overrides,
-    warmup_factor: float,
-    grad_clip: float | None,
-) -> optax.GradientTransformation:
-    phases = _phases(steps, warmup_factor)
-
-    def build(found: list[Role]) -> optax.GradientTransformation:
-        return optax.chain(
-            _clip(grad_clip),
-            on_matrices(*sides, [role.fold for role in found]),
-            add_decay_by_role(weight_decay, found),
-            optax.scale_by_learning_rate(rate if callable(rate) else warmup_cosine(rate, *phases)),
-        )
-
-    return _for_any_model(build, roles)
+    return warmup, max(int((int(steps) - warmup) * decay_factor), 1)
 
 
 def _for_any_model(

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import typing
-from typing import Literal, Self, TypeAlias
+from typing import Literal, TypeAlias
 
 from .trees import PyTree
 
@@ -16,18 +16,6 @@ MATRIX_KINDS = ("hidden", "embedding", "head", "depthwise")
 STACK, IN, OUT = "sio"
 
 
-class Fold(tuple[int, int]):
-    """The pair (fan-in, fan-out). It also knows the `axes` of the array that it was made for."""
-
-    axes: str
-
-    @classmethod
-    def of(cls, shape: Shape, axes: str) -> Self:
-        fold = cls(size_along(shape, axes, side) for side in (IN, OUT))  # type: ignore[arg-type]
-        fold.axes = axes
-        return fold
-
-
 def size_along(shape: Shape, axes: str, letter: str) -> int:
     return math.prod(size for size, axis in zip(shape, axes, strict=True) if axis == letter)
 
@@ -37,8 +25,7 @@ class Role:
     """What one parameter is for.
 
     Attributes:
-        kind: Only "hidden" has a fold.
-        fold: The (fan-in, fan-out) of a hidden matrix, or of each one in a stack.
+        kind: What it is for.
         shape: The parameter's.
         axes: A letter for each axis of a hidden, embedding, head or depthwise parameter: "s" if it
             stacks separate matrices, "i" if it is part of the fan-in, and "o" if of the fan-out.
@@ -46,15 +33,16 @@ class Role:
     """
 
     kind: Kind
-    fold: tuple[int, int] | None = None
-    shape: Shape = dataclasses.field(default=(), compare=False)
-    axes: str = dataclasses.field(default="", compare=False)
+    shape: Shape
+    axes: str = ""
     reason: str = dataclasses.field(default="", compare=False)
 
-    @classmethod
-    def of(cls, kind: Kind, shape: Shape, axes: str, reason: str) -> Self:
-        fold = Fold.of(shape, axes) if kind == "hidden" else None
-        return cls(kind, fold, shape, axes if kind in MATRIX_KINDS else "", reason)
+    @property
+    def fold(self) -> tuple[int, int] | None:
+        """The (fan-in, fan-out) of a hidden matrix, or of each one in a stack."""
+        if self.kind != "hidden":
+            return None
+        return size_along(self.shape, self.axes, IN), size_along(self.shape, self.axes, OUT)
 
     @property
     def is_matrix(self) -> bool:

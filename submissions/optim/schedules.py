@@ -55,13 +55,6 @@ def warmup_cosine(
     return gpt3_schedule(warmup_steps, decay_steps, peak, end_factor * peak)
 
 
-def warmup_linear(
-    peak: Scalar, warmup_steps: Scalar, decay_steps: Scalar, end_factor: Scalar = 0.0
-) -> Schedule:
-    """Warm up, then fall linearly to `end_factor * peak` over `decay_steps` more steps."""
-    return warmup_stable_decay(peak, warmup_steps, 0, decay_steps, end_factor)
-
-
 def warmup_quadratic(
     peak: Scalar, warmup_steps: Scalar, decay_steps: Scalar, end_factor: Scalar = 0.0
 ) -> Schedule:

@@ -165,7 +165,7 @@ def scale_by_tiled_soap(
         shapes = [matrix.shape for matrix in matrix_leaves(params)]
         side = min(tile_size, math.sqrt(sum(map(math.prod, shapes)) / 4))
         tile = tile_shape(shapes, side)
-        shape = (tile_count(shapes, tile), *tile)
+        shape = (spread.room_for(tile_count(shapes, tile)), *tile)
         bases = identities(shape)
         moments = adam.init(jnp.zeros(shape, jnp.float32))
         return ScaleByTiledSoapState(moments, zeros_like(bases), bases)
@@ -173,7 +173,7 @@ def scale_by_tiled_soap(
     def update(
         grads: Updates, state: ScaleByTiledSoapState, params: Params | None = None
     ) -> tuple[Updates, ScaleByTiledSoapState]:
-        tiles = spread.deal(functools.partial(to_tiles, tile=state.moments.mu.shape[1:]), grads)
+        tiles = spread.deal(functools.partial(to_tiles, shape=state.moments.mu.shape), grads)
         rotated, moments = adam.update(into(tiles, state.bases), state.moments)
         direction = spread(out_of(rotated, state.bases))
         factors = ema(state.factors, grams(tiles), factor_decay)

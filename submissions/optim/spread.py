@@ -22,6 +22,10 @@ class Spread:
         """Returns the same stack of matrices, dealt out to the devices."""
         return matrices
 
+    def room_for(self, count: int) -> int:
+        """Returns the length of a stack that holds `count` matrices and can be dealt out evenly."""
+        return count
+
     def gather(self, tree: T) -> T:
         """Returns the same arrays, with a whole copy on each device."""
         return tree

@@ -4,6 +4,7 @@ The work on them is then one batched operation, however many shapes the model ha
 nothing on padding, but costs a compile for each shape.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -40,26 +41,30 @@ def tile_shape(shapes: Sequence[Shape], side: float) -> Shape:
     return min(tiles, key=lambda tile: (tile_count(shapes, tile), work(tile)))
 
 
-def to_tiles(matrices: Updates, tile: Shape) -> jax.Array:
-    def cut(matrix: jax.Array) -> jax.Array:
-        rows, columns = _grid(matrix.shape, tile)
-        padded = jnp.pad(
-            matrix, [(0, -n % size) for n, size in zip(matrix.shape, tile, strict=True)]
-        )
-        return padded.reshape(rows, tile[0], columns, tile[1]).swapaxes(1, 2).reshape(-1, *tile)
-
-    return join([cut(matrix).astype(jnp.float32) for matrix in matrix_leaves(matrices)])
+def to_tiles(matrices: Updates, shape: Shape) -> jax.Array:
+    """Returns a stack of this shape. Tiles of zeros fill what the matrices leave of it."""
+    parts = [_cut(matrix, shape[1:]) for matrix in matrix_leaves(matrices)]
+    return join([*parts, jnp.zeros((shape[0] - sum(map(len, parts)), *shape[1:]), jnp.float32)])
 
 
 def from_tiles(tiles: jax.Array, like: Updates) -> Updates:
-    """The inverse of `to_tiles(like, tile)`."""
-    tile, used = tiles.shape[1:], 0
+    """The inverse of `to_tiles(like, tiles.shape)`."""
+    leaves, structure = jax.tree.flatten(like)
+    ends = itertools.accumulate((tile_count([x.shape], tiles.shape[1:]) for x in leaves), initial=0)
+    pairs = zip(leaves, itertools.pairwise(ends), strict=True)
+    return jax.tree.unflatten(structure, [_joined(tiles[a:b], x.shape) for x, (a, b) in pairs])
 
-    def untile(leaf: jax.Array) -> jax.Array:
-        nonlocal used
-        rows, columns = _grid(leaf.shape, tile)
-        own, used = tiles[used : used + rows * columns], used + rows * columns
-        padded = own.reshape(rows, columns, *tile).swapaxes(1, 2).reshape(rows * tile[0], -1)
-        return padded[: leaf.shape[0], : leaf.shape[1]].astype(leaf.dtype)
 
-    return jax.tree.map(untile, like)
+@functools.partial(jax.jit, static_argnums=1)  # Matrices of one shape are then traced once.
+def _cut(matrix: jax.Array, tile: Shape) -> jax.Array:
+    rows, columns = _grid(matrix.shape, tile)
+    padded = jnp.pad(matrix, [(0, -n % size) for n, size in zip(matrix.shape, tile, strict=True)])
+    return padded.reshape(rows, tile[0], columns, tile[1]).swapaxes(1, 2).reshape(-1, *tile)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _joined(tiles: jax.Array, shape: Shape) -> jax.Array:
+    tile = tiles.shape[1:]
+    rows, columns = _grid(shape, tile)
+    padded = tiles.reshape(rows, columns, *tile).swapaxes(1, 2).reshape(rows * tile[0], -1)
+    return padded[: shape[0], : shape[1]]

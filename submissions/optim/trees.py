@@ -29,6 +29,12 @@ def matrix_leaves(tree: Params) -> list[jax.Array]:
     return jax.tree.leaves(tree)
 
 
+def nodes_of(kind: type[T], tree: PyTree) -> list[T]:
+    """Finds the states of one kind, however deep they lie in chains and wrappers."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
 def zeros_like(tree: T) -> T:
     return jax.tree.map(jnp.zeros_like, tree)
 

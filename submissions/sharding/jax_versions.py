@@ -1,11 +1,14 @@
-"""How the versions of JAX differ on resharding and on the types of values under `shard_map`."""
+"""How the versions of JAX differ on resharding, traces, and the types of values in `shard_map`."""
 
 from collections.abc import Hashable
 
 import jax
 from jax import lax
+from jax.extend import core
 
 reshard = getattr(jax, "reshard", None) or vars(jax.sharding)["reshard"]
+# It returns equal values within one trace, and another inside a branch or a loop.
+trace_state = vars(core).get("get_opaque_trace_state") or vars(jax.core)["get_opaque_trace_state"]
 
 
 def varying_axes(x: jax.Array) -> frozenset[Hashable]:

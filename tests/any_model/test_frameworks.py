@@ -1,5 +1,6 @@
 """One transformer takes the same steps in every library, in a submission and in a plain loop."""
 
+import dataclasses
 import functools
 import inspect
 
@@ -11,7 +12,6 @@ from flax.training.train_state import TrainState
 
 from submissions import optim
 from submissions.optim.paths import named_leaves
-from submissions.optim.role import Fold
 
 from ..support import Run
 from . import transformers
@@ -31,7 +31,7 @@ def test_roles(library):
         name = model.names[leaf.path][0]
         kind = KINDS.get(name.rstrip("01"), "hidden")
         assert (role.kind, role.fold) == (kind, SHAPES[name] if kind == "hidden" else None), name
-        assert not role.is_matrix or Fold.of(role.shape, role.axes) == SHAPES[name], name
+        assert not role.is_matrix or dataclasses.replace(role, kind="hidden").fold == SHAPES[name]
 
 
 @functools.cache
@@ -133,7 +133,7 @@ def test_sprint_in_a_plain_loop_follows_the_submission(library):
 @pytest.mark.parametrize(
     ("name", "library", "options", "keys"),
     [
-        ("muon", "equinox", {"dtype": "float32"}, KEYS["muon"] | {"beta1": 0.93, "beta2": 0.995}),
+        ("muon", "equinox", {"dtype": "float32"}, KEYS["muon"]),
         (
             "soap",
             "nnx",
@@ -143,15 +143,14 @@ def test_sprint_in_a_plain_loop_follows_the_submission(library):
         (
             "shampoo",
             "scanned",
-            {"root_interval": 5, "start_step": 5},
-            {"precondition_frequency": 5, "beta1": 0.93, "beta2": 0.995},
+            {"root_interval": 5},
+            {"precondition_frequency": 5},
         ),
     ],
 )
 def test_the_other_one_line_optimizers_follow_their_submissions(name, library, options, keys):
     model = MODELS[library]()
-    params, _ = LOOPS[library](model, getattr(optim, name)(HORIZON, 0.01, 0.1, **options))
-    keys = {"learning_rate": 0.01, "weight_decay": 0.1, "weight_decay_mask": "by_role", **keys}
+    params, _ = LOOPS[library](model, getattr(optim, name)(HORIZON, **options))
     run = Run(name, keys, Plain(model.filled(), model.apply), make_batch).train(STEPS)
     assert_same_steps(model.weights(params), model.weights(run.params), name)
 

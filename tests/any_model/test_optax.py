@@ -15,6 +15,7 @@ from algoperf_shim import spec
 from algoperf_shim.workloads import digits
 from submissions import optim
 from submissions.core import AdamSettings, Settings, Submission
+from submissions.optim.chains import taking_any_extras
 
 from ..support import Run, assert_close
 
@@ -90,9 +91,17 @@ def test_optaxs_schedules_take_the_horizon_and_the_settings():
     assert_close(after(build, steps=30).params, expected.params, atol=1e-6)
 
 
-def test_a_plain_horizon_leaves_the_settings_traced():
-    run = after(lambda s, x: optax.sgd(optax.cosine_decay_schedule(s.learning_rate, x.horizon)), 0)
-    assert "learning_rate" in run.rest.config.traced_names
+def test_settings_are_plain_numbers_unless_the_author_declares_them_traced():
+    seen = []
+
+    def build(s, x):
+        seen.append((type(s.beta1), type(x.horizon)))
+        return x.descend()
+
+    Run(Submission(AdamSettings, build), {})
+    assert set(seen) == {(float, int)}
+    Run(Submission(AdamSettings, build, traced=True), {})
+    assert all(issubclass(kind, jax.core.Tracer) for kind in seen[-1])
 
 
 @pytest.mark.slow
@@ -104,7 +113,8 @@ def test_extra_arguments_and_masks_pass_through_by_role_and_cautious():
     scaled = optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), by_loss)
 
     def masked(x):
-        return optax.masked(scaled, jax.tree.map(lambda role: role.kind != "bias", x.roles))
+        any_extras = taking_any_extras(scaled)  # Optax's own wrappers pass them all on.
+        return optax.masked(any_extras, jax.tree.map(lambda role: role.kind != "bias", x.roles))
 
     inside = after(lambda s, x: x.descend(x.by_role(scaled, masked(x))))
     assert_close(inside.params, after(lambda s, x: x.descend(masked(x))).params, atol=1e-7)
@@ -169,7 +179,7 @@ def spoiling(is_bad):
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 def test_an_update_that_is_not_finite_changes_nothing(backend, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    run = Run(spoiling(lambda loss: loss > 0), {"warmup_steps": 0})
+    run = Run(spoiling(lambda loss: loss > 0), {"warmup_steps": 0}).started()
     before = run.snapshot()
     state, *weights = run.train(3).prepare_for_eval().snapshot()
     assert_close(weights, list(before[1:]))

@@ -117,7 +117,7 @@ def at_rest():
 @pytest.mark.parametrize(
     ("name", "keys", "expected"),
     [
-        ("sprint", {}, [1, 1, 0.9]),
+        ("sprint", {"adaptive_rate": False, "adaptive_decay": False}, [1, 1, 0.9]),
         ("momentum", {"weight_decay_mask": "matrices"}, [0.9, 0.9, 0.9]),
         ("momentum", {"weight_decay_mask": "by_role", "roles": {"bias": "hidden"}}, [1, 0.9, 0.9]),
     ],

@@ -43,7 +43,34 @@ def test_mistakes_are_explained():
         ((Undecorated, branching), "Put @dataclass"),
         ((Untyped, branching), "learning_rate needs its type"),
         ((Settings, optax.sgd(0.1)), "takes a function"),
-        ((Settings, branching), "traced=False"),
     ]:
         with pytest.raises(TypeError, match=message):
             Run(Submission(*arguments))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(
+    "error", [TypeError("got an unexpected keyword argument 'value'"), ValueError("trees differ")]
+)
+@pytest.mark.parametrize("place", ["init", "update"])
+def test_an_authors_own_error_reaches_her_unchanged_and_at_once(place, error, traced):
+    calls = []
+
+    def fail(*_, **__):
+        calls.append(place)
+        raise error
+
+    own = optax.with_extra_args_support(optax.identity())._replace(**{place: fail})
+    with pytest.raises(type(error)) as caught:
+        Run(Submission(Settings, lambda s, x: x.by_role(own, own), traced=traced)).step()
+    assert caught.value is error and calls == [place]
+
+
+def test_build_may_branch_on_a_setting_unless_it_is_declared_traced():
+    def build(s, context):
+        return optax.sgd(0.1 if s.weight_decay > 0 else 0.2)
+
+    expected = Run(Submission(Settings, lambda s, x: optax.sgd(0.2))).step().params
+    assert_close(Run(Submission(Settings, build)).step().params, expected)
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        Run(Submission(Settings, build, traced=True))

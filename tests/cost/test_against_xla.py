@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 from algoperf_shim.cost import estimate, facts, memory
+from algoperf_shim.cost.hlo import contents_of
 from algoperf_shim.cost.stand_in import empty_batch
 from algoperf_shim.runner.loading import load_submission
-from benchmarks.sharding import result_bytes
-from submissions.core import StepConfig, step
+from submissions.core import StepConfig, programs
 
 from ..support import python
 
 # With the least and the most that the model may make of XLA's transfers. It is exact for stacks
-# that divide among the devices, as fastmri's tiles do, and rough for those that don't.
-CASES = {"sprint fastmri": (0.99, 1.01), "sprint ogbg": (0.5, 2), "soap ogbg": (0.5, 2)}
+# that divide among the devices, as sprint's tiles do, and rough for those that don't.
+CASES = {"sprint fastmri": (0.99, 1.01), "sprint ogbg": (0.99, 1.01), "soap ogbg": (0.5, 2)}
 
 
 @pytest.mark.slow
@@ -45,10 +45,10 @@ def compare(name, workload):
     config = StepConfig.create(submission.definition, trial.workload, shapes)
     config = config.with_periodic_work("omit")
     arguments = (trial.state, shapes, None, empty_batch(4), np.zeros(2, np.uint32), None, None)
-    compiled = step.jitted(config).train_step.trace(config, *arguments).lower().compile()
+    compiled = programs.jitted(config).train_step.trace(config, *arguments).lower().compile()
     # The share of a collective's result that a device receives from the three others, on a ring.
     shares = {"all-gather": 0.75, "all-to-all": 0.75, "all-reduce": 1.5, "collective-permute": 1}
-    received = sum(shares[kind] * size for kind, size in result_bytes(compiled).items())
+    received = sum(shares[kind] * size for kind, size in contents_of(compiled.as_text()).collective_bytes.items())
     return {
         "flops": {"model": walk.ledger.totals.flops, "xla": compiled.cost_analysis()["flops"]},
         "received": {"model": walk.ledger.totals.collective_bytes, "xla": received},

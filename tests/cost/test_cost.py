@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import math
-from pathlib import Path
+import types
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from algoperf_shim.cost import topology
 from algoperf_shim.cost.estimate import estimate
 from algoperf_shim.cost.facts import official_facts
 from algoperf_shim.cost.memory import memory_of, official_trial
@@ -107,7 +108,7 @@ def test_measure_times_the_update_and_its_periodic_work():
 
 def test_the_command_writes_a_row_for_each_workload(shim):
     example = ROOT / "examples" / "my_optimizer.py"
-    printed = shim("cost", example, "--workloads=ogbg,criteo1tb", "--output_dir=out")
+    printed = shim("cost", example, "--workloads=ogbg,criteo1tb", "--output_dir=out", "--quick")
     rows = read_csv("out/cost.csv")
     assert [row["workload"] for row in rows] == ["ogbg", "criteo1tb"] and "criteo1tb" in printed
     for row, logged in zip(rows, (191, 901), strict=True):
@@ -118,6 +119,7 @@ def test_the_command_writes_a_row_for_each_workload(shim):
     ("arguments", "message"),
     [
         ([], "Name a submission"),
+        (["sprint", "--quick", "--compile"], "Keep one"),
         (["sprint", "--workloads=wtm"], "Did you mean wmt"),
         (["sprint", "--hparam=shard=1"], "'sharding'"),
         (["nadamw", "--hparam=grad_accumulation_steps=5"], "On criteo1tb: grad_accumulation"),
@@ -126,6 +128,26 @@ def test_the_command_writes_a_row_for_each_workload(shim):
 )
 def test_bad_input_is_explained(shim, arguments, message):
     assert message in shim("cost", *arguments, status=2)
+
+
+@pytest.mark.parametrize(
+    ("platform", "message"), [("darwin", "wheels for Linux only"), ("linux", "pip install '.[a100]'")]
+)
+def test_without_the_compiler_it_says_why(shim, monkeypatch, platform, message):
+    monkeypatch.setattr(topology, "sys", types.SimpleNamespace(platform=platform))
+    monkeypatch.setattr(topology, "JAX_VERSION", "0.0")
+    assert message in shim("cost", "nadamw", "--compile", status=2)
+    assert message in shim("cost", "nadamw", "--workloads=criteo1tb")
+
+
+def test_kept_batches_count_where_they_lie_on_the_devices():
+    def resident(name, workload):
+        return memory_of(official_trial(load_submission("nadamw"), name, official_facts()[workload]))
+
+    for workload, batches in (("librispeech_conformer", 8), ("imagenet_resnet", 0)):
+        plain, averaged = (resident(keys, workload) for keys in ({}, {"weight_average": "ema"}))
+        kept = averaged.training - plain.training - plain.weights
+        assert kept == pytest.approx(batches * 256 / 4 * 2 * 4 * (320_000 + 256), abs=100)
 
 
 def test_the_shipped_shapes_are_the_official_ones(test_files):
@@ -140,12 +162,11 @@ def official(path, workload):
     return estimate(load_submission(str(path)), None, official_facts()[workload])
 
 
-@pytest.mark.slow
-def test_it_sees_the_faults_of_sprints_first_design():
-    path = Path(ROOT, "benchmarks", "qr_sprint.py")
-    language, translation = official(path, "finewebedu_lm"), official(path, "wmt")
-    assert language.memory.held == pytest.approx(8.3e9, rel=0.01) and language.memory.spare < 0
-    assert translation.added_share > 0.2 and translation.update.stalls == 1
+def test_the_quick_answer_sees_what_does_not_fit():
+    facts = official_facts()["finewebedu_lm"]
+    whole = official_trial(load_submission("sprint"), {"sharding": "replicated"}, facts)
+    sam = dataclasses.replace(official_trial(load_submission("sam"), None, facts), batch_size=64)
+    assert memory_of(whole).spare < 0 and memory_of(sam, passes=2).spare < 0
 
 
 @pytest.mark.slow
@@ -161,7 +182,10 @@ def test_the_matrix_submissions_keep_their_bounds_on_all_nine(name, most):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", builtin_names())
 def test_every_submission_fits_on_all_nine(name):
-    for facts in official_facts().values():
-        assert memory_of(official_trial(load_submission(name), None, facts)).spare >= 2e9
-    # Where memory is tightest, the update's own buffers and any further pass are counted too.
+    submission = load_submission(name)
+    for point in (None, *json.loads(submission.search_space.read_text())):
+        for facts in official_facts().values():
+            trial = official_trial(submission, point, facts)
+            assert memory_of(trial, 1 + (name == "sam")).spare >= 2e9, (point, facts.name)
+    # Where memory is tightest, the update's own buffers are counted too.
     assert official(name, "finewebedu_lm").memory.spare >= 2e9

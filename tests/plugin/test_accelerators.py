@@ -30,8 +30,7 @@ def accelerator(monkeypatch):
 
 
 def cuda_text(run):
-    carry = (run.state, run.params, run.model_state)
-    traced = run.rest.trace(carry, make_batch(0), np.zeros(2, np.uint32))
+    traced = run.rest.trace(run.params, run.model_state, make_batch(0), np.zeros(2, np.uint32))
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -63,14 +62,15 @@ def test_leaving_the_branch_out_changes_nothing_through_skips_and_resumes(name, 
 
     expected = Run(name, keys, FullRank(), batches).train(44).snapshot()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    run, branching = Run(name, keys, FullRank(), batches), []
+    run, branching = Run(name, keys, FullRank(), batches).started(), []
     with compiles() as names:
         for step in range(44):
             count, last = int(np.ravel(run.state["step"])[0]), run.step().rest._monitor._latest
             if last.idle_steps is not None:
                 branching.append(count)
             run = run.prepare_for_eval().resumed() if step == 30 else run
-    assert sum("train_step" in name for name in names) == 2
+    # The model is compiled once, and only the update twice.
+    assert [sum(part in name for name in names) for part in ("gradient_step", "update_step")] == [1, 2]
     # A step branches in vain only after one that was due or skipped, or at a start.
     in_vain = set(branching) - set(due) - {count + 1 for count in due}
     assert set(due) <= set(branching) and len(in_vain) <= len(skipped) + 2
@@ -78,7 +78,7 @@ def test_leaving_the_branch_out_changes_nothing_through_skips_and_resumes(name, 
     assert run.state["skipped"] == len(skipped)
 
 
-def test_periodic_work_inside_a_users_own_branch_still_happens(monkeypatch, caplog):
+def test_periodic_work_inside_a_users_own_branch_still_happens(monkeypatch):
     def build(s, context):
         soap = optim.scale_by_soap(basis_interval=3, spread=context.spread)
         return optax.apply_if_finite(context.descend(context.by_role(soap, optax.identity())), 5)
@@ -87,13 +87,12 @@ def test_periodic_work_inside_a_users_own_branch_still_happens(monkeypatch, capl
     expected = Run(module, {}, FullRank(), make_batch).train(8).params
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert_close(Run(module, {}, FullRank(), make_batch).train(8).params, expected, atol=1e-5)
-    assert "the host waits at each step" in caplog.text
 
 
 def test_a_config_is_a_pytree_whose_only_leaf_holds_the_traced_values():
     workload = FullRank()
     params, _ = workload.init_model_fn(jax.random.PRNGKey(0))
-    module = Submission(Settings, lambda s, context: context.descend())
+    module = Submission(Settings, lambda s, context: context.descend(), traced=True)
     slow, fast = (StepConfig.create(module, workload, params, {"learning_rate": r}) for r in (1, 2))
     assert jax.tree.structure(slow) == jax.tree.structure(fast)
     assert [float(config.settings.learning_rate) for config in (slow, fast)] == [1, 2]

@@ -71,9 +71,9 @@ def test_runs_in_every_precision(name, mode):
 
 def test_state_keeps_its_structure_and_dtypes(name):
     def layout(run):
-        return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), (run.state, run.params))
+        return jax.tree.map(lambda x: jax.typeof(x).str_short(), (run.state, run.params))
 
-    run = Run(name)
+    run = Run(name).started()
     before = layout(run)
     assert layout(run.train(3)) == before
     assert layout(run.prepare_for_eval()) == before

@@ -123,7 +123,7 @@ def through_data_selection(keys, steps):
 def test_with_a_quick_loader_the_key_changes_no_bit():
     without, with_key = (through_data_selection(keys, 60) for keys in ({}, {"echo_limit": 3}))
     assert_close(with_key.params, without.params)
-    assert with_key.state["repeats"] == 0 and "repeats" not in without.state
+    assert with_key.state["repeats"] == 0
 
 
 def test_repeats_slow_the_schedule_lower_the_rate_and_survive_a_resume():

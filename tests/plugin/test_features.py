@@ -165,7 +165,7 @@ def test_no_work_is_left_queued_for_the_evaluation(keys, monkeypatch):
     run = Run("nadamw", keys).train(5).prepare_for_eval()
     returned = jax.tree.leaves((run.state, run.params, run.model_state))
     assert {id(leaf) for leaf in returned} <= {id(leaf) for leaf in jax.tree.leaves(waited[-1])}
-    assert all(leaf.is_ready() for leaf in returned)
+    assert all(leaf.is_ready() for leaf in returned if isinstance(leaf, jax.Array))
 
 
 def test_statistics_come_from_eight_batches_of_the_largest_official_size():
@@ -173,7 +173,7 @@ def test_statistics_come_from_eight_batches_of_the_largest_official_size():
     speech = {"inputs": (np.broadcast_to(np.float32(0), (256, 320_000)),) * 2}
     assert sum(leaf.nbytes for leaf in speech["inputs"]) > 650e6
     for step in range(100):
-        run.rest._evaluation.remember(speech, None, step)
+        run.rest._evaluation.remember(run.model_state, speech, None, step)
     assert len(run.rest._evaluation._batches) == 8
 
 

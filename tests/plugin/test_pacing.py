@@ -4,11 +4,10 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import serialization
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from submissions import optim, sprint
+from submissions import optim
 from submissions.core import Settings
 from submissions.core.schedule import learning_rate, timeline_of
 from submissions.optim import pacing
@@ -20,22 +19,24 @@ from ..support import TOY, Run, assert_close, distance
 sizes = st.floats(1e-6, 1e6)
 
 
-def levels_after(pairs):
-    levels = pacing.new_levels()
+def after(pairs, clip=1e-3):
+    """Returns the rate's factor and the gradient's size, after steps with these losses and norms."""
+    weigh, descend = pacing.scale_by_typical_norm(clip), pacing.scale_by_paced_rate(1.0, 2)
+    first, second = weigh.init(None), descend.init(None)
     for loss, norm in pairs:
-        levels = pacing.with_step(levels, loss, norm)
-    return levels
+        grad = np.array([0.6, 0.8], "f") * np.float32(norm)
+        weighed, first = weigh.update(grad, first)
+        step, second = descend.update(np.ones((), "f"), second, grad=grad, value=loss)
+    assert step == -pacing.applied_rate(second, None)
+    return -step, np.linalg.norm(np.float64(weighed))
 
 
 @settings(max_examples=20)
 @given(st.lists(st.tuples(sizes, sizes), min_size=1, max_size=5), st.sampled_from([1e-3, np.inf]))
 def test_the_factor_and_the_weight_follow_the_running_means(pairs, clip):
     loss, norm = np.average(pairs, axis=0, weights=0.97 ** -np.arange(len(pairs)))
-    levels, last = levels_after(pairs), pairs[-1][1]
-    expected = np.clip(np.cbrt(loss / norm), 0.2, 2)
-    assert pacing.rate_factor(levels, 1 / 3, 2) == pytest.approx(expected, rel=1e-4)
-    size = min(last, clip) * pacing.gradient_weight(levels, last, clip)
-    assert size == pytest.approx(min(norm, clip) * min(last / norm / 3, 1), rel=1e-4)
+    expected = np.clip(np.cbrt(loss / norm), 0.2, 2), min(norm, clip) * min(pairs[-1][1] / norm / 3, 1)
+    assert after(pairs, clip) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -50,21 +51,20 @@ def test_the_factor_and_the_weight_follow_the_running_means(pairs, clip):
     ],
 )
 def test_odd_losses_and_gradients_leave_the_rate_finite(pairs, expected):
-    levels = levels_after(pairs)
-    assert pacing.rate_factor(levels, 1 / 3, 2) == pytest.approx(expected)
     for clip in (1e-3, np.inf):
-        assert np.isfinite(pacing.gradient_weight(levels, pairs[-1][1], clip))
+        factor, size = after(pairs, clip)
+        assert factor == pytest.approx(expected) and np.isfinite(size)
 
 
 def test_each_small_matrix_of_a_stack_is_slowed_by_its_own_size():
     weights = np.array([1, 0.14, 0.035, 0], "f")[:, None, None] * np.ones((4, 16, 2), "f")
-    role = Role.of("hidden", weights.shape, "sio", "")
-    found = pacing.slowed_if_small(np.ones_like(weights), weights, role, 0.5)
+    role = Role("hidden", weights.shape, "sio")
+    found = pacing.scale_by_weight_size(role).update(np.ones_like(weights), (), weights)[0]
     np.testing.assert_allclose(found[:, 0, 0], [1, 1, 0.5, 0.03**0.5], rtol=1e-5)
 
 
 def test_the_decay_spares_the_weights_that_the_update_enlarges():
-    decay = pacing.cautious(optax.add_decayed_weights(0.5), 0.2)
+    decay = pacing.cautious_decay(optax.add_decayed_weights(0.5), 0.2)
     weights, updates = np.array([2, 2, -2, -2, 2], "f"), np.array([1, -1, 1, -1, 0], "f")
     found = decay.update(updates, decay.init(weights), weights)[0]
     np.testing.assert_allclose(found, [1.2, -1, 1, -1.2, 0.1], rtol=1e-6)
@@ -86,9 +86,14 @@ def test_only_the_clock_ends_the_inverse_schedule():
 
 
 def test_sprint_goes_on_improving_after_its_hint():
-    run = Run("sprint", {})
-    losses = [run.train(n * TOY.step_hint).prepare_for_eval().loss() for n in (1, 1, 2)]
-    assert losses[2] < losses[1] < losses[0]  # At one, two and four times the hint.
+    """A schedule that ends at the hint gains only what the average still had to catch up on."""
+
+    def gain(keys):
+        run = Run("sprint", keys)
+        at_hint = run.train(TOY.step_hint).prepare_for_eval().loss()
+        return at_hint / run.train(3 * TOY.step_hint).prepare_for_eval().loss()
+
+    assert gain({}) > 1.25 > gain({"schedule": "quadratic"})
 
 
 def test_the_unit_of_the_loss_changes_nothing():
@@ -109,14 +114,3 @@ def test_the_unit_of_the_loss_changes_nothing():
 
     assert distance(trained(1.0), start) > 0.3
     assert_close(trained(1000.0), trained(1.0), atol=1e-4)
-
-
-def test_a_checkpoint_without_levels_resumes_in_the_official_form():
-    old = Run("sprint", {"learning_rate": 0.01}).train(5).prepare_for_eval()
-    new = Run(sprint, {})
-    saved = serialization.to_bytes(old.snapshot())
-    trees = serialization.from_bytes(new.snapshot(), saved)
-    new.state, new.params, new.model_state = jax.tree.map(lambda x: np.stack([x]), trees)
-    new.global_step = 5
-    assert new.train(2).state["step"] == 7
-    assert new.state["optimizer"][1][0] == pytest.approx(1 - 0.97**2)

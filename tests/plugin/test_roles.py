@@ -8,7 +8,6 @@ import jax
 import pytest
 from flax.traverse_util import flatten_dict
 
-from submissions.core import Role
 from submissions.core.roles import roles_of
 
 from ..described import Described
@@ -57,7 +56,7 @@ def test_every_official_leaf_has_the_right_role_and_fold(official):
                     math.prod(shape[1:]) if re.search("/(query|key|value)/", path) else shape[-1]
                 )
                 fold = (math.prod(shape) // fan_out, fan_out)
-            assert role == Role(kind, fold), (name, path)
+            assert (role.kind, role.fold) == (kind, fold), (name, path)
 
 
 def test_a_model_without_types_or_known_names():
@@ -69,13 +68,13 @@ def test_a_model_without_types_or_known_names():
         "gate": (64, 1),
     }
     params = {name: {"w": jax.ShapeDtypeStruct(shape, "f")} for name, shape in shapes.items()}
-    roles = {name: layer["w"] for name, layer in roles_of(Toy(), params).items()}
+    roles = {name: (x["w"].kind, x["w"].fold) for name, x in roles_of(Toy(), params).items()}
     assert roles == {
-        "mix": Role("hidden", (64, 64)),
-        "unmix": Role("hidden", (64, 64)),
-        "conv": Role("hidden", (160, 48)),
-        "table": Role("embedding"),
-        "gate": Role("vector"),
+        "mix": ("hidden", (64, 64)),
+        "unmix": ("hidden", (64, 64)),
+        "conv": ("hidden", (160, 48)),
+        "table": ("embedding", None),
+        "gate": ("vector", None),
     }
 
 

@@ -40,7 +40,6 @@ def test_straight_schedules_join_their_corners(peak, warmup, stable, decay, end)
         np.testing.assert_allclose(schedule(STEPS), expected, atol=1e-6 * peak)
 
     check(optim.warmup_constant(peak, warmup), [0, warmup], [0, peak])
-    check(optim.warmup_linear(peak, warmup, decay, end), [0, warmup, decay], [0, peak, end * peak])
     wsd = optim.warmup_stable_decay(peak, warmup, stable, decay, end)
     check(wsd, [0, warmup, stable, decay], [0, peak, peak, end * peak])
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from submissions import optim, sprint
 from submissions.core.step_config import trial_settings
-from submissions.optim import tiles
+from submissions.optim import recipe, tiles
 
 from ..described import Described
 from ..support import ROOT, Run, assert_close
@@ -25,10 +25,11 @@ shape_lists = st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_si
 def test_tiles_hold_each_entry_once_go_back_and_keep_to_the_budget(shapes, side):
     matrices = [1 + abs(matrix(i, *shape)) for i, shape in enumerate(shapes)]
     tile = tiles.tile_shape(shapes, side)
-    stack = jax.jit(lambda m: tiles.to_tiles(m, tile))(matrices)
+    count = tiles.tile_count(shapes, tile)
+    stack = jax.jit(lambda m: tiles.to_tiles(m, (count + 1, *tile)))(matrices)
     entries = sum(m.size for m in matrices)
     assert np.count_nonzero(stack) == entries
-    assert len(stack) * (sum(tile) / 2) ** 3 <= max(side, 1) * entries
+    assert count * (sum(tile) / 2) ** 3 <= max(side, 1) * entries
     assert_close(jax.jit(lambda s: tiles.from_tiles(s, matrices))(stack), matrices)
 
 
@@ -78,12 +79,12 @@ def test_wide_matrices_move_slower_and_large_tables_stay_out_of_the_tiles():
     workload = Described({"params": rows, "output_keys": ["head"], "step_hint": 700})
     ones = jax.tree.map(lambda x: np.ones(x.shape, "f"), workload.params)
     workload.init_model_fn = lambda rng: (ones, None)
-    run = Run(
-        "sprint", {"warmup_steps": 0, "weight_decay": 0, "learning_rate": 0.013}, workload
-    ).step()
+    keys = {"warmup_steps": 0, "weight_decay": 0, "learning_rate": 0.013, "adaptive_rate": False}
+    run = Run("sprint", keys, workload).step()
     moved = [float(np.mean(1 - x)) / 0.013 for x in jax.tree.leaves(run.params)]
     assert moved == pytest.approx([1, 1, 1, 1, 0.5], rel=1e-3)  # Sorted by name.
-    assert [x.shape for x in run.state["optimizer"][0].rest.mu] == [(5000, 2), (8,)]
+    rest = jax.tree.leaves(run.state["optimizer"]["direction"].rest.mu)
+    assert [x.shape for x in rest] == [(5000, 2), (8,)]
 
 
 def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
@@ -91,14 +92,21 @@ def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
     keys = {"weight_decay": 0.5, "weight_decay_factor": 2, "learning_rate_factor": 3}
     found = trial_settings(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1})
     assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.066 * 0.1**0.38))
-    assert (found.adaptive_rate, found.adaptive_decay) == (True, False)
+    assert found.adaptive_rate and found.adaptive_decay
+    assert trial_settings(sprint.SUBMISSION, workload, found) == found  # It applies them once.
+
+
+def test_giving_the_rules_own_numbers_changes_nothing():
+    ruled = Run("sprint", {})
+    keys = {key: getattr(ruled.rest.settings, key) for key in ("learning_rate", "weight_decay")}
+    assert_close(Run("sprint", keys).train(8).params, ruled.train(8).params)
 
 
 def test_the_documented_table_is_what_the_rules_give():
     page = (ROOT / "docs" / "sprint.md").read_text(encoding="utf-8")
     horizons = re.search(r"^\| Key \| Rule \|(.*)\| Leaderboard", page, re.MULTILINE)[1].split("|")
-    for key in sprint.rules(1):
+    for key in recipe.Recipe._fields[:8]:
         cells = re.search(rf"^\| `{key}` \|.*?\|(.*)", page, re.MULTILINE)[1].split("|")
         for horizon, cell in zip(horizons, cells, strict=False):
-            value = sprint.rules(int(horizon.replace(",", "")))[key]
+            value = getattr(recipe.for_horizon(int(horizon.replace(",", ""))), key)
             assert math.isclose(*(min(x, abs(1 - x)) for x in (float(cell), value)), rel_tol=0.05)

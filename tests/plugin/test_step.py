@@ -19,6 +19,7 @@ from submissions.core.diagnostics import Readings
 from submissions.core.monitor import Monitor
 from submissions.core.state import Metrics
 
+from ..support import training_part
 from ..support import TOY, Recorder, Run, assert_close, distance
 from ..toy import Toy, make_batch
 
@@ -61,7 +62,7 @@ def test_buffers_are_donated_and_results_replicated():
     before = jax.tree.leaves((run.state["optimizer"], run.params, run.model_state))
     run.step()
     assert all(leaf.is_deleted() for leaf in before)
-    for leaf in jax.tree.leaves((run.state, run.params, run.model_state)):
+    for leaf in jax.tree.leaves(training_part((run.state, run.params, run.model_state))):
         assert leaf.sharding.is_fully_replicated and len(leaf.devices()) == jax.device_count()
 
 
@@ -122,6 +123,8 @@ def test_state_that_appears_on_the_first_step_is_kept():
 
 def test_a_model_that_branches_on_the_dropout_rate_still_gets_it():
     class Branching(Toy):
+        traces_rates = False  # As a workload that does not declare it.
+
         def model_fn(self, *args, dropout_rate=0.0, **kwargs):
             return super().model_fn(*args, dropout_rate=dropout_rate or 0.0, **kwargs)
 
@@ -206,8 +209,9 @@ def test_the_exported_step_gives_the_submissions_run_however_it_is_jitted():
     assert metrics.read()["loss"] == pytest.approx(run.log.rows[2]["loss"], rel=1e-5)
 
 
-def test_averaged_weights_outlive_the_next_step():
+def test_the_step_after_an_evaluation_frees_the_evaluated_weights():
+    """The runner still holds them, and on the official language model they take 1 GB."""
     run = Run("nadamw", {"weight_average": "ema"}).train(2).prepare_for_eval()
-    evaluated = jax.tree.leaves(run.params)
+    stale = jax.tree.leaves((run.params, run.state["swap"]["held"]["params"]))
     run.step()
-    assert not any(leaf.is_deleted() for leaf in evaluated)
+    assert all(leaf.is_deleted() for leaf in stale)

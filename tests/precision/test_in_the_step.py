@@ -10,6 +10,7 @@ from algoperf_shim.runner import checkpoint
 
 from ..lowered import flops_by_type
 from ..shim.test_resume import RUN, assert_same_run, trial
+from ..support import training_part
 from ..support import Run, assert_close, distance, read_csv
 from ..toy import make_batch
 
@@ -33,8 +34,8 @@ DELAYED = {
 )
 def test_the_key_converts_every_matmul_and_nothing_that_is_kept(mode, types):
     run = Run("nadamw", {"precision": mode}).train(20)
-    carry = (run.state, run.params, run.model_state)
-    lowered = flops_by_type(run.rest.trace(carry, make_batch(0), jax.random.PRNGKey(0)))
+    carry = training_part((run.state, run.params, run.model_state))
+    lowered = flops_by_type(run.rest.trace(*carry[1:], make_batch(0), jax.random.PRNGKey(0)))
     assert {name for pair in lowered for name in pair} == types
     assert {leaf.dtype.name for leaf in jax.tree.leaves(carry)} == {"float32", "int32"}
     exact = Run("nadamw").train(20)
@@ -52,7 +53,7 @@ def test_the_norm_and_the_clipping_see_unscaled_gradients():
 
 
 def test_an_overflow_changes_only_the_scale_and_the_count():
-    run = Run("nadamw", {"precision": "float16", "loss_scale": {"initial_scale": 2**24}})
+    run = Run("nadamw", {"precision": "float16", "loss_scale": {"initial_scale": 2**24}}).started()
     state, *rest = run.snapshot()
     state.update(skipped=np.int32(1), consecutive_skips=np.int32(1))
     state["loss_scale"]["scale"] = np.float32(2**23)

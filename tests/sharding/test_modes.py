@@ -11,6 +11,7 @@ from algoperf_shim.authoring.compiles import compiles
 from algoperf_shim.runner.loading import builtin_names
 from algoperf_shim.workloads import load_workload
 
+from .. import full_rank
 from ..support import ROOT, Run, assert_close, python, training_part
 from ..toy import Toy
 
@@ -23,17 +24,15 @@ CASES = {name: (name, {}, 1e-5) for name in builtin_names()} | {
     "float16": ("momentum", {"precision": "float16", "loss_scale": 8}, 5e-4),
     "fp8": ("momentum", {"precision": "fp8_hybrid", "fp8_scaling": "delayed"}, 5e-3),
     "shampoo": ("shampoo", {"precondition_frequency": 5}, 1e-5),
-    # Where the first gradient has no rank, rounding chooses the basis. The bound is one step.
-    "soap": ("soap", {"precondition_frequency": 5, "max_preconditioner_dim": 16}, 1.7e-3),
-    # Likewise, and a change in the last bit of the inputs does as much on one device.
-    "sprint": ("sprint", {}, 1.6e-2),
-    "sprint on tiles of full rank": ("sprint", {"max_preconditioner_dim": 2}, 1.6e-3),
+    "soap": ("soap", {"precondition_frequency": 5}, 1e-5),
     "parts and a window": (
         "adamw",
         {"grad_accumulation_steps": 2, "weight_average": "window"},
         1e-5,
     ),
 }
+# On the toy model, rounding would choose a part of these two's bases.
+OF_FULL_RANK = ("soap", "sprint")
 # Each case meets every mode, and both device counts.
 PLAN = {1: ["replicated"], 4: ["replicated", "full"], 8: ["optimizer_state"]}
 
@@ -52,7 +51,7 @@ def test_several_devices_equal_one(tmp_path):
 
 def share(tree):
     """Of the tree's bytes, on the first device."""
-    leaves = jax.tree.leaves(tree)
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     return sum(x.addressable_data(0).nbytes for x in leaves) / sum(x.nbytes for x in leaves)
 
 
@@ -87,7 +86,8 @@ if __name__ == "__main__":
     for mode in sys.argv[2:]:
         runs = {"tensor-parallel": tensor_parallel_run(mode)}
         for case, (name, keys, _) in CASES.items():
-            run = Run(name, {"dropout_rate": 0.1, "sharding": mode, **keys})
+            model = (full_rank.FullRank(), full_rank.make_batch) * (name in OF_FULL_RANK)
+            run = Run(name, {"dropout_rate": 0.1, "sharding": mode, **keys}, *model)
             runs[case] = run.train(10).prepare_for_eval().train(10).prepare_for_eval()
         weights = {case: ravel_pytree(run.snapshot()[1:])[0] for case, run in runs.items()}
         np.savez(f"{sys.argv[1]}/{jax.device_count()}_{mode}.npz", **weights)

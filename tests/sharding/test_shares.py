@@ -1,7 +1,6 @@
 """What one device holds and computes at the official shapes. As a module, it prints both shares."""
 
 import collections
-import functools
 import json
 import math
 import sys
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 
 from algoperf_shim.runner.loading import builtin_names
+from submissions.core import init_state
 from submissions.core.trial import Trial
 from submissions.precision import jaxprs
 
@@ -33,8 +33,8 @@ def test_state_and_work_are_shared_out(test_files):
 
 
 def prepared(name, workload, mode):
-    trial = Trial(submission(name).SUBMISSION, workload, {"sharding": mode}, workload.params, None)
-    return trial, jax.eval_shape(functools.partial(trial.init, model_state=None), workload.params)
+    trial = Trial(submission(name).SUBMISSION, workload, {"sharding": mode}, workload.params)
+    return trial, jax.eval_shape(init_state, trial.config, workload.params)
 
 
 def memory_share(name, workload):
@@ -57,9 +57,9 @@ def decomposed(jaxpr):
 
 def work(name, workload, mode):
     """The FLOPs that XLA counts, and how many matrices of each size each decomposition gets."""
-    trial, state = prepared(name, workload, mode)
+    trial, _ = prepared(name, workload, mode)
     batch = {"targets": np.zeros(jax.device_count(), np.float32)}
-    traced = trial.trace((state, workload.params, None), batch, jax.random.PRNGKey(0))
+    traced = trial.trace(workload.params, None, batch, jax.random.PRNGKey(0))
     compiled, matrices = traced.lower().compile(), collections.Counter()
     for routine, (count, size, _) in decomposed(traced.jaxpr):
         matrices[routine, size] += count

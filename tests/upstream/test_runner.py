@@ -17,7 +17,7 @@ from flax.training import checkpoints
 from algoperf_shim.runner.loading import builtin_names, hparams_dir
 from algoperf_shim.runner.slow_loader import SlowLoader
 from algoperf_shim.workloads import mnist
-from submissions.core import diagnostics, evaluation, step
+from submissions.core import diagnostics, evaluation, programs
 
 from ..support import ROOT, assert_close, distance, read_csv, submission
 from . import official
@@ -64,8 +64,8 @@ def run(splits, tmp_path, monkeypatch):
         ):
             official.runner.main(None)
         # Compiled functions keep their workload alive, and each workload holds copies of the data.
-        for module in (step, evaluation, diagnostics):
-            module._jitted.cache_clear()
+        for cache in (programs._jitted, evaluation.jitted, diagnostics._jitted):
+            cache.cache_clear()
         jax.clear_caches()
         jax._src.api_util.donation_vector.cache_clear()  # `clear_caches` leaves this one full.
         gc.collect()

@@ -8,10 +8,11 @@ from algoperf_shim import spec
 from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.runner.loading import builtin_names
 from submissions import nadamw
-from submissions.core.evaluation import add_statistics, has_statistics
+from submissions.core import init_state
+from submissions.core.evaluation import add_statistics, evaluates_other_weights, has_statistics
 from submissions.core.trial import Trial
 
-from ..support import submission, training_part
+from ..support import submission
 from . import official
 
 pytestmark = pytest.mark.slow
@@ -21,15 +22,14 @@ def trace(name, workload_name, keys):
     module = submission(name)
     workload, params, model_state = official.abstract_model(workload_name)
     batch = official.abstract_batch(workload_name, module.get_batch_size(workload_name))
-    trial = Trial(module.SUBMISSION, workload, keys, params, model_state)
-    state = jax.eval_shape(trial.init, params, model_state)
+    trial = Trial(module.SUBMISSION, workload, keys, params)
+    state = jax.eval_shape(init_state, trial.config, params)
     assert size_in_bytes((state, params, model_state)) < 20e9  # Half of an A100.
-    if "swap" in state and has_statistics(model_state):
+    if evaluates_other_weights(trial.config) and has_statistics(model_state):
         arguments = (params, model_state, batch, jax.random.PRNGKey(0), np.float32(0))
         refreshed, _ = jax.eval_shape(add_statistics, trial.config, *arguments)
         assert jax.tree.map(np.shape, refreshed) == jax.tree.map(np.shape, model_state)
-    carry = (state, params, model_state)
-    return training_part(carry), trial.trace(carry, batch, jax.random.PRNGKey(0))
+    return (state, params, model_state), trial.trace(params, model_state, batch, jax.random.PRNGKey(0))
 
 
 @pytest.mark.parametrize("name", builtin_names())

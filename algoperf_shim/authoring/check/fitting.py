@@ -1,9 +1,12 @@
 """The check that a submission's state fits on the official cards."""
 
+from ...cost.estimate import estimate
 from ...cost.facts import official_facts
 from ...cost.memory import SPARE_BYTES, memory_of, official_trial
 from .findings import Finding, Findings, Skipped
 from .training import Plain
+
+_MOST_COPIES = 8  # Of the weights, that an update or a further pass is taken to add.
 
 
 def memory(plain: Plain) -> Findings:
@@ -13,13 +16,15 @@ def memory(plain: Plain) -> Findings:
     tight = []
     for name, facts in official_facts().items():
         found = memory_of(official_trial(subject.submission, subject.point, facts))
+        if found.spare < SPARE_BYTES + _MOST_COPIES * found.weights:  # A trace takes seconds.
+            found = estimate(subject.submission, subject.point, facts).memory
         if not found.fits:
-            tight.append(f"{name}, where they take {found.held / 1e9:.1f} GB")
+            tight.append(f"{name}, where its state and weights take {found.held / 1e9:.1f} GB")
     if tight:
         yield Finding(
-            f"Its state and weights leave less than {SPARE_BYTES / 1e9:g} GB of an official GPU "
+            f"It leaves less than {SPARE_BYTES / 1e9:g} GB of an official GPU "
             f"free on {'; and on '.join(tight)}. A workload that runs out of memory never scores.",
-            'Set "sharding" to "optimizer_state", or keep less state. `algoperf-shim cost` shows '
-            "the sizes.",
+            'Set "sharding" to "optimizer_state", keep less state or take a smaller batch. '
+            "`algoperf-shim cost` shows the sizes.",
             is_failure=False,
         )

@@ -125,6 +125,7 @@ class MadeWorkload(SmallWorkload):
         self, init: Init, apply: Apply, criteria: Criteria, dataset: Dataset, target: float | None
     ) -> None:
         super().__init__()
+        self.traces_rates = False  # The model and the loss are the user's.
         self._new_model, self._apply = init, apply
         self._criteria, self._dataset = criteria, dataset
         self.loss_type, self.target_metric_name = criteria.loss_type, criteria.target_metric

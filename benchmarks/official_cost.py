@@ -1,0 +1,58 @@
+"""The table of docs/cost.md: what XLA says of submissions on four A100s, and the quick answer.
+
+It needs the extra a100 and an importable `algoperf`. Each compile is kept in `--log_dir`, so it can
+be stopped and started again. Remove that folder after a change to the code.
+"""
+
+import argparse
+import pickle
+from pathlib import Path
+
+from algoperf_shim.cost import compiled
+from algoperf_shim.cost.estimate import estimate
+from algoperf_shim.cost.facts import Facts, official_facts
+from algoperf_shim.runner.loading import load_submission
+
+_SUBMISSIONS = ["nadamw", "sprint", "muon", "soap", "shampoo"]
+
+
+def programs(name: str, facts: Facts, folder: Path) -> dict[str, compiled.Program]:
+    if not (path := folder / f"{name}-{facts.name}.pickle").exists():
+        size = load_submission(name).own_batch_size(facts.name)
+        found = compiled.in_own_process(compiled.official_programs, name, None, facts.name, size)
+        path.write_bytes(pickle.dumps(found))
+    return pickle.loads(path.read_bytes())
+
+
+def row(name: str, facts: Facts, folder: Path) -> str:
+    found, quick = programs(name, facts, folder), estimate(load_submission(name), None, facts)
+    memory = compiled.memory_with(quick.memory, found)
+    peaks = compiled.peaks(quick.memory, found)
+    update = found[compiled.UPDATE].contents
+    cells = (
+        *(f"{peaks[key] / 1e9:.2f}" if key in peaks else "" for key in compiled.STEP_PROGRAMS),
+        f"{quick.memory.training / 1e9:.2f} ({quick.memory.training / memory.training - 1:+.0%})",
+        f"{memory.spare / 1e9:.1f}",
+        f"{sum(update.collectives.values())}, {sum(update.collective_bytes.values()) / 1e6:,.0f}",
+        f"{sum(program.seconds for program in found.values()):.0f}",
+        f"{quick.added_share:.1%}",
+    )
+    return f"| {facts.name} | `{name}` | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("submissions", nargs="*", default=_SUBMISSIONS)
+    parser.add_argument("--workloads", nargs="+", default=list(official_facts()))
+    parser.add_argument("--log_dir", type=Path, default=Path("experiments/official_cost"))
+    args = parser.parse_args()
+    args.log_dir.mkdir(parents=True, exist_ok=True)
+    cases = [(name, official_facts()[w]) for w in args.workloads for name in args.submissions]
+    for name, facts in cases:
+        programs(name, facts, args.log_dir)
+    for name, facts in cases:
+        print(row(name, facts, args.log_dir), flush=True)
+
+
+if __name__ == "__main__":
+    main()

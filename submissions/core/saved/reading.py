@@ -1,0 +1,56 @@
+"""Reads whatever state the runner hands back, of any version."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..fields import HyperparameterError
+from ..state import Carry, Weights
+from . import version_1
+from .form import VERSION, Form, Stored, leaves_by_path
+from .record import Asked, Record, resumed_settings
+
+
+def read(carry: Carry, asked: Asked, form: Form, notes: Mapping[str, Any] | None) -> Stored:
+    """`form` is that of the settings in use. `notes` are what the shim saved beside the state."""
+    state, *weights = _without_device_axes(carry)
+    leaves, version = leaves_by_path(state), int(state.get("version", 1))
+    if version > VERSION:
+        raise HyperparameterError(
+            f"The checkpoint has format version {version}, and this release reads up to "
+            f"{VERSION}. Upgrade algoperf-submissions."
+        )
+    if version == 1:
+        record = version_1.record(leaves, asked, form, notes)
+    else:
+        record = Record(**json.loads(np.asarray(state["record"]).tobytes()))
+    settings = form.settings
+    if record != form.record:
+        settings = resumed_settings(record, settings, asked, form.config.layout.abstract_params)
+    if version == 1:
+        leaves = version_1.leaves(leaves, asked, settings, form.config.layout)
+    return Stored(settings, record, leaves, Weights(*weights))
+
+
+def _without_device_axes(carry: Carry) -> Carry:
+    """Each official resume stacks a copy for each device onto every leaf. A scalar shows it.
+
+    The runner holds those copies until the first step is over, and they would not fit beside it.
+    So one of each goes to the host, and the devices' are freed.
+    """
+    first = (0,) * np.ndim(carry.state["step"])
+    if not first:
+        return carry
+
+    def on_host(leaf: jax.Array | np.ndarray) -> np.ndarray:
+        if isinstance(leaf, np.ndarray):
+            return np.asarray(leaf[first])
+        shard = np.asarray(leaf.addressable_data(0))  # It may lack the axis that was split.
+        copy = np.array(shard[first[leaf.ndim - shard.ndim :]])
+        leaf.delete()
+        return copy
+
+    return jax.tree.map(on_host, carry)
