@@ -24,7 +24,9 @@ CHANGES: dict[str, Callable[[sprint.SprintSettings, Context], Links]] = {
     "Small matrices are not slowed": lambda s, x: {"size": optax.identity()},
     "Every gradient has one norm": lambda s, x: {"weigh": clip(s.grad_clip)},
     "The decay spares no weight": _falling_decay,
-    "The decay does not fall": lambda s, x: {"decay": pacing.cautious_decay(x.add_weight_decay(), 1)},
+    "The decay does not fall": lambda s, x: {
+        "decay": pacing.cautious_decay(x.add_weight_decay(), 1)
+    },
 }
 
 

@@ -36,7 +36,10 @@ def anchors_of(name: str) -> dict[str, int]:
         logits, _ = workload.model_fn(params, batch, model_state, mode, rng, False)
         return workload.loss_fn(batch["targets"], logits, batch.get("weights"))["summed"]
 
-    found = {"gradient": gradient("nadamw", 0.1, size), "without_dropout": gradient("nadamw", 0, size)}
+    found = {
+        "gradient": gradient("nadamw", 0.1, size),
+        "without_dropout": gradient("nadamw", 0, size),
+    }
     if found["gradient"] > _CROWDED * facts.official_facts()[name].pool_bytes:
         found |= {"half_batch": gradient("nadamw", 0.1, size // 2)}
         found |= {"two_passes": gradient("sam", 0.1, size)}
@@ -46,7 +49,9 @@ def anchors_of(name: str) -> dict[str, int]:
     evaluate = jax.jit(loss, in_shardings=(same, same, split, same))
     found["evaluation"] = compiled.compile_call(evaluate, *arguments)[0].scratch_bytes
     if name == "finewebedu_lm":  # It evaluates without jit, so it holds logits and log-softmax.
-        logits = workload.eval_batch_size // facts.DEVICES * workload._seq_len * workload._vocab_size
+        logits = (
+            workload.eval_batch_size // facts.DEVICES * workload._seq_len * workload._vocab_size
+        )
         found["evaluation"] = max(found["evaluation"], 2 * 4 * logits)
     return found
 

@@ -38,7 +38,8 @@ SUBMISSION = Submission(
     eval_params=eval_params,
     # The winning entry's, where they differ from the baseline's.
     batch_sizes={"fastmri": 16, "librispeech_conformer": 224, "librispeech_deepspeech": 128},
-    traced=True, finite_updates=True,
+    traced=True,
+    finite_updates=True,
 )
 get_batch_size = SUBMISSION.get_batch_size
 init_optimizer_state = SUBMISSION.init_optimizer_state

@@ -1,6 +1,6 @@
 """Picks the command, parses its flags, and shows errors without a traceback."""
 
-import importlib
+import importlib.util
 import logging
 import os
 import sys
@@ -22,7 +22,7 @@ _COMMANDS = {
     "fetch": ("fetch", "Download the workloads' data."),
     "explain": ("explain", "Show what a submission would do on a workload."),
     "check": ("check", "Look for faults in a submission."),
-    "cost": ("cost", "Estimate a submission's memory and time on the official workloads."),
+    "cost": ("cost", "Show a submission's memory and time on the official workloads."),
     "export": ("export", "Write a submission as a leaderboard entry."),
     "list": ("listing", "Show the submissions, their hyperparameters, and the workloads."),
 }
@@ -73,6 +73,11 @@ def run_command(argv: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if importlib.util.find_spec("jax_cuda12_plugin") is None:
+        # The extra a100 brings CUDA's compiler without its runtime, which JAX tries to start.
+        logging.getLogger("jax._src.xla_bridge").addFilter(
+            lambda record: "jax_plugins.xla_cuda12" not in record.getMessage()
+        )
     interrupted = watch_for_interrupt()
     try:
         sys.exit(run_command(sys.argv[1:]))

@@ -60,7 +60,7 @@ def in_own_process(function: Callable[..., T], *arguments: object) -> T:
     """Calls a function that compiles for the A100s, which takes a JAX that was started for that."""
     with tempfile.TemporaryDirectory() as folder:
         (task := Path(folder, "task")).write_bytes(pickle.dumps((function, arguments)))
-        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", task]
+        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", str(task)]
         paths = {"PYTHONPATH": ":".join(str(Path(path).absolute()) for path in sys.path)}
         environment = topology.environment() | paths
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -77,14 +77,21 @@ def serve() -> None:
     task = Path(sys.argv[1])
     function, arguments = pickle.loads(task.read_bytes())
     topology.mesh()
+    answer: tuple[object, str | None]
     try:
         answer = function(*arguments), None
     except (ShimError, HyperparameterError) as error:
         answer = None, str(error)
     except ModuleNotFoundError as error:
-        answer = None, f"The official model needs the module {error.name}. Install `algoperf[full]`."
+        answer = (
+            None,
+            f"The official model needs the module {error.name}. Install `algoperf[full]`.",
+        )
     except jax.errors.JaxRuntimeError as error:
-        answer = None, f"XLA can't compile this without a GPU ({summary(error)[:300]}). Use --quick."
+        answer = (
+            None,
+            f"XLA can't compile this without a GPU ({summary(error)[:300]}). Use --quick.",
+        )
     task.write_bytes(pickle.dumps(answer))
 
 
@@ -110,7 +117,7 @@ def programs_of(
     number = jax.ShapeDtypeStruct((), np.float32)
     used = number if config.static_settings.finish_by_clock else None
     arguments = state, params, model_state, gradient, batch, _KEY, used, None
-    announcing, omitting = map(config.with_periodic_work, ("announce", "omit"))
+    announcing, omitting = config.with_periodic_work("announce"), config.with_periodic_work("omit")
     programs[UPDATE], (*_, metrics) = compile_call(functions.update_step, announcing, *arguments)
     if metrics.idle_steps is not None:
         programs[PERIODIC] = programs[UPDATE]

@@ -93,7 +93,9 @@ def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) 
     """
     config, facts, params = trial.config, trial.workload.facts, trial.workload.shapes
     layout, swaps = config.layout, evaluates_other_weights(config)
-    whole, in_training = (_bytes(params, x) for x in (layout.for_evaluation(), layout.for_training()))
+    whole, in_training = (
+        _bytes(params, x) for x in (layout.for_evaluation(), layout.for_training())
+    )
     state = _bytes(trial.state, layout.for_state(trial.state))
     held = state + whole + swaps * _bytes(params, layout.for_state(params))
 
@@ -117,7 +119,7 @@ def _gradient_bytes(trial: OfficialTrial, passes: int, weights: int, resident: f
     copies = weights * ((parts > 1) + (passes > 1))  # A sum of the parts, and the moved weights.
     if "half_batch" not in anchors:
         return weights + (full - weights) * share + copies
-    # XLA recomputed activations to fit the full batch, and recomputes less if the state leaves room.
+    # XLA recomputed activations to fit the full batch. It recomputes less if there is room.
     natural = weights + (anchors["half_batch"] - weights) * 2 * share + copies
     least = anchors["two_passes"] if passes > 1 else full + copies
     room = 3 * weights + full - resident  # The baseline holds its weights and two moments.

@@ -13,12 +13,12 @@ from submissions.core.trial import Trial
 
 from ..runner.loading import LoadedSubmission, load_submission
 from ..runner.search_space import Point, as_namedtuple
-from .estimate import BASELINE, Estimate, is_counter
+from .estimate import BASELINE, Estimate, estimate, is_counter
 from .facts import DEVICES
 from .stand_in import StandIn, empty_batch
 
 _WARM_UP_STEPS = 3  # An accelerator compiles a second program in these, without periodic work.
-_TIMED_STEPS = 5
+_TIMED_STEPS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,23 +36,26 @@ def measure(
     if jax.default_backend() == "cpu" and _needed_bytes(found) > _host_bytes():
         return None
     try:
-        update = found.update
-        # The first step that is due, and the first that follows one and is not.
-        due = update.steps[update.due][:1]
-        plain = update.steps[np.argmax(~update.due & np.roll(update.due, 1))]
-        own = _Timer(submission, point, found)
-        seconds = own.plain_seconds(plain)
-        if len(due):
-            extra = statistics.median(own.seconds_at(due[0]) for _ in range(3)) - seconds
-            seconds += max(extra, 0) * float(update.due.mean())
-        del own
+        baseline = load_submission(BASELINE)
         return Measurement(
-            seconds, _Timer(load_submission(BASELINE), None, found).plain_seconds(plain)
+            update_seconds(submission, point, found),
+            update_seconds(baseline, None, estimate(baseline, None, found.facts)),
         )
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return None
+
+
+def update_seconds(submission: LoadedSubmission, point: Point | None, found: Estimate) -> float:
+    update, timer = found.update, _Timer(submission, point, found)
+    # The first step that is due, and the first that follows one and is not.
+    due = update.steps[update.due][:1]
+    seconds = timer.plain_seconds(update.steps[np.argmax(~update.due & np.roll(update.due, 1))])
+    if len(due):
+        extra = statistics.median(timer.seconds_at(due[0]) for _ in range(3)) - seconds
+        seconds += max(extra, 0) * float(update.due.mean())
+    return seconds
 
 
 def _needed_bytes(found: Estimate) -> float:

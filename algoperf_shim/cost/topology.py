@@ -57,7 +57,8 @@ def missing(needs_models: bool = True) -> str | None:
     if needs_models and importlib.util.find_spec("algoperf") is None:
         return (
             "The official models are missing, since `algoperf` can't be imported. In a checkout of "
-            "mlcommons/algorithmic-efficiency v1.0, run `pip install '.[jax_cpu,pytorch_cpu,full]'`."
+            "mlcommons/algorithmic-efficiency v1.0, run "
+            "`pip install '.[jax_cpu,pytorch_cpu,full]'`."
         )
     return None
 
@@ -88,7 +89,9 @@ def mesh() -> jax.sharding.Mesh:
         f'gpu_device_info {{ {device} }} platform_name: "CUDA" '
         'dnn_version_info { major: 9 minor: 8 } device_description_str: "NVIDIA A100-SXM4-40GB"'
     )
-    found = topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{DEVICES}")
+    found = topologies.get_topology_desc(
+        "", "cuda", target_config=target, topology=f"1x1x{DEVICES}"
+    )
     return jax.sharding.Mesh(np.array(found.devices), (BATCH_AXIS,))
 
 

@@ -58,4 +58,4 @@ def scalers_of(settings: Settings) -> Scalers:
         delayed = precision.DelayedScaling(
             settings.fp8_amax_history, settings.fp8_margin, settings.fp8_update_interval
         )
-    return Scalers(None if isinstance(loss_scale, precision.NoLossScale) else loss_scale, delayed)
+    return Scalers(loss_scale, delayed)

@@ -117,9 +117,7 @@ class Settings:
         "What the devices divide among them. With full, that is the state and the weights.",
     )
 
-    weight_average: AverageName = setting(
-        "none", "Evaluate an average of recent weights."
-    )
+    weight_average: AverageName = setting("none", "Evaluate an average of recent weights.")
     average_span_factor: float = setting(
         0.01,
         "The share of the horizon that the average spans, or with growing, of the steps so far.",

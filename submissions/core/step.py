@@ -102,8 +102,9 @@ def update_step(
 
     new, applied, bad = guarded(config, good, rate, update, Carry(state, params, model_state))
     counted = _after_any_step(config, new.state, applied, norm, gradient)
-    report = gradient.loss, norm, applied_rate(counted["optimizer"], rate), counted["skipped"]
-    report += counted["consecutive_skips"], *scalers_of(settings).scale_to_log(state)
+    skips, scale = (counted["skipped"], counted["consecutive_skips"]), scalers_of(settings)
+    taken = applied_rate(counted["optimizer"], rate)
+    report = gradient.loss, norm, taken, *skips, *scale.scale_to_log(state)
     vector = jnp.stack([as_float(number) for number in report])
     metrics = Metrics(vector, jnp.stack(squares), bad, spread.idle_steps())
     return counted, new.params, new.model_state, metrics

@@ -6,7 +6,6 @@ import math
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 

@@ -124,7 +124,8 @@ def _put(cuts: Sequence[_Cut | None], part: Updates, tree: Updates) -> Updates:
         return jax.lax.transpose(joined, np.argsort(cut.order).tolist())
 
     leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, map(whole, leaves, structure.flatten_up_to(part), cuts))
+    parts = structure.flatten_up_to(part)  # type: ignore[attr-defined]  # JAX's stubs lack it.
+    return jax.tree.unflatten(structure, map(whole, leaves, parts, cuts))
 
 
 def _narrowed(cuts: Sequence[_Cut | None], params: Params, extra: dict[str, Any]) -> dict[str, Any]:

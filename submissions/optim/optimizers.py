@@ -47,7 +47,9 @@ def sprint(
     if unknown := keys.keys() - known:
         raise TypeError(f"sprint has no argument {min(unknown)!r}. `help(optim.sprint)` lists all.")
     r = recipe.for_horizon(_checked(steps), **keys)
-    schedule = warmup_inverse(r.learning_rate, *_phases(steps, r.warmup_factor, r.decay_steps_factor))
+    schedule = warmup_inverse(
+        r.learning_rate, *_phases(steps, r.warmup_factor, r.decay_steps_factor)
+    )
 
     def at_step(found: list[Role], step: jax.Array) -> optax.GradientTransformationExtraArgs:
         decay = add_decay(r.weight_decay, "by_role", found)
@@ -89,7 +91,9 @@ def _whole(sides_of: Callable[..., Sides]) -> Callable[..., optax.GradientTransf
         def build(found: list[Role]) -> optax.GradientTransformation:
             decay = add_decay(weight_decay, weight_decay_mask, found)
             direction = on_matrices(*sides, found)
-            return optax.chain(clip(grad_clip), direction, decay, optax.scale_by_learning_rate(rate))
+            return optax.chain(
+                clip(grad_clip), direction, decay, optax.scale_by_learning_rate(rate)
+            )
 
         return _for_any_model(build, roles)
 

@@ -3,7 +3,7 @@
 from .autocast import autocast, explain
 from .casts import to_bf16, to_f16, to_f32
 from .fp8 import DelayedScaling, fp8_is_native
-from .loss_scale import DynamicLossScale, LossScale, NoLossScale, StaticLossScale
+from .loss_scale import DynamicLossScale, LossScale, StaticLossScale
 from .plan import Operation
 from .policy import MODES, Policy
 
@@ -12,7 +12,6 @@ __all__ = [
     "DelayedScaling",
     "DynamicLossScale",
     "LossScale",
-    "NoLossScale",
     "Operation",
     "Policy",
     "StaticLossScale",

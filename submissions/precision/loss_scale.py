@@ -47,12 +47,6 @@ class LossScale:
 
 
 @dataclasses.dataclass(frozen=True)
-class NoLossScale(LossScale):
-    def value(self, state: State) -> jax.Array:
-        return jnp.ones((), jnp.float32)
-
-
-@dataclasses.dataclass(frozen=True)
 class StaticLossScale(LossScale):
     fixed_scale: float
 

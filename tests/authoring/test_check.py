@@ -196,4 +196,6 @@ def test_state_that_crowds_an_official_card_gets_a_warning(mode, warned, tmp_pat
     (space := tmp_path / "space.json").write_text(json.dumps([{"sharding": mode}]))
     findings = list(fitting.memory(Plain(Subject(load_submission("sprint"), space))))
     assert [f.is_failure for f in findings] == [False] * warned
-    assert all("finewebedu_lm, where its state and weights take 8.3 GB" in f.problem for f in findings)
+    assert all(
+        "finewebedu_lm, where its state and weights take 8.3 GB" in f.problem for f in findings
+    )

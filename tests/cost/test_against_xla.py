@@ -48,7 +48,10 @@ def compare(name, workload):
     compiled = programs.jitted(config).train_step.trace(config, *arguments).lower().compile()
     # The share of a collective's result that a device receives from the three others, on a ring.
     shares = {"all-gather": 0.75, "all-to-all": 0.75, "all-reduce": 1.5, "collective-permute": 1}
-    received = sum(shares[kind] * size for kind, size in contents_of(compiled.as_text()).collective_bytes.items())
+    received = sum(
+        shares[kind] * size
+        for kind, size in contents_of(compiled.as_text()).collective_bytes.items()
+    )
     return {
         "flops": {"model": walk.ledger.totals.flops, "xla": compiled.cost_analysis()["flops"]},
         "received": {"model": walk.ledger.totals.collective_bytes, "xla": received},

@@ -131,7 +131,8 @@ def test_bad_input_is_explained(shim, arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("platform", "message"), [("darwin", "wheels for Linux only"), ("linux", "pip install '.[a100]'")]
+    ("platform", "message"),
+    [("darwin", "wheels for Linux only"), ("linux", "pip install '.[a100]'")],
 )
 def test_without_the_compiler_it_says_why(shim, monkeypatch, platform, message):
     monkeypatch.setattr(topology, "sys", types.SimpleNamespace(platform=platform))
@@ -142,7 +143,9 @@ def test_without_the_compiler_it_says_why(shim, monkeypatch, platform, message):
 
 def test_kept_batches_count_where_they_lie_on_the_devices():
     def resident(name, workload):
-        return memory_of(official_trial(load_submission("nadamw"), name, official_facts()[workload]))
+        return memory_of(
+            official_trial(load_submission("nadamw"), name, official_facts()[workload])
+        )
 
     for workload, batches in (("librispeech_conformer", 8), ("imagenet_resnet", 0)):
         plain, averaged = (resident(keys, workload) for keys in ({}, {"weight_average": "ema"}))

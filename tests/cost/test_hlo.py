@@ -32,7 +32,9 @@ ENTRY %main (x: {array}) -> {array} {{
 
 def test_it_reads_what_the_compiler_at_hand_writes(tmp_path):
     def function(x):
-        x = jax.lax.fori_loop(0, 3, lambda _, x: jax.lax.cond(x[0, 0] > 0, jnp.sin, lambda x: x @ x, x), x)
+        x = jax.lax.fori_loop(
+            0, 3, lambda _, x: jax.lax.cond(x[0, 0] > 0, jnp.sin, lambda x: x @ x, x), x
+        )
         return jax.lax.while_loop(lambda x: x.sum() > 1, lambda x: x @ x / 2, x)
 
     compiled = jax.jit(function).lower(jnp.ones((256, 256))).compile({"xla_dump_to": str(tmp_path)})

@@ -70,7 +70,10 @@ def test_leaving_the_branch_out_changes_nothing_through_skips_and_resumes(name, 
                 branching.append(count)
             run = run.prepare_for_eval().resumed() if step == 30 else run
     # The model is compiled once, and only the update twice.
-    assert [sum(part in name for name in names) for part in ("gradient_step", "update_step")] == [1, 2]
+    assert [sum(part in name for name in names) for part in ("gradient_step", "update_step")] == [
+        1,
+        2,
+    ]
     # A step branches in vain only after one that was due or skipped, or at a start.
     in_vain = set(branching) - set(due) - {count + 1 for count in due}
     assert set(due) <= set(branching) and len(in_vain) <= len(skipped) + 2

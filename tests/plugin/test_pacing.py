@@ -20,7 +20,7 @@ sizes = st.floats(1e-6, 1e6)
 
 
 def after(pairs, clip=1e-3):
-    """Returns the rate's factor and the gradient's size, after steps with these losses and norms."""
+    """Returns the rate's factor and the gradient's size, after these losses and norms."""
     weigh, descend = pacing.scale_by_typical_norm(clip), pacing.scale_by_paced_rate(1.0, 2)
     first, second = weigh.init(None), descend.init(None)
     for loss, norm in pairs:
@@ -35,7 +35,10 @@ def after(pairs, clip=1e-3):
 @given(st.lists(st.tuples(sizes, sizes), min_size=1, max_size=5), st.sampled_from([1e-3, np.inf]))
 def test_the_factor_and_the_weight_follow_the_running_means(pairs, clip):
     loss, norm = np.average(pairs, axis=0, weights=0.97 ** -np.arange(len(pairs)))
-    expected = np.clip(np.cbrt(loss / norm), 0.2, 2), min(norm, clip) * min(pairs[-1][1] / norm / 3, 1)
+    expected = (
+        np.clip(np.cbrt(loss / norm), 0.2, 2),
+        min(norm, clip) * min(pairs[-1][1] / norm / 3, 1),
+    )
     assert after(pairs, clip) == pytest.approx(expected, rel=1e-4)
 
 

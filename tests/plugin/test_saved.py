@@ -27,7 +27,9 @@ def restored(old, new):
 
 def with_defaults(build=nadamw.build, **defaults):
     fields = [(name, type(value), value) for name, value in defaults.items()]
-    cls = dataclasses.make_dataclass("Own", fields, bases=(AdamSettings,), frozen=True, kw_only=True)
+    cls = dataclasses.make_dataclass(
+        "Own", fields, bases=(AdamSettings,), frozen=True, kw_only=True
+    )
     return Submission(cls, build, traced=True)
 
 
@@ -40,7 +42,9 @@ def assert_goes_on(old, new):
 
 
 @pytest.mark.parametrize(
-    "changed", [{"learning_rate": 0.02}, {"weight_average": "ema", "precision": "bfloat16"}], ids=str
+    "changed",
+    [{"learning_rate": 0.02}, {"weight_average": "ema", "precision": "bfloat16"}],
+    ids=str,
 )
 def test_a_default_that_has_changed_since_does_not_reach_it(changed, caplog):
     new = assert_goes_on(Run("nadamw", {}), Run(with_defaults(**changed), {}))
@@ -138,7 +142,11 @@ def test_the_shim_keeps_a_trials_settings_through_an_edit(shim, tmp_path):
     source = (ROOT / "examples" / "my_optimizer.py").read_text()
     for folder, text, flags in (
         ("before", source, ["--max_global_steps=25"]),
-        ("after", source.replace("= 2e-3", "= 2e-2"), ["--max_global_steps=27", "--resume_last_run"]),
+        (
+            "after",
+            source.replace("= 2e-3", "= 2e-2"),
+            ["--max_global_steps=27", "--resume_last_run"],
+        ),
     ):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "opt.py").write_text(text)

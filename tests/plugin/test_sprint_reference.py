@@ -57,7 +57,9 @@ class Moments:
         pairs = zip(self.factors, (g @ g.T, g.T @ g), strict=True)
         self.factors = [decay * old + (1 - decay) * new for old, new in pairs]
         if t <= 20 or t % round(10 / r**0.5) == 0:
-            self.bases = [np.linalg.qr(f @ b)[0] for f, b in zip(self.factors, self.bases, strict=True)]
+            self.bases = [
+                np.linalg.qr(f @ b)[0] for f, b in zip(self.factors, self.bases, strict=True)
+            ]
             self.v = (self.bases[0].T @ left) ** 2 @ self.v @ (right.T @ self.bases[1]) ** 2
         return left @ step @ right.T
 

@@ -19,8 +19,7 @@ from submissions.core.diagnostics import Readings
 from submissions.core.monitor import Monitor
 from submissions.core.state import Metrics
 
-from ..support import training_part
-from ..support import TOY, Recorder, Run, assert_close, distance
+from ..support import TOY, Recorder, Run, assert_close, distance, training_part
 from ..toy import Toy, make_batch
 
 pytestmark = pytest.mark.devices

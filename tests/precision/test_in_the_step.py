@@ -10,8 +10,7 @@ from algoperf_shim.runner import checkpoint
 
 from ..lowered import flops_by_type
 from ..shim.test_resume import RUN, assert_same_run, trial
-from ..support import training_part
-from ..support import Run, assert_close, distance, read_csv
+from ..support import Run, assert_close, distance, read_csv, training_part
 from ..toy import make_batch
 
 pytestmark = pytest.mark.devices

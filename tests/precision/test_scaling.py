@@ -39,7 +39,7 @@ def test_scaling_saves_gradients_that_float16_would_flush(scaler):
             state, jax.grad(lambda w: scaler.scale(state, 1e-9 * model(w).sum()))(W)
         )
 
-    assert not gradient(precision.NoLossScale()).any()
+    assert not gradient(precision.StaticLossScale(1)).any()
     assert error(gradient(scaler), 1e-9 * X.T @ np.ones_like(X)) < 2e-3
 
 

@@ -67,11 +67,12 @@ def assert_goes_on_as_released(leaves, trial, archive):
 def released_steps(trial, archive):
     """Returns the release's loss and applied rate at each step after the resume.
 
-    The second release logged sprint's rate without its factor, which follows from its other columns.
+    The second release logged sprint's rate without its factor, which follows from other columns.
     """
     rows = [row for row in read_csv(trial.parents[3] / "expected.csv") if row["grad_norm"]]
     loss, norm, rate = (
-        np.array([float(row[key]) for row in rows]) for key in ("loss", "grad_norm", "learning_rate")
+        np.array([float(row[key]) for row in rows])
+        for key in ("loss", "grad_norm", "learning_rate")
     )
     name, keys, _ = CASES[archive.stem]
     if (archive.parent.name, name) == ("1cd11bc", "sprint") and "learning_rate" not in keys:

@@ -17,5 +17,3 @@ runner.FLAGS(["test", "--framework=jax"])
 REGISTRY = copy.deepcopy(workloads.WORKLOADS)  # The runner's `main` edits the original.
 SCORED = workloads.BASE_WORKLOADS
 workload_class("mnist")  # It copies the registry too, before the runner edits it.
-
-

@@ -29,7 +29,9 @@ def traced_facts(name):
         "batch_size": size,
         "has_statistics": has_statistics(model_state),
         "batch_bytes": size_in_bytes(official.abstract_batch(name, size // facts.DEVICES)),
-        "default_dropout": float(inspect.signature(workload.model_fn).parameters["dropout_rate"].default or 0),
+        "default_dropout": float(
+            inspect.signature(workload.model_fn).parameters["dropout_rate"].default or 0
+        ),
         "output_layers": [key for key in params if is_output_layer(workload, key)],
         "parameters": {
             x.path: [types[tuple(map(str.lower, x.names))], *x.value.shape]

@@ -29,7 +29,9 @@ def trace(name, workload_name, keys):
         arguments = (params, model_state, batch, jax.random.PRNGKey(0), np.float32(0))
         refreshed, _ = jax.eval_shape(add_statistics, trial.config, *arguments)
         assert jax.tree.map(np.shape, refreshed) == jax.tree.map(np.shape, model_state)
-    return (state, params, model_state), trial.trace(params, model_state, batch, jax.random.PRNGKey(0))
+    return (state, params, model_state), trial.trace(
+        params, model_state, batch, jax.random.PRNGKey(0)
+    )
 
 
 @pytest.mark.parametrize("name", builtin_names())

@@ -4,4 +4,13 @@ from .form import VERSION, Form, State, is_unstarted, leaves_by_path, unstarted
 from .reading import read
 from .record import Asked
 
-__all__ = ["VERSION", "Asked", "Form", "State", "is_unstarted", "leaves_by_path", "read", "unstarted"]
+__all__ = [
+    "VERSION",
+    "Asked",
+    "Form",
+    "State",
+    "is_unstarted",
+    "leaves_by_path",
+    "read",
+    "unstarted",
+]

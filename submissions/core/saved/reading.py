@@ -17,7 +17,8 @@ from .record import Asked, Record, resumed_settings
 def read(carry: Carry, asked: Asked, form: Form, notes: Mapping[str, Any] | None) -> Stored:
     """`form` is that of the settings in use. `notes` are what the shim saved beside the state."""
     state, *weights = _without_device_axes(carry)
-    leaves, version = leaves_by_path(state), int(state.get("version", 1))
+    leaves = leaves_by_path(state)
+    version = int(leaves.get(("version",), 1))
     if version > VERSION:
         raise HyperparameterError(
             f"The checkpoint has format version {version}, and this release reads up to "
@@ -26,7 +27,7 @@ def read(carry: Carry, asked: Asked, form: Form, notes: Mapping[str, Any] | None
     if version == 1:
         record = version_1.record(leaves, asked, form, notes)
     else:
-        record = Record(**json.loads(np.asarray(state["record"]).tobytes()))
+        record = Record(**json.loads(np.asarray(leaves["record",]).tobytes()))
     settings = form.settings
     if record != form.record:
         settings = resumed_settings(record, settings, asked, form.config.layout.abstract_params)

@@ -48,7 +48,7 @@ def record_of(settings: Settings, workload: Workload, params: Params) -> Record:
 
 
 def _loss_scale(scale: Any) -> object:
-    return getattr(scale, "fixed_scale", None) or dataclasses.asdict(scale) or 1
+    return getattr(scale, "fixed_scale", None) or dataclasses.asdict(scale)
 
 
 def resumed_settings(begun: Record, today: Settings, asked: Asked, params: Params) -> Settings:
