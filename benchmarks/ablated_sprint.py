@@ -8,7 +8,7 @@ import optax
 from submissions import sprint
 from submissions.core import Context, Submission, setting
 from submissions.optim import pacing
-from submissions.optim.chains import clip
+from submissions.optim.chains import clip, named_chain
 
 Links = dict[str, optax.GradientTransformation]
 
@@ -37,7 +37,7 @@ class AblatedSettings(sprint.SprintSettings):
 
 def build(s: AblatedSettings, context: Context) -> optax.GradientTransformation:
     swapped = CHANGES[s.ablation](s, context) if s.ablation else {}
-    return optax.named_chain(*(sprint.links(s, context) | swapped).items())
+    return named_chain(sprint.links(s, context) | swapped)
 
 
 SUBMISSION = Submission(AblatedSettings, build, traced=True, finite_updates=True, clips=True)

@@ -1,6 +1,6 @@
 """Compiles the baseline for four A100s, and writes the figures on which `cost --quick` rests.
 
-It needs the extra a100 and an importable `algoperf`, and takes about twenty minutes.
+It needs the extra a100 and an importable `algoperf`, and takes about fifteen minutes.
 """
 
 import argparse
@@ -28,7 +28,7 @@ def anchors_of(name: str) -> dict[str, int]:
         point = {"dropout_rate": dropout}
         config = official_config(load_submission(submission), point, workload, params, mesh)
         batch = official_models.abstract_batch(name, size)
-        programs = compiled.programs_of(config, model_state, batch, with_updates=False)
+        programs = compiled.programs_of(config, model_state, batch, [compiled.GRADIENT])
         return programs[compiled.GRADIENT].scratch_bytes
 
     def loss(params: Any, model_state: Any, batch: Any, rng: Any) -> Any:
@@ -47,7 +47,7 @@ def anchors_of(name: str) -> dict[str, int]:
     batch = official_models.abstract_batch(name, workload.eval_batch_size)
     arguments = params, model_state, batch, jax.ShapeDtypeStruct((2,), np.uint32)
     evaluate = jax.jit(loss, in_shardings=(same, same, split, same))
-    found["evaluation"] = compiled.compile_call(evaluate, *arguments)[0].scratch_bytes
+    found["evaluation"] = compiled.compile_call(evaluate, *arguments).scratch_bytes
     if name == "finewebedu_lm":  # It evaluates without jit, so it holds logits and log-softmax.
         logits = (
             workload.eval_batch_size // facts.DEVICES * workload._seq_len * workload._vocab_size

@@ -17,11 +17,22 @@ _SUBMISSIONS = ["nadamw", "sprint", "muon", "soap", "shampoo"]
 
 
 def programs(name: str, facts: Facts, folder: Path) -> dict[str, compiled.Program]:
+    """An optimizer changes the gradient's program only through the room that its state leaves.
+
+    So where there is plenty, those with the baseline's settings take the baseline's program.
+    """
+    is_crowded = facts.anchors["gradient"] > 0.8 * facts.pool_bytes
+    borrows = name in ("muon", "soap", "shampoo") and not is_crowded
     if not (path := folder / f"{name}-{facts.name}.pickle").exists():
-        size = load_submission(name).own_batch_size(facts.name)
-        found = compiled.in_own_process(compiled.official_programs, name, None, facts.name, size)
+        task = name, None, facts.name, load_submission(name).own_batch_size(facts.name)
+        found = compiled.in_own_process(
+            compiled.official_programs, *task, compiled.PROGRAMS[borrows:]
+        )
         path.write_bytes(pickle.dumps(found))
-    return pickle.loads(path.read_bytes())
+    borrowed = (
+        {compiled.GRADIENT: programs("nadamw", facts, folder)[compiled.GRADIENT]} if borrows else {}
+    )
+    return borrowed | pickle.loads(path.read_bytes())
 
 
 def row(name: str, facts: Facts, folder: Path) -> str:

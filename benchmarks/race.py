@@ -57,7 +57,7 @@ class Track:
         return json.loads(self._log.read_text()) if self._log.exists() else {}
 
     def curve(self, submission: str, point: Point | None, seed: int, **limits: float) -> Curve:
-        """`limits` may set `max_global_steps`, `eval_period_steps` and `loader_sec`."""
+        """`limits` may set `max_global_steps` and `eval_period_steps`."""
         key = json.dumps([submission, point, seed, limits], sort_keys=True)
         if key in self._finished():
             return self._finished()[key]

@@ -1,45 +1,73 @@
-"""What `echo_limit` gains when the loader takes four times as long as sprint's step."""
+"""What repeats gain for sprint when the loader lags, on a made-up clock."""
 
 import argparse
+import functools
+import json
+import math
 import statistics
-from pathlib import Path
+from typing import Any
 
-from .race import Track
-from .zoo.cases import SEEN, track_of
+from algoperf_shim.workloads import load_workload
 
-_CASES = ("plain", "deep", "post_norm", "lstm", "large_table", "siren")
-_LAG = 4
-# About 13 of the official speech batches fit into the buffer.
-_POINTS = ({}, {"echo_limit": 4}, {"echo_limit": 4, "echo_buffer": 13})
+from . import loader_cases, simulated
+from .zoo.cases import BASELINES, SEEN
+
+_CASES = ("plain", "deep", "post_norm", "lstm", "large_table", "siren", "read_once")
+_SPEECH = {"conformer": loader_cases.Conformer, "deepspeech": loader_cases.Deepspeech}
+_LAG, _SPEECH_LAG = 4, 3.5  # The loader's time for a batch, in steps.
+_AFFORDED = 0.4  # Of the steps that a speech model needs, in its budget and without repeats.
+_TARGET_SEED, _OFF = 100, {"echo_limit": 0}
 
 
-def gains(track: Track, seeds: list[int]) -> list[float]:
-    """Of each point that echoes, in seconds to the target. A miss gives 0."""
-    hint = track.workload.step_hint
-    step, _, seconds = track.curve("sprint", {}, seeds[0])[-1]
-    loader_sec = _LAG * seconds / (step - 1)
-    times: list[list[float]] = [[] for _ in _POINTS]
-    for seed in seeds:
-        for point, own in zip(_POINTS, times, strict=True):
-            limit = hint * (_LAG if point else 1)
-            run = track.race("sprint", point, seed, max_global_steps=limit, loader_sec=loader_sec)
-            own.append(run.seconds if run.steps <= limit else float("inf"))
-    without, *others = map(statistics.median, times)
-    return [without / time for time in others]
+class Race:
+    """A case without a tuned baseline takes its target from sprint with an instant loader."""
+
+    def __init__(self, case: str, data_dir: str | None, seeds: list[int]) -> None:
+        own = _SPEECH | {"read_once": loader_cases.ReadOnce}
+        self.workload: Any = own[case]() if case in own else load_workload(SEEN[case])[1]
+        self.workload.traces_rates, self._seeds = True, seeds
+        self._curve = functools.partial(simulated.curve, self.workload, data_dir)
+        if case in own:
+            steps = self.workload.step_hint * (0.6 if case in _SPEECH else 0.8)
+            last = self._curve(_OFF, _TARGET_SEED, 0, steps)[-3:]
+            self.target = statistics.mean(point.metric for point in last)
+        else:
+            self.target = json.loads(BASELINES.read_text())[case]["target"]
+
+    def seconds(self, keys: dict[str, Any], lag: float, budget: float) -> list[float]:
+        """To the target, with each seed. A miss gives infinity."""
+        ends = (self._curve(keys, seed, lag, budget, self.target)[-1] for seed in self._seeds)
+        return [
+            x.seconds if self.workload._meets(x.metric, self.target) else math.inf for x in ends
+        ]
+
+
+def shown(times: list[float]) -> str:
+    return ", ".join("miss" if time == math.inf else f"{time:,.0f}" for time in times)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=_CASES, help="of the zoo or of the suite")
+    parser.add_argument("cases", nargs="*", default=[*_CASES, *_SPEECH])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--keys", type=json.loads, default={}, help="for the runs with repeats")
     parser.add_argument("--data_dir")
-    parser.add_argument("--log_dir", type=Path, default=Path("experiments/slow_loader"))
     args = parser.parse_args()
-    print("| Case | Default buffer | 13 batches |")
     for case in args.cases:
-        track = (track_of if case in SEEN else Track)(case, args.data_dir, args.log_dir)
-        cells = (f"{gain:.2f}×" if gain else "miss" for gain in gains(track, args.seeds))
-        print(f"| `{case}` |", " | ".join(cells), "|", flush=True)
+        race = Race(case, args.data_dir, args.seeds)
+        hint = race.workload.step_hint
+        if case in _SPEECH:
+            instant = race.seconds(_OFF, 0, 2 * hint)
+            budget = _AFFORDED * statistics.median(instant) * _SPEECH_LAG
+            by_clock = ({**keys, "finish_by_clock": True} for keys in (_OFF, args.keys))
+            without, repeating = (race.seconds(keys, _SPEECH_LAG, budget) for keys in by_clock)
+            cells = f"{race.target:.3f}", shown(instant), f"{budget:,.0f}", shown(without)
+            ratio = statistics.median(repeating) / statistics.median(instant)
+        else:
+            without, repeating = (race.seconds(k, _LAG, _LAG * hint) for k in (_OFF, args.keys))
+            cells = (shown(without),)
+            ratio = statistics.median(without) / statistics.median(repeating)
+        print(f"| `{case}` | {' | '.join(cells)} | {shown(repeating)} | {ratio:.2f}× |", flush=True)
 
 
 if __name__ == "__main__":

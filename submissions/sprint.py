@@ -8,6 +8,7 @@ import optax
 from .core import Context, ScheduleName, Settings, ShardingName, Submission, setting
 from .core.settings import AverageName, DecayMask
 from .optim import recipe
+from .optim.chains import named_chain
 from .optim.recipe import Recipe
 
 _DEFAULTS = Recipe._field_defaults
@@ -25,6 +26,7 @@ class SprintSettings(Settings):
     schedule: ScheduleName = "inverse"
     weight_decay_mask: DecayMask = "by_role"
     weight_average: AverageName = "growing"
+    echo_limit: int = 4
     grad_clip: float | None = _DEFAULTS["grad_clip"]
     learning_rate: float | None = _ruled("The peak learning rate.", at_least=0)  # type: ignore[assignment]
     weight_decay: float | None = _ruled("The weight decay.", at_least=0)  # type: ignore[assignment]
@@ -89,7 +91,7 @@ def links(s: SprintSettings, context: Context) -> dict[str, optax.GradientTransf
 
 
 def build(s: SprintSettings, context: Context) -> optax.GradientTransformation:
-    return optax.named_chain(*links(s, context).items())
+    return named_chain(links(s, context))
 
 
 SUBMISSION = Submission(SprintSettings, build, traced=True, finite_updates=True, clips=True)

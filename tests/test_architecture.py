@@ -48,9 +48,10 @@ def test_the_leaderboards_entries_import_beside_ours(tmp_path):
 
 def test_each_file_of_the_core_names_its_job():
     jobs = ("Authoring: ", "The step: ", "The trial: ", "Placement: ")
-    for path in set((PLUGIN / "core").glob("*.py")) - {PLUGIN / "core" / "__init__.py"}:
-        assert ast.get_docstring(ast.parse(path.read_text())).startswith(jobs), path
-        assert f"`{path.name}`" in (ROOT / "docs" / "architecture.md").read_text("utf-8"), path
+    for path in (PLUGIN / "core").glob("[a-z]*"):
+        file, name = (path / "__init__.py", f"{path.name}/") if path.is_dir() else (path, path.name)
+        assert ast.get_docstring(ast.parse(file.read_text())).startswith(jobs), path
+        assert f"`{name}`" in (ROOT / "docs" / "architecture.md").read_text("utf-8"), path
 
 
 def test_no_two_modules_share_a_name():

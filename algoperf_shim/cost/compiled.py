@@ -6,9 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 GRADIENT, UPDATE, PERIODIC, STATISTICS = "gradient", "update", "periodic update", "statistics"
 STEP_PROGRAMS = GRADIENT, UPDATE, PERIODIC
+PROGRAMS = *STEP_PROGRAMS, STATISTICS
 # These shorten the last stages of a compile, which come after the memory is laid out.
 _QUICK = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
 _KEY = jax.ShapeDtypeStruct((2,), np.uint32)
@@ -95,54 +96,51 @@ def serve() -> None:
     task.write_bytes(pickle.dumps(answer))
 
 
-def official_programs(path: str, point: Point | None, name: str, size: int) -> dict[str, Program]:
+def official_programs(
+    path: str, point: Point | None, name: str, size: int, wanted: Collection[str] = PROGRAMS
+) -> dict[str, Program]:
     """Those of the submission in a file, on an official workload at a batch size."""
     workload, params, model_state = official_models.abstract_model(name)
     config = official_config(load_submission(path), point, workload, params, topology.mesh())
-    return programs_of(config, model_state, official_models.abstract_batch(name, size))
+    return programs_of(config, model_state, official_models.abstract_batch(name, size), wanted)
 
 
 def programs_of(
-    config: StepConfig, model_state: ModelState, batch: Batch, with_updates: bool = True
+    config: StepConfig, model_state: ModelState, batch: Batch, wanted: Collection[str] = PROGRAMS
 ) -> dict[str, Program]:
-    """Compiles all that a trial compiles on the clock, but for the copy of its average."""
+    """Compiles what a trial compiles on the clock, but for the small copy of its average."""
     functions, params, programs = jitted(config), config.layout.abstract_params, {}
-    config = shapes_of(config)
-    state = shapes_of(jax.eval_shape(functions.init_state, config, params))
-    programs[GRADIENT], gradient = compile_call(
-        functions.gradient_step, config, state, params, model_state, batch, _KEY
-    )
-    if not with_updates:
-        return programs
-    number = jax.ShapeDtypeStruct((), np.float32)
-    used = number if config.static_settings.finish_by_clock else None
-    arguments = state, params, model_state, gradient, batch, _KEY, used, None
-    announcing, omitting = config.with_periodic_work("announce"), config.with_periodic_work("omit")
-    programs[UPDATE], (*_, metrics) = compile_call(functions.update_step, announcing, *arguments)
-    if metrics.idle_steps is not None:
-        programs[PERIODIC] = programs[UPDATE]
-        programs[UPDATE], _ = compile_call(functions.update_step, omitting, *arguments)
-    if evaluation.evaluates_other_weights(config) and evaluation.has_statistics(model_state):
+    config, number = shapes_of(config), jax.ShapeDtypeStruct((), np.float32)
+    carry = shapes_of(jax.eval_shape(functions.init_state, config, params)), params, model_state
+    if GRADIENT in wanted:
+        programs[GRADIENT] = compile_call(functions.gradient_step, config, *carry, batch, _KEY)
+    if UPDATE in wanted:
+        gradient = shapes_of(functions.gradient_step.eval_shape(config, *carry, batch, _KEY))
+        used = number if config.static_settings.finish_by_clock else None
+        arguments = *carry, gradient, batch, _KEY, used, jax.ShapeDtypeStruct((), np.bool_)
+        update, announcing = functions.update_step, config.with_periodic_work("announce")
+        programs[UPDATE] = compile_call(update, announcing, *arguments)
+        if update.eval_shape(announcing, *arguments)[-1].idle_steps is not None:
+            programs[PERIODIC] = programs[UPDATE]
+            programs[UPDATE] = compile_call(update, config.with_periodic_work("omit"), *arguments)
+    renews = evaluation.evaluates_other_weights(config) and evaluation.has_statistics(model_state)
+    if STATISTICS in wanted and renews:
         add_batch = evaluation.jitted(jax.tree.structure(config), config.layout)[1]
-        programs[STATISTICS], _ = compile_call(
-            add_batch, config, params, model_state, batch, _KEY, number
-        )
+        programs[STATISTICS] = compile_call(add_batch, config, *carry[1:], batch, _KEY, number)
     return programs
 
 
-def compile_call(function: jax.stages.Wrapped, *arguments: object) -> tuple[Program, Any]:
-    """Also returns the shapes of the results."""
+def compile_call(function: jax.stages.Wrapped, *arguments: object) -> Program:
     # Without a device, `as_text` is refused, and `memory_analysis` aborts on some programs.
     with tempfile.TemporaryDirectory() as folder:
         started = time.process_time()
-        traced = function.trace(*arguments)
-        traced.lower().compile({**_QUICK, "xla_dump_to": folder})
+        function.trace(*arguments).lower().compile({**_QUICK, "xla_dump_to": folder})
         seconds = time.process_time() - started
         (text,), (buffers,) = (
             [path.read_text("utf-8") for path in Path(folder).glob(f"*after_optimizations{end}")]
             for end in (".txt", "-buffer-assignment.txt")
         )
-    return Program(scratch_bytes(buffers), contents_of(text), seconds), shapes_of(traced.out_info)
+    return Program(scratch_bytes(buffers), contents_of(text), seconds)
 
 
 def shapes_of(tree: T) -> T:

@@ -7,7 +7,6 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from submissions.core import Settings, StepConfig, init_state
-from submissions.core.echo import BUFFER_BYTES
 from submissions.core.evaluation import KEPT_BATCHES, evaluates_other_weights
 from submissions.core.layout import Shardings, layout_of
 from submissions.core.state import TrainState
@@ -33,10 +32,6 @@ class OfficialTrial:
     settings: Settings
     state: TrainState  # Its shapes.
     batch_size: int
-
-    @property
-    def echo_batches(self) -> int:
-        return self.settings.echo_buffer if self.settings.echo_limit else 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,11 +96,11 @@ def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) 
 
     batch = facts.batch_bytes * trial.batch_size / facts.batch_size
     kept = facts.batches_on_devices * batch * KEPT_BATCHES * (swaps and facts.has_statistics)
-    repeats = facts.batches_on_devices * min(trial.echo_batches * batch, BUFFER_BYTES)
+    repeats = batch * bool(trial.settings.echo_limit)  # One is on its way to or from the host.
     resident = state + in_training + batch + kept + repeats
     gradient = _gradient_bytes(trial, passes, whole, resident) + whole * (in_training < whole)
     training = resident + max(gradient, whole + update_scratch)
-    evaluation = held + repeats + facts.anchors["evaluation"]
+    evaluation = held + facts.anchors["evaluation"]
     return Memory(facts.pool_bytes, whole, resident, held, training, evaluation)
 
 

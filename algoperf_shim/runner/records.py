@@ -38,7 +38,7 @@ _REPLACEABLE = (
     ("tuning_search_space",),
     ("num_tuning_trials", "hparam_start_index", "hparam_end_index"),
 )
-_CHANGEABLE = (*PRECISION_KEYS, "sharding")  # These suit the hardware, which may change.
+_CHANGEABLE = (*PRECISION_KEYS, "sharding", "echo_limit", "echo_buffer")  # They suit the machine.
 _WORKLOAD_FACTS = (
     "target_metric_name",
     "validation_target_value",

@@ -14,7 +14,6 @@ from .workload import Workload
 
 _LOG = logging.getLogger(__name__)
 _GRACE = 1 / 3  # Compiling and a slow start must not eat the warm-up.
-_REPEAT_WORTH = 1 / 8  # In steps of the schedule.
 _COOLDOWN = 1 / 5  # The share of the time in which the inverse schedule falls to its end.
 
 
@@ -62,8 +61,10 @@ def echoed_rate(
     Its noise adds to that of the batch's first use, so the rate is also lower.
     """
     steps, repeated = step.astype(jnp.float32), repeats.astype(jnp.float32)
-    rate = learning_rate(settings, timeline, steps - (1 - _REPEAT_WORTH) * repeated, budget_used)
-    return rate * (1 - repeated / jnp.maximum(steps, 1)) ** (1 / 3)
+    rate = learning_rate(
+        settings, timeline, steps - (1 - settings.echo_worth) * repeated, budget_used
+    )
+    return rate * (1 - repeated / jnp.maximum(steps, 1)) ** settings.echo_rate_power
 
 
 def learning_rate(

@@ -104,12 +104,20 @@ class Settings:
 
     echo_limit: int = setting(
         0,
-        "While the loader lags, take up to so many steps on earlier batches for each fresh one.",
+        "While the loader lags, take up to so many steps on earlier examples for each fresh batch.",
         at_least=0,
         at_most=100,
     )
-    echo_buffer: int = setting(
-        1024, "The most batches that are kept for echo_limit. They take 2 GiB at most.", at_least=1
+    echo_buffer: int | None = setting(
+        None,
+        "The most batches whose examples are kept for repeats. If null, free memory decides.",
+        at_least=1,
+    )
+    echo_worth: float = setting(
+        0.5, "How far a repeat advances the schedule, in steps.", at_least=0, at_most=1
+    )
+    echo_rate_power: float = setting(
+        0.0, "The rate is multiplied by this power of the fresh steps' share.", at_least=0
     )
 
     sharding: ShardingName = setting(

@@ -1,5 +1,6 @@
 """The trial: feeds the compiled step, and takes in what the runner hands back."""
 
+import logging
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,7 +14,6 @@ from .diagnostics import copy_of_weights, readings_of
 from .echo import Echo
 from .evaluation import EvaluationWeights
 from .faults import FaultFinder
-from .fields import HyperparameterError
 from .hyperparameters import is_self_tuning
 from .layout import layout_of, moved
 from .monitor import Monitor
@@ -24,6 +24,8 @@ from .step_config import configure, trial_settings
 from .workload import Batch, Hyperparameters, ModelState, Params, Workload
 
 SELF_TUNING_BUDGET = 1.5  # Times the workload's `max_allowed_runtime_sec`.
+
+_LOG = logging.getLogger(__name__)
 
 
 class Trial:
@@ -43,6 +45,7 @@ class Trial:
         self._deadline = _deadline(workload, is_self_tuning(hyperparameters))
         settings = trial_settings(algorithm, workload, hyperparameters)
         self._layout = layout_of(settings.sharding, params)
+        self._truths = jax.device_put((np.False_, np.True_), self._layout.replicated)
         self._use(settings)
 
     def _use(self, settings: Settings) -> None:
@@ -52,7 +55,8 @@ class Trial:
         self.settings, self.config = settings, jax.device_put(config, layout.replicated)
         self._programs, self._form = Programs(self.config), saved.Form(settings, self.config)
         self._monitor = Monitor(workload, settings, layout.paths)
-        self._evaluation, self._echo = EvaluationWeights(self.config), _echo_of(settings)
+        self._evaluation = EvaluationWeights(self.config)
+        self.echo = Echo(settings.echo_limit, settings.echo_buffer) if settings.echo_limit else None
         self._handed: Carry | None = None  # The last step's result, as the runner has it.
         self._training: Carry | None = None
 
@@ -67,10 +71,10 @@ class Trial:
         return self._hand_over(self._for_step(carry, notes))
 
     def next_batch(self, queue: Iterator[Batch], global_step: int) -> Batch:
-        if self._echo is None:
+        if self.echo is None:
             return next(queue)
         last = self._training and self._training.state["step"]
-        return self._echo.next_batch(queue, global_step, lambda: jax.block_until_ready(last))
+        return self.echo.next_batch(queue, global_step, lambda: jax.block_until_ready(last))
 
     def step(
         self, carry: Carry, batch: Batch, rng: jax.Array, global_step: int, seconds: float
@@ -86,13 +90,15 @@ class Trial:
         is_logged = monitor.wants_row(global_step)
         readings = readings_of(self.config, before, carry) if is_logged else None
         monitor.record(global_step, metrics, readings)
+        if self.echo:
+            self.echo.note(metrics)
         self._evaluation.remember(carry.model_state, batch, rng, global_step)
         return self._hand_over(carry)
 
     def for_evaluation(self, carry: Carry) -> Carry:
         self._monitor.flush()
-        if self._echo:
-            self._echo.pause()
+        if self.echo:
+            self.echo.pause()
         training, evaluated = self._taken(carry)
         self._handed = self._training = None  # They would keep a whole copy of the weights alive.
         layout = self.config.layout
@@ -111,10 +117,10 @@ class Trial:
         arguments = self._form.shapes, params, model_state, batch, rng, *self._from_host(0)
         return self._programs.jitted.train_step.trace(self._programs.next_config(), *arguments)
 
-    def _from_host(self, seconds: float) -> tuple[np.float32 | None, np.bool_ | None]:
+    def _from_host(self, seconds: float) -> tuple[np.float32 | None, jax.Array]:
         """The step's `budget_used` and `is_repeat`."""
         used = np.float32(seconds / self._deadline) if self.settings.finish_by_clock else None
-        return used, None if self._echo is None else np.bool_(self._echo.is_repeat)
+        return used, self._truths[bool(self.echo and self.echo.is_repeat)]
 
     def _hand_over(self, training: Carry) -> Carry:
         self._training, self._handed = training, self._form.for_runner(training)
@@ -140,6 +146,8 @@ class Trial:
         if stored.settings != self.settings:
             self._use(stored.settings)
         (state, params, model_state), evaluated = self._form.filled(stored)
+        if self.echo and self._monitor.fault_of is None and state["repeats"]:  # Before any step.
+            _LOG.warning("The examples for repeats are not saved, so their buffer starts empty.")
         layout = self.config.layout
         state = jax.device_put(state, layout.for_state(state))
         model_state = jax.device_put(model_state, layout.replicated)
@@ -150,15 +158,6 @@ class Trial:
         params = jax.device_put(params, layout.for_training())
         state = self._programs.jitted.init_state(self.config, params, self._rng)
         return Carry(state, params, jax.device_put(model_state, layout.replicated))
-
-
-def _echo_of(settings: Settings) -> Echo | None:
-    if settings.echo_limit and jax.process_count() > 1:
-        raise HyperparameterError(
-            "echo_limit needs a job of one process, since each process would time its own loader "
-            "and their schedules would part. Remove that key."
-        )
-    return Echo(settings.echo_limit, settings.echo_buffer) if settings.echo_limit else None
 
 
 def _deadline(workload: Workload, self_tuning: bool) -> float:

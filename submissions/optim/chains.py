@@ -1,7 +1,7 @@
 """The links that the shared step and the whole optimizers put around a direction."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -64,6 +64,23 @@ def taking_any_extras(link: optax.GradientTransformation) -> optax.GradientTrans
         return link.update(grads, state, params, **taken)
 
     return optax.GradientTransformationExtraArgs(link.init, update)
+
+
+def named_chain(
+    links: Mapping[str, optax.GradientTransformation],
+) -> optax.GradientTransformationExtraArgs:
+    """As optax's, but its state is a plain dict in every version, which flax can save."""
+    chain = optax.chain(*links.values())
+
+    def update(
+        grads: Updates, state: dict[str, Any], params: Params | None = None, **extra: Any
+    ) -> tuple[Updates, dict[str, Any]]:
+        updates, states = chain.update(grads, [state[name] for name in links], params, **extra)
+        return updates, dict(zip(links, states, strict=True))
+
+    return optax.GradientTransformationExtraArgs(
+        lambda params: dict(zip(links, chain.init(params), strict=True)), update
+    )
 
 
 def averaged(average: Params, weights: Params, rate: Scalar, count: jax.Array) -> Params:

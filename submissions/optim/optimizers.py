@@ -11,7 +11,7 @@ import optax
 
 from . import recipe
 from .adam import BASELINE, scale_by_nadam
-from .chains import AverageState, DecayMask, add_decay, clip, with_growing_average
+from .chains import AverageState, DecayMask, add_decay, clip, named_chain, with_growing_average
 from .dtypes import cast_like, refuse_complex, with_float32_weights
 from .finder import find_roles
 from .matrices import on_matrices
@@ -53,8 +53,7 @@ def sprint(
 
     def at_step(found: list[Role], step: jax.Array) -> optax.GradientTransformationExtraArgs:
         decay = add_decay(r.weight_decay, "by_role", found)
-        links = recipe.links(r, found, schedule(step), steps, decay, UNSPREAD)
-        return optax.named_chain(*links.items())
+        return named_chain(recipe.links(r, found, schedule(step), steps, decay, UNSPREAD))
 
     def build(found: list[Role]) -> optax.GradientTransformation:
         return with_growing_average(functools.partial(at_step, found), r.average_span_factor)

@@ -80,7 +80,7 @@ def links(
     decay: optax.GradientTransformation,
     spread: Spread,
 ) -> dict[str, optax.GradientTransformation]:
-    """Returns one step's links in their order, for `optax.named_chain`. The average follows them.
+    """Returns one step's links in their order, for `named_chain`. The average follows them.
 
     Args:
         r: The numbers.

@@ -1,15 +1,18 @@
 """Echoing, on a made-up clock, so that no test depends on the machine's speed."""
 
-import collections
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from algoperf_shim.runner import checkpoint
 from algoperf_shim.runner.slow_loader import SlowLoader
 from submissions.core import echo
+from submissions.core.echo import source as source_module
+from submissions.core.state import Metrics
 
-from ..support import TOY_FILE, Run, assert_close, read_csv
+from ..support import TOY_FILE, Run, assert_close
 from ..toy import make_batch
 
 
@@ -36,10 +39,13 @@ class Machine:
     def workers(self, seconds):
         return SlowLoader(self.batches(), seconds, self.clock, self.sleep)
 
-    def train(self, queue, source, steps=2000):
-        seen = []
+    def train(self, queue, source, steps=2000, gap=0.0):
+        """The fresh loss falls by 0.1 with each doubling of the data. A repeat's is `gap` lower."""
+        seen, noise = [], np.random.default_rng(0)
         for step in range(steps):
             seen.append(int(source.next_batch(queue, step, self.wait)["index"]))
+            loss = 5 - 0.1 * np.log2(abs(max(seen)) + 1) - gap * source.is_repeat
+            source.note(Metrics(np.array([loss + noise.normal(0, 0.02), 1, 1, 0, 0])))
             self.free = max(self.free, self.now) + 1
             self.now = max(self.now, self.free - self.ahead)
             if step % 10 == 9 and not self.ahead:
@@ -103,13 +109,23 @@ def test_repeats_end_when_the_loader_recovers():
     assert set(np.diff(machine.train(queue, source, 4000)[-500:])) == {-1}
 
 
-def test_large_batches_keep_to_the_memory_bound():
+@pytest.mark.parametrize(("free", "oldest"), [(17_000, 7), (900, 0)])
+def test_the_buffer_takes_half_of_the_free_memory_at_most(monkeypatch, free, oldest):
+    machine, noise = Machine(), np.random.default_rng(0)
+    source = echo.Echo(4, None, machine.clock)
+    monkeypatch.setattr(source_module, "free_bytes", lambda: 1000 * free - source._buffer.nbytes)
+    queue = ({**batch, "inputs": noise.random(125_000)} for batch in machine.workers(4))
+    seen = machine.train(queue, source, 400)
+    assert (np.maximum.accumulate(seen) - seen).max() == oldest  # Each takes a megabyte.
+
+
+@pytest.mark.parametrize(("gap", "least", "most"), [(0.08, 0.65, 0.8), (1.0, 0.001, 0.03)])
+def test_repeats_stop_if_they_are_only_learnt_by_heart(gap, least, most):
     machine = Machine()
-    large = np.broadcast_to(np.uint8(0), 2**29 - 8)
-    queue = ({**batch, "inputs": large} for batch in machine.workers(4))
-    seen = machine.train(queue, echo.Echo(4, 1024, machine.clock), 500)
-    assert (np.maximum.accumulate(seen) - seen).max() == 3  # Four of them make 2 GiB.
-    assert max(collections.Counter(seen[100:]).values()) < 10
+    source = echo.Echo(4, 64, machine.clock)
+    seen = machine.train(machine.workers(4), source, 1200, gap)
+    assert least < 1 - len(set(seen)) / len(seen) < most
+    assert (len(source._buffer) == 0) == (gap == 1)
 
 
 def through_data_selection(keys, steps):
@@ -126,21 +142,22 @@ def test_with_a_quick_loader_the_key_changes_no_bit():
     assert with_key.state["repeats"] == 0
 
 
-def test_repeats_slow_the_schedule_lower_the_rate_and_survive_a_resume():
+@pytest.mark.parametrize("limit", [0, 3])
+def test_repeats_slow_the_schedule_and_resume_with_the_key_on_or_off(limit, caplog):
     keys = {"echo_limit": 3, "learning_rate": 0.01, "warmup_steps": 0, "schedule": "linear"}
     run = Run("nadamw", keys).train(8)
-    run.rest._echo.is_repeat = True
-    rows = run.train(56).prepare_for_eval().resumed().step().prepare_for_eval().log.rows
-    # Eight fresh batches of 64 have moved it 8 + 56 / 8 steps along, and (1 / 8)^(1/3) is a half.
-    assert rows[64]["learning_rate"] == pytest.approx(0.01 * 0.85 / 2)
+    run.rest.echo.is_repeat = True
+    run.train(56).prepare_for_eval().hyperparameters = {**keys, "echo_limit": limit}
+    resumed = run.resumed().step().prepare_for_eval()
+    # Eight fresh batches and 56 repeats have moved it 36 steps along, of 100.
+    assert resumed.log.rows[64]["learning_rate"] == pytest.approx(0.01 * 0.64)
+    assert (resumed.rest.echo is not None) == ("starts empty" in caplog.text) == bool(limit)
 
 
 @pytest.mark.slow
 @pytest.mark.once
 def test_the_shims_slow_loader_is_echoed(shim):
     flags = ["--workload", str(TOY_FILE), "--max_global_steps=250", "--loader_sec=0.08"]
-    keys = ["--hparam=echo_limit=3", "--hparam=schedule=constant", "--hparam=learning_rate=0.001"]
-    shim("run", *flags, *keys, "--hparam=log_period=1", "--experiment_name=slow")
-    rows = read_csv("experiments/slow/toy_jax/trial_1/measurements.csv")
-    rates = [float(row["learning_rate"]) for row in rows if row["learning_rate"]]
-    assert rates[5] == pytest.approx(0.001) and rates[-1] < 0.00095
+    shim("run", *flags, "--submission_path=sprint")
+    (saved,) = Path("experiments").rglob("checkpoint_250.zip")
+    assert 40 < checkpoint.load(saved).leaves["optimizer_state", "repeats"] <= 200

@@ -55,8 +55,9 @@ def every_other_batch_repeated():
     """It stands in for a slow loader, so that the run does not depend on timing."""
     from submissions.core import echo
 
-    fixed = type("Fixed", (echo.Governor,), {"observe": lambda self, idle: None})
-    return mock.patch.object(echo, "Governor", functools.partial(fixed, repeats=1.0))
+    home = sys.modules[echo.Echo.__module__]
+    fixed = type("Fixed", (home.Governor,), {"observe": lambda self, idle: None})
+    return mock.patch.object(home, "Governor", functools.partial(fixed, repeats=1.0))
 
 
 def record_case(case, archive):

@@ -132,6 +132,29 @@ def test_sprint_echoes_for_a_slow_loader(run, monkeypatch, tmp_path):
     assert float(read_csv(folder / "eval_measurements.csv")[-1]["validation/accuracy"]) > 0.75
 
 
+def test_sprint_reaches_the_target_through_a_resume(run):
+    folder, _ = run("submissions/sprint.py", "goal", 3000, tuning_ruleset="self")
+    # A run that has ended would not go on, so the checkpoint is made that of a preempted one.
+    saved = checkpoints.restore_checkpoint(folder, None)
+    saved["train_state"].update(training_complete=False, validation_goal_reached=False)
+    checkpoints.save_checkpoint(folder, saved, 3000, overwrite=True)
+    _, saved = run("submissions/sprint.py", "goal", 7813, tuning_ruleset="self", resume_last_run=True)
+    last = read_csv(folder / "eval_measurements.csv")[-1]
+    print(last["global_step"], last["validation/accuracy"], last["test/accuracy"])
+    assert saved["optimizer_state"]["step"] == 7813 and np.asarray(saved["preemption_count"]) == 1
+    assert float(last["validation/accuracy"]) > official.workload_class("mnist")().validation_target_value
+
+
+def test_a_typed_random_key_is_saved_without_evaluations(run, tmp_path, monkeypatch):
+    source = (ROOT / "examples" / "my_optimizer.py").read_text()
+    keyed = "optax.GradientTransformation(lambda _: jax.random.key(0), lambda g, k, p: (g, k))"
+    source = source.replace("descend(", f"descend({keyed}, ").replace("import optax", "import jax, optax")
+    (tmp_path / "keyed.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    _, saved = run("keyed.py", "keyed", 5, tuning_ruleset="self", skip_evals=True)
+    assert saved["optimizer_state"]["optimizer"]["0"].tolist() == [0, 0]
+
+
 def check_resume(run, monkeypatch, splits, name, space):
     # The runner restarts the data on a resume; batches by step number make two runs comparable.
     def by_step(workload, queue, state, params, model_state, hyperparameters, step, rng):

@@ -37,6 +37,7 @@ def record(leaves: Leaves, asked: Asked, form: Form, notes: Mapping[str, Any] | 
     """Works out what the trial began with, from its keys and its release's defaults."""
     algorithm, workload, keys = asked
     given = given_values(algorithm.settings, notes["hparams"] if notes else keys)
+    given |= {"echo_worth": 1 / 8, "echo_rate_power": 1 / 3}
     first = second = trial_settings(algorithm, workload, algorithm.settings(**given))
     if _is_sprint(first):  # A key at null followed its rule, but for the clip, which was off.
         given = {k: value for k, value in given.items() if value is not None or k == "grad_clip"}

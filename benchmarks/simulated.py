@@ -1,0 +1,66 @@
+"""Trains on a made-up clock, on which a step takes a second and the loader as long as is asked."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+from algoperf_shim.runner.calls import Calls
+from algoperf_shim.runner.slow_loader import SlowLoader
+from algoperf_shim.workloads.base import SmallWorkload
+from submissions import sprint
+
+_BUFFER = 0.4  # The share of an epoch that the official host holds of the speech data, at least.
+
+
+class Point(NamedTuple):
+    seconds: float
+    steps: int
+    metric: float
+
+
+class Clock:
+    now = 0.0
+
+    def read(self) -> float:
+        return self.now
+
+    def sleep(self, seconds: float) -> None:
+        self.now += seconds
+
+
+def curve(
+    workload: SmallWorkload,
+    data_dir: str | None,
+    keys: dict[str, Any],
+    seed: int,
+    lag: float,
+    seconds: float,
+    target: float | None = None,
+) -> list[Point]:
+    """Runs sprint until it meets `target` or `seconds` are over. Evaluations take no time."""
+    data_rng, model_rng, optimizer_rng, rng = jax.random.split(jax.random.PRNGKey(seed), 4)
+    size, clock, points = workload.default_batch_size, Clock(), []
+    queue = workload._build_input_queue(data_rng, "train", data_dir, size)
+    queue = SlowLoader(queue, lag, clock.read, clock.sleep) if lag else queue
+    workload.max_allowed_runtime_sec, workload.eval_period_time_sec = seconds, 0
+    keys = {"echo_buffer": math.ceil(_BUFFER * workload.num_train_examples / size), **keys}
+    calls = Calls(sprint, workload, keys, model_rng, optimizer_rng)
+    if calls.trial.echo:
+        calls.trial.echo.clock = clock.read
+    step = 0
+    while clock.now < seconds:
+        key = jax.random.fold_in(rng, step)
+        batch = calls.data_selection(queue, step, key)
+        calls.update_params(batch, step, key, {"accumulated_submission_time": clock.now})
+        clock.sleep(1)
+        if (step := step + 1) % workload.eval_period_steps == 0:
+            calls.prepare_for_eval(step, key)
+            weights = calls.params, calls.model_state
+            metrics = workload._eval_model_on_split(
+                "validation", 0, workload.eval_batch_size, *weights, key, data_dir
+            )
+            points.append(Point(clock.now, step, metrics[workload.target_metric_name]))
+            if target is not None and workload._meets(points[-1].metric, target):
+                break
+    return points
