@@ -37,7 +37,8 @@ def record(leaves: Leaves, asked: Asked, form: Form, notes: Mapping[str, Any] | 
     """Works out what the trial began with, from its keys and its release's defaults."""
     algorithm, workload, keys = asked
     given = given_values(algorithm.settings, notes["hparams"] if notes else keys)
-    given |= {"echo_worth": 1 / 8, "echo_rate_power": 1 / 3}
+    if given.get("echo_limit") or ("repeats",) in leaves:
+        given |= {"echo_worth": 1 / 8, "echo_rate_power": 1 / 3}
     first = second = trial_settings(algorithm, workload, algorithm.settings(**given))
     if _is_sprint(first):  # A key at null followed its rule, but for the clip, which was off.
         given = {k: value for k, value in given.items() if value is not None or k == "grad_clip"}
@@ -114,7 +115,8 @@ def _is_first_sprint(leaves: Leaves, first: Settings, second: Settings, workload
         return True
     log = Path(getattr(workload.metrics_logger, "_csv_path", ""))
     rows = csv.DictReader(log.read_text("utf-8").splitlines() if log.is_file() else [])
-    logged = next((row["learning_rate"] for row in rows if row["global_step"] == "1"), None)
+    steps = (row for row in rows if row.get("learning_rate"))  # Evaluations have rows too.
+    logged = next((row["learning_rate"] for row in steps if float(row["global_step"]) == 1), None)
     rates = [s.learning_rate / max(timeline_of(s, workload).warmup, 1) for s in (first, second)]
     if logged and not math.isclose(*rates):
         return abs(float(logged) - rates[0]) < abs(float(logged) - rates[1])
