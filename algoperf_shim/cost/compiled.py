@@ -115,12 +115,12 @@ def programs_of(
     if GRADIENT in wanted:
         programs[GRADIENT] = compile_call(functions.gradient_step, config, *carry, batch, _KEY)
     if UPDATE in wanted:
-        gradient = shapes_of(functions.gradient_step.eval_shape(config, *carry, batch, _KEY))
+        gradient = shapes_of(functions.gradient_step.trace(config, *carry, batch, _KEY).out_info)
         used = number if config.static_settings.finish_by_clock else None
         arguments = *carry, gradient, batch, _KEY, used, jax.ShapeDtypeStruct((), np.bool_)
         update, announcing = functions.update_step, config.with_periodic_work("announce")
         programs[UPDATE] = compile_call(update, announcing, *arguments)
-        if update.eval_shape(announcing, *arguments)[-1].idle_steps is not None:
+        if update.trace(announcing, *arguments).out_info[-1].idle_steps is not None:
             programs[PERIODIC] = programs[UPDATE]
             programs[UPDATE] = compile_call(update, config.with_periodic_work("omit"), *arguments)
     renews = evaluation.evaluates_other_weights(config) and evaluation.has_statistics(model_state)

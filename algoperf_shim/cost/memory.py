@@ -98,7 +98,8 @@ def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) 
     kept = facts.batches_on_devices * batch * KEPT_BATCHES * (swaps and facts.has_statistics)
     repeats = batch * bool(trial.settings.echo_limit)  # One is on its way to or from the host.
     resident = state + in_training + batch + kept + repeats
-    gradient = _gradient_bytes(trial, passes, whole, resident) + whole * (in_training < whole)
+    # Split weights are gathered layer by layer, and only some of them are whole at the peak.
+    gradient = _gradient_bytes(trial, passes, whole, resident) + whole / 2 * (in_training < whole)
     training = resident + max(gradient, whole + update_scratch)
     evaluation = held + facts.anchors["evaluation"]
     return Memory(facts.pool_bytes, whole, resident, held, training, evaluation)

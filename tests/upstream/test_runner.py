@@ -138,17 +138,24 @@ def test_sprint_reaches_the_target_through_a_resume(run):
     saved = checkpoints.restore_checkpoint(folder, None)
     saved["train_state"].update(training_complete=False, validation_goal_reached=False)
     checkpoints.save_checkpoint(folder, saved, 3000, overwrite=True)
-    _, saved = run("submissions/sprint.py", "goal", 7813, tuning_ruleset="self", resume_last_run=True)
+    _, saved = run(
+        "submissions/sprint.py", "goal", 7813, tuning_ruleset="self", resume_last_run=True
+    )
     last = read_csv(folder / "eval_measurements.csv")[-1]
     print(last["global_step"], last["validation/accuracy"], last["test/accuracy"])
     assert saved["optimizer_state"]["step"] == 7813 and np.asarray(saved["preemption_count"]) == 1
-    assert float(last["validation/accuracy"]) > official.workload_class("mnist")().validation_target_value
+    assert (
+        float(last["validation/accuracy"])
+        > official.workload_class("mnist")().validation_target_value
+    )
 
 
 def test_a_typed_random_key_is_saved_without_evaluations(run, tmp_path, monkeypatch):
     source = (ROOT / "examples" / "my_optimizer.py").read_text()
     keyed = "optax.GradientTransformation(lambda _: jax.random.key(0), lambda g, k, p: (g, k))"
-    source = source.replace("descend(", f"descend({keyed}, ").replace("import optax", "import jax, optax")
+    source = source.replace("descend(", f"descend({keyed}, ").replace(
+        "import optax", "import jax, optax"
+    )
     (tmp_path / "keyed.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     _, saved = run("keyed.py", "keyed", 5, tuning_ruleset="self", skip_evals=True)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 _PROBE = 1 / 3  # Repeats for each fresh batch, at first and at the least.
-# A gap of so many times what a doubling of the fresh data gains. What is learnt by heart is not soon
-# unlearnt, so half of it counts as harmful until a run has earned more than one repeat.
+# A gap of so many times what a doubling of the fresh data gains. What is learnt by heart stays for
+# long, so half of it counts as harmful until a run has earned more than one repeat.
 _HARMFUL = 2.0
 _REST = 10  # After it has stopped them, it tries again when the run is so many times as long.
 _ERRORS = 2  # A verdict allows for so many standard errors.

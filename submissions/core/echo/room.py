@@ -19,7 +19,7 @@ def free_bytes(root: Path = Path("/")) -> int:
 
 
 def _left_in_groups(root: Path) -> Iterator[int]:
-    """Any group above the process's own may have the limit. A container shows its own as the top."""
+    """Any group above the process's own may have the limit. A container's own is its top."""
     for controller, top, limit, used in _GROUPS:
         own = re.search(
             rf"^\d+:{controller}:/(.*)$", _text(root / "proc/self/cgroup"), re.MULTILINE
