@@ -143,8 +143,8 @@ def test_sprint_in_a_plain_loop_follows_the_submission(library):
         (
             "shampoo",
             "scanned",
-            {"root_interval": 5},
-            {"precondition_frequency": 5},
+            {"root_interval": 5, "block_size": 2},
+            {"precondition_frequency": 5, "max_preconditioner_dim": 2},
         ),
     ],
 )

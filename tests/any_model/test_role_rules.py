@@ -93,12 +93,20 @@ def test_each_slice_of_a_stack_is_a_matrix_of_its_own(axes, seed):
     if not {"i", "o"} <= set(axes):
         return
     leaf = np.random.default_rng(seed).normal(size=(2, 3, 4, 5)).astype("f")
-    folds = {"w": optim.find_roles({"w": leaf}, {"w": f"hidden:{axes}"})["w"].fold}
-    centre = optax.stateless(lambda matrices, _: [m - m.mean(0, keepdims=True) for m in matrices])
+    folds = optim.find_roles({"w": leaf}, {"w": f"hidden:{axes}"})
+    centre = optax.stateless_with_tree_map(lambda m, _: m - m.mean(0, keepdims=True))
     optimizer = optim.on_matrices(centre, optax.identity(), folds)
     updates, _ = optimizer.update({"w": leaf}, optimizer.init({"w": leaf}))
     fan_in = tuple(axis for axis, letter in enumerate(axes) if letter == "i")
     np.testing.assert_allclose(updates["w"], leaf - leaf.mean(fan_in, keepdims=True), atol=1e-5)
+
+
+@pytest.mark.parametrize("axes", ["oi", "soi", "sio"])
+def test_a_plain_fold_that_would_scramble_a_leaf_is_refused(axes):
+    params = {"w": np.zeros((2, 3, 5)[-len(axes) :], "f")}
+    folds = {"w": optim.find_roles(params, {"w": f"hidden:{axes}"})["w"].fold}
+    with pytest.raises(ValueError, match="Give its `Role`"):
+        optim.on_matrices(optax.identity(), optax.identity(), folds).init(params)
 
 
 def at_rest():

@@ -105,7 +105,8 @@ def test_the_official_runners_form_resumes(archive, trial, monkeypatch):
     keys = json.loads((trial / "hparams.json").read_text())
     monkeypatch.chdir(trial.parents[3])
     workload = load_workload("odd_model.py")[1] if archive.stem == "odd_model" else FullRank()
-    run = Run(CASES[archive.stem][0], keys, workload, make_batch)
+    repeats = STOP // 2 * (archive.stem == "repeats")  # They read nothing from the loader.
+    run = Run(CASES[archive.stem][0], keys, workload, lambda step: make_batch(step - repeats))
     run.log._csv_path = str(trial / "measurements.csv")  # As the official logger has it.
     names = ("optimizer_state", "params", "model_state")
     fresh = dict(zip(names, run.snapshot(), strict=True))

@@ -137,8 +137,8 @@ def test_processes_read_their_own_rows_and_agree_on_the_clock(tmp_path):
 @pytest.mark.once
 def test_processes_repeat_at_the_same_steps(tmp_path):
     flags = ["--submission_path=sprint", f"--workload={TOY_FILE}", "--loader_sec=0.15"]
-    processes = start(tmp_path, 2, *flags, "--max_global_steps=120")
+    processes = start(tmp_path, 2, *flags, "--max_global_steps=180")
     printed = [process.communicate(timeout=300)[0] for process in processes]
     assert [process.returncode for process in processes] == [0, 0], printed
-    leaves = checkpoint.load(next(tmp_path.rglob("checkpoint_120.zip"))).leaves
-    assert leaves["optimizer_state", "step"] == 120 and leaves["optimizer_state", "repeats"] > 10
+    leaves = checkpoint.load(next(tmp_path.rglob("checkpoint_180.zip"))).leaves
+    assert leaves["optimizer_state", "step"] == 180 and leaves["optimizer_state", "repeats"] > 5

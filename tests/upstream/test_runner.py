@@ -18,6 +18,7 @@ from algoperf_shim.runner.loading import builtin_names, hparams_dir
 from algoperf_shim.runner.slow_loader import SlowLoader
 from algoperf_shim.workloads import mnist
 from submissions.core import diagnostics, evaluation, programs
+from submissions.core.echo import judge
 
 from ..support import ROOT, assert_close, distance, read_csv, submission
 from . import official
@@ -125,6 +126,7 @@ def test_sprint_echoes_for_a_slow_loader(run, monkeypatch, tmp_path):
 
     monkeypatch.setattr(cls, "_build_input_queue", slowed)
     monkeypatch.setattr(cls, "step_hint", 500)
+    monkeypatch.setattr(judge, "_HARMFUL", 1e9)  # On so few small batches, its verdict is chance.
     space = tmp_path / "space.json"
     space.write_text(json.dumps([{"echo_limit": 4}]))
     folder, saved = run("submissions/sprint.py", "echo", 300, tuning_search_space=space)
@@ -158,7 +160,9 @@ def test_a_typed_random_key_is_saved_without_evaluations(run, tmp_path, monkeypa
     )
     (tmp_path / "keyed.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    _, saved = run("keyed.py", "keyed", 5, tuning_ruleset="self", skip_evals=True)
+    space = ROOT / "examples" / "my_optimizer.json"  # Self-tuning ignores --skip_evals.
+    folder, saved = run("keyed.py", "keyed", 5, tuning_search_space=space, skip_evals=True)
+    assert not (folder / "eval_measurements.csv").exists()
     assert saved["optimizer_state"]["optimizer"]["0"].tolist() == [0, 0]
 
 

@@ -9,7 +9,7 @@ _PROBE = 1 / 3  # Repeats for each fresh batch, at first and at the least.
 # A gap of so many times what a doubling of the fresh data gains. What is learnt by heart stays for
 # long, so half of it counts as harmful until a run has earned more than one repeat.
 _HARMFUL = 2.0
-_REST = 10  # After it has stopped them, it tries again when the run is so many times as long.
+_REST = 512  # Fresh batches from a stop to the next try. It doubles while the tries fail.
 _ERRORS = 2  # A verdict allows for so many standard errors.
 
 
@@ -26,7 +26,7 @@ class Judge:
     def __init__(self) -> None:
         self.most = _PROBE
         self._fresh: list[tuple[int, float]] = []  # Losses, by the count of fresh batches.
-        self._rests_until = 0
+        self._rests_until, self._rest = 0, _REST
 
     def observe(
         self, count: int, fresh: Sequence[float], repeated: Sequence[float], repeats: float
@@ -42,11 +42,11 @@ class Judge:
         gap, progress = np.mean(fresh) - np.mean(repeated) - _ERRORS * error, self._progress()
         mark = progress * (_HARMFUL if repeats > 1 else _HARMFUL / 2)
         if gap <= mark / 2:
-            self.most = max(self.most, 3 * repeats)
+            self.most, self._rest = max(self.most, 3 * repeats), _REST
         elif gap > mark:  # At the mark it halves them, and beyond it cuts more.
             self.most = float(repeats / 2 * (mark / gap) ** 2)
         if self.most < _PROBE:
-            self.most, self._rests_until = 0, _REST * count
+            self.most, self._rests_until, self._rest = 0, count + self._rest, 2 * self._rest
 
     def _progress(self) -> float:
         """The most by which the fresh loss may be falling with each doubling of the fresh data."""
