@@ -45,7 +45,7 @@ class Machine:
         seen, noise = [], np.random.default_rng(0)
         for step in range(steps):
             seen.append(int(source.next_batch(queue, step, self.wait)["index"]))
-            loss = 5 - 0.1 * np.log2(abs(max(seen)) + 1) - gap * source.is_repeat
+            loss = 5 - 0.1 * np.log2(abs(max(seen[-20:], key=abs)) + 1) - gap * source.is_repeat
             source.note(Metrics(np.array([loss + noise.normal(0, 0.02), 1, 1, 0, 0])))
             self.free = max(self.free, self.now) + 1
             self.now = max(self.now, self.free - self.ahead)
@@ -102,12 +102,13 @@ def test_a_loader_on_the_main_thread_is_echoed_only_where_that_overlaps_it():
     assert overlapping.now < 2000 / 0.75
 
 
-def test_repeats_end_when_the_loader_recovers():
+@pytest.mark.parametrize("gap", [0, 0.12, 1], ids=["free", "held back", "stopped"])
+def test_repeats_end_when_the_loader_recovers(gap):
     machine = Machine()
     source = echo.Echo(4, 16, machine.clock)
-    assert len(set(machine.train(machine.workers(4), source, 400))) < 200
+    assert len(set(machine.train(machine.workers(4), source, 400, gap))) < (400 if gap else 200)
     queue = ({"index": np.int64(-index)} for index in itertools.count(1))
-    assert set(np.diff(machine.train(queue, source, 4000)[-500:])) == {-1}
+    assert set(np.diff(machine.train(queue, source, 4000, gap)[-500:])) == {-1}
 
 
 @pytest.mark.parametrize(("free", "oldest"), [(17_000, 7), (900, 0)])

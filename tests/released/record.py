@@ -56,7 +56,7 @@ def every_other_batch_repeated():
     from submissions.core import echo
 
     home = sys.modules[echo.Echo.__module__]
-    fixed = type("Fixed", (home.Governor,), {"observe": lambda self, idle: None})
+    fixed = type("Fixed", (home.Governor,), {"observe": lambda self, *_: None})
     return mock.patch.object(home, "Governor", functools.partial(fixed, repeats=1.0))
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from algoperf_shim.runner.loading import builtin_names
-from submissions.core import init_state
+from submissions.core import Gradient, init_state
+from submissions.core.programs import jitted
 from submissions.core.trial import Trial
 from submissions.precision import jaxprs
 
@@ -56,10 +57,12 @@ def decomposed(jaxpr):
 
 
 def work(name, workload, mode):
-    """The FLOPs that XLA counts, and how many matrices of each size each decomposition gets."""
-    trial, _ = prepared(name, workload, mode)
+    """The FLOPs that XLA counts for the update, and how many matrices of each size each decomposition gets."""
+    trial, state = prepared(name, workload, mode)
     batch = {"targets": np.zeros(jax.device_count(), np.float32)}
-    traced = trial.trace(workload.params, None, batch, jax.random.PRNGKey(0))
+    gradient = Gradient(np.float32(1), workload.params, np.float32(1), None, None)
+    arguments = state, workload.params, None, gradient, batch, jax.random.PRNGKey(0), None, None
+    traced = jitted(trial.config).update_step.trace(trial.config, *arguments)
     compiled, matrices = traced.lower().compile(), collections.Counter()
     for routine, (count, size, _) in decomposed(traced.jaxpr):
         matrices[routine, size] += count

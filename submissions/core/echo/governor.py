@@ -21,8 +21,12 @@ class Governor:
     _pause: int = 0
     _next_pause: int = 1
 
-    def observe(self, idle: float) -> None:
-        """Takes a window's idle time for each fresh batch, in steps."""
+    def observe(self, idle: float, repeats: float) -> None:
+        """Takes a window's idle time, in steps, and its repeats, both for each fresh batch."""
+        if repeats < self.repeats:  # Something held them back, so the wait says little of the pace.
+            if idle >= _MARGIN / 3:
+                return
+            self.repeats, self._last_raise = repeats, 0.0
         raised, self._last_raise = self._last_raise, 0.0
         if raised and idle > self._idle_before - raised / 3:
             self.repeats -= raised

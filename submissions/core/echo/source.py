@@ -135,12 +135,12 @@ class Echo:
         if window.step_seconds:
             step = max(statistics.median(window.step_seconds), 1e-9)
             idle = min(window.waited, elapsed - window.steps * step) / window.fresh / step
-        room = self._room_for_batches() if is_long or self._has_waited else math.inf
+        is_in_use = is_long or self._has_waited or self._governor.repeats
+        room = self._room_for_batches() if is_in_use else math.inf
         lag, idle, shortage = _largest(is_long, idle, -room)
         repeats = self._repeats
-        # While the judge holds repeats back, the idle time says nothing about the governor's pace.
-        if idle > -math.inf and (lag or repeats) and repeats == self._governor.repeats:
-            self._governor.observe(idle)
+        if idle > -math.inf and (lag or repeats):
+            self._governor.observe(idle, repeats)
         losses: tuple[list[float], list[float]] = [], []
         for is_repeat, metrics in window.results:
             if not (numbers := metrics.read())["consecutive_skips"]:
