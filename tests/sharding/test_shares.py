@@ -57,7 +57,7 @@ def decomposed(jaxpr):
 
 
 def work(name, workload, mode):
-    """The FLOPs that XLA counts for the update, and how many matrices of each size each decomposition gets."""
+    """The update's FLOPs by XLA's count, and each decomposition's matrices of each size."""
     trial, state = prepared(name, workload, mode)
     batch = {"targets": np.zeros(jax.device_count(), np.float32)}
     gradient = Gradient(np.float32(1), workload.params, np.float32(1), None, None)
