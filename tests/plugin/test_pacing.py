@@ -88,6 +88,8 @@ def test_only_the_clock_ends_the_inverse_schedule():
     assert rates == pytest.approx([1 / 16, 1 / 16, 1 / 32, 0])
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_sprint_goes_on_improving_after_its_hint():
     """A schedule that ends at the hint gains only what the average still had to catch up on."""
 

@@ -53,17 +53,23 @@ def test_a_default_that_has_changed_since_does_not_reach_it(changed, caplog):
     assert restored(new, Run("nadamw", {})).step().state["step"] == 13 and not caplog.text
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_it_keeps_its_horizon_and_its_roles():
     edited = Toy()
     edited.step_hint, edited.roles = 1000, {"Dense_1/kernel": "vector"}
     assert_goes_on(Run("muon", {}), Run("muon", {}, edited))
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_sprints_factors_apply_once():
     keys = {"learning_rate_factor": 0.5, "weight_decay_factor": 2.5}
     assert_goes_on(Run("sprint", keys), Run("sprint", {}))
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_a_given_precision_holds_and_its_scalers_start_afresh():
     old = Run("nadamw", {"precision": "fp8", "fp8_scaling": "delayed"}).train(3)
     new = restored(old, Run("nadamw", {"precision": "float16"})).step()
@@ -71,6 +77,8 @@ def test_a_given_precision_holds_and_its_scalers_start_afresh():
     assert new.state["loss_scale"]["scale"] == 2**15
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_a_value_that_cannot_be_put_back_is_refused():
     def own(function):
         @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -138,6 +146,8 @@ def test_a_typed_random_key_can_be_saved_without_an_evaluation():
     assert_close(old.resumed().step().snapshot(), old.step().snapshot())
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_the_shim_keeps_a_trials_settings_through_an_edit(shim, tmp_path):
     source = (ROOT / "examples" / "my_optimizer.py").read_text()
     for folder, text, flags in (

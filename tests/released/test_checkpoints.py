@@ -19,13 +19,12 @@ from .record import CASES, END, ODD_MODEL, STOP, WORKLOAD
 
 # Another machine or version of JAX flips roundings to a narrow type.
 TOLERANCE = {"muon": 5e-4, "fp16": 5e-4, "fp8": 5e-3}
-# The releases differ in these. The others' states are alike in both, so one is a quick test.
-DIFFERENT = ("sprint", "repeats", "odd_model", "split_state")
 
 
 def marks_of(path):
-    is_twin = path.parent.name == "1cd11bc" and not path.stem.startswith(DIFFERENT)
-    if is_twin:
+    """The quick tests take each kind of state once, and sprint's defaults from both releases."""
+    is_twin = path.parent.name == "1cd11bc" and path.stem not in ("sprint_defaults", "repeats")
+    if is_twin or path.stem in ("sprint_factors", "sprint_rate"):
         return [pytest.mark.slow, pytest.mark.once]
     return [pytest.mark.devices] * path.stem.startswith("split")
 
