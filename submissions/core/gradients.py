@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import precision
-from ..optim.chains import leaf_squares
+from ..optim.chains import global_norm
 from ..optim.dtypes import widened
 from ..optim.trees import as_float
 from .fields import HyperparameterError
@@ -29,7 +29,7 @@ class Gradient(NamedTuple):
 
     def norm(self) -> jax.Array:
         """Returns the global norm."""
-        return jnp.sqrt(sum(leaf_squares(self.grads)))
+        return global_norm(self.grads)
 
 
 @dataclasses.dataclass(frozen=True)
