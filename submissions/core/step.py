@@ -82,7 +82,8 @@ def update_step(
     model_state, new_model_state = align(model_state, gradient.model_state)
     good = jnp.isfinite(norm) & (gradient.n_valid > 0) & stays_finite(model_state, new_model_state)
 
-    def loss_at(weights: Params, **_: object) -> jax.Array:
+    # Optax's line search refuses an extra argument that the loss function does not name.
+    def loss_at(weights: Params, obj_fn: object = None, **_: object) -> jax.Array:
         objective, whole = Objective(config.workload, settings), cast_like(weights, params)
         logits, _state = objective.forward(layout.gather(whole), batch, model_state, rng)
         return objective.loss(logits, batch)[0]

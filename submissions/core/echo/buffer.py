@@ -95,7 +95,7 @@ class Buffer:
         groups = list(zip(sources, np.split(numbers, starts[1:]), strict=True))
         leaves = []
         for index, (leaf, shape) in enumerate(zip(self._form[1], self._shapes, strict=True)):
-            parts = [(self._batches[source][index], own) for source, own in groups]
+            parts: list[tuple[Any, Any]] = [(self._batches[b][index], own) for b, own in groups]
             if isinstance(parts[0][0], np.ndarray):
                 short = [np.take(part, own, 0).astype(leaf.dtype) for part, own in parts]
                 leaves.append(_placed(np.concatenate(short)[order].reshape(shape), leaf.sharding))
