@@ -27,4 +27,8 @@ def gather_invariant(x: jax.Array, axis_name: Hashable, axis: int) -> jax.Array:
     """An all-gather whose result is known to be the same on every shard."""
     if hasattr(lax, "all_gather_invariant"):
         return lax.all_gather_invariant(x, axis_name, axis=axis, tiled=True)
+    if jax.__version_info__ < (0, 10):  # From 0.8.2 on, it had no public name for a while.
+        from jax._src.lax.parallel import all_gather_invariant
+
+        return all_gather_invariant(x, axis_name, axis=axis, tiled=True)
     return lax.all_gather(x, axis_name, axis=axis, tiled=True, to="invarying")
