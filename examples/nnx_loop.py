@@ -23,8 +23,7 @@ def step(model: nnx.Module, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array
     def loss(model: nnx.Module) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
 
-    value, grads = nnx.value_and_grad(loss)(model)
-    optimizer.update(model, grads, value=value)  # Before flax 0.11, leave out `model`.
+    optimizer.update(model, nnx.grad(loss)(model))  # Before flax 0.11, leave out `model`.
 
 
 for rows in np.random.default_rng(0).integers(300, len(labels), (STEPS, 64)):

@@ -54,16 +54,31 @@ class SprintSettings(Settings):
         "A tile costs at most as much as a square of this side.",
         at_least=1,
     )
+    max_state_factor: float | None = setting(
+        None,
+        "Tiles are made small enough for a state of at most so many times the weights.",
+        at_least=7,
+        traced=False,
+    )
     width_power: float = setting(
         _DEFAULTS["width_power"],
         "A hidden matrix's rate falls with its fan-in, by this power.",
         at_least=0,
     )
     adaptive_rate: bool | None = setting(
-        True, "Let the loss, the gradient's norm and each matrix's size scale the rate."
+        True, "Let the gradients and each matrix's size scale the rate."
     )
     adaptive_decay: bool | None = setting(
         True, "Let the weight decay fall with the rate, and spare weights that the update enlarges."
+    )
+    fine_tuning: bool | None = setting(
+        None, "Whether the first weights are trained ones. If null, they show it themselves."
+    )
+    fine_tuning_reach: float | None = _ruled(
+        "In fine-tuning, how far a step may go along its gradient.", above=0
+    )
+    paced_by_loss: bool = setting(
+        False, "The rate's rule in the release `1cd11bc`, under which its checkpoints go on."
     )
     learning_rate_factor: float = setting(1.0, "Multiplies the rate.", at_least=0)
     weight_decay_factor: float = setting(1.0, "Multiplies the weight decay.", at_least=0)
@@ -87,7 +102,8 @@ class SprintSettings(Settings):
 def links(s: SprintSettings, context: Context) -> dict[str, optax.GradientTransformation]:
     """To ablate a part, replace its entry before chaining them."""
     now = context.roles, context.learning_rate, context.horizon
-    return recipe.links(Recipe(**s.numbers()), *now, context.add_weight_decay(), context.spread)
+    decay = context.add_weight_decay()
+    return recipe.links(Recipe(**s.numbers()), *now, decay, context.spread, s.paced_by_loss)
 
 
 def build(s: SprintSettings, context: Context) -> optax.GradientTransformation:

@@ -58,8 +58,9 @@ def _print_parameters(explanation: Explanation) -> None:
 def _matrices(role: Role) -> str | None:
     if role.fold is None:
         return None
-    count = size_along(role.shape, role.axes, STACK)
-    return _dimensions(role.fold) + f", {count} times" * (STACK in role.axes)
+    own = role.unfused
+    count = size_along(own.shape, own.axes, STACK)
+    return _dimensions(role.fold) + f", {count} times" * (STACK in own.axes)
 
 
 def _dimensions(shape: Sequence[int]) -> str:

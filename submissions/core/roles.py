@@ -29,7 +29,7 @@ def roles_of(workload: Workload, params: Params, overrides: RoleOverrides = ()) 
 def roles_by_path(workload: Workload, params: Params, overrides: RoleOverrides) -> dict[str, str]:
     """Returns the roles as overrides spell them."""
     roles = named_leaves(roles_of(workload, params, overrides))
-    return {x.path: f"{x.value.kind}:{x.value.axes}".rstrip(":") for x in roles}
+    return {x.path: x.value.spelled for x in roles}
 
 
 def is_output_layer(workload: Workload, name: str) -> bool:

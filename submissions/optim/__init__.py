@@ -10,11 +10,12 @@ from .adam import (
 )
 from .dtypes import with_float32_weights
 from .finder import find_roles
+from .loop_state import applied_rate, averaged_params
 from .matrices import on_matrices
 from .muon import orthogonalize, scale_by_muon
 
 # Three of these names hide the modules above, which `from .muon import` still finds.
-from .optimizers import averaged_params, muon, shampoo, soap, sprint
+from .optimizers import muon, shampoo, soap, sprint
 from .schedules import (
     gpt3_schedule,
     warmup_constant,
@@ -26,6 +27,7 @@ from .shampoo import scale_by_graft, scale_by_shampoo
 from .soap import scale_by_soap, scale_by_tiled_soap
 
 __all__ = [
+    "applied_rate",
     "averaged_params",
     "cautious",
     "find_roles",

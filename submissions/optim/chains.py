@@ -1,15 +1,16 @@
 """The links that the shared step and the whole optimizers put around a direction."""
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from .role import Role, Roles
-from .trees import Params, Scalar, Updates, as_float, zero_count
+from .role import STACK, Role, Roles
+from .trees import Params, Scalar, Updates, as_float
 
 DecayMask = Literal["all", "matrices", "by_role"]
 
@@ -48,6 +49,31 @@ def add_decay(decay: Scalar, mask: DecayMask, roles: Roles) -> optax.GradientTra
     if mask == "by_role":
         return optax.stateless(lambda u, params: jax.tree.map(by_role, roles, u, params))
     return optax.stateless_with_tree_map(decayed)
+
+
+def sparing_frozen(
+    decay: optax.GradientTransformation, roles: Roles
+) -> optax.GradientTransformation:
+    """Applies a stateless decay, but not to a parameter whose direction is zero throughout.
+
+    Such a one has had no gradient, as a fixed table has none. Each slice of a stack counts alone.
+    """
+
+    def update(updates: Updates, params: Params | None) -> Updates:
+        exposed = jax.tree.map(_if_moving, updates, params, roles)
+        return decay.update(updates, optax.EmptyState(), exposed)[0]
+
+    return optax.stateless(update)
+
+
+@functools.partial(jax.jit, static_argnums=2)  # Layers of one shape are then traced once.
+def _if_moving(update: jax.Array, weights: jax.Array, role: Role) -> jax.Array:
+    return jnp.where(jnp.any(update != 0, own_axes(role), keepdims=True), weights, 0)
+
+
+def own_axes(role: Role) -> tuple[int, ...] | None:
+    """Returns the axes of each matrix in a stack, or `None` for all of a vector's."""
+    return tuple(axis for axis, letter in enumerate(role.axes) if letter != STACK) or None
 
 
 def taking_any_extras(link: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -92,30 +118,3 @@ def averaged(average: Params, weights: Params, rate: Scalar, count: jax.Array) -
 def growing_rate(span_factor: Scalar, count: jax.Array) -> jax.Array:
     """The rate of an average that spans a share of the steps so far (arXiv 1212.1824)."""
     return 1 / (1 + span_factor * (count - 1))
-
-
-class AverageState(NamedTuple):
-    steps: jax.Array
-    average: Params
-    inner: optax.OptState
-
-
-def with_growing_average(
-    at_step: Callable[[jax.Array], optax.GradientTransformationExtraArgs], span_factor: Scalar
-) -> optax.GradientTransformationExtraArgs:
-    """Does for a chain what the shared step does: builds it for each step, and keeps an average."""
-
-    def init(params: Params) -> AverageState:
-        inner = at_step(zero_count()).init(params)
-        return AverageState(zero_count(), jax.tree.map(jnp.copy, params), inner)
-
-    def update(
-        grads: Updates, state: AverageState, params: Params | None = None, **extra: Any
-    ) -> tuple[Updates, AverageState]:
-        extra |= {"grad": grads}
-        updates, inner = at_step(state.steps).update(grads, state.inner, params, **extra)
-        count, weights = as_float(state.steps + 1), optax.apply_updates(params, updates)
-        average = averaged(state.average, weights, growing_rate(span_factor, count), count)
-        return updates, AverageState(state.steps + 1, average, inner)
-
-    return optax.GradientTransformationExtraArgs(init, update)

@@ -4,8 +4,8 @@ import collections
 import re
 from collections.abc import Callable, Sequence
 
-from .axes import Site
 from .paths import Names
+from .sites import Site
 
 _HEAD = re.compile(
     r"(lm_?|output_|cls_|final_)?(head|logits|classifier)|logits?_?dense|readout|unembed\w*"
@@ -17,9 +17,12 @@ _NUMBERED = re.compile(r"(dense|linear|fc|layers?|lin|w|)_?(\d+)")
 
 
 def output_layers(
-    matrices: Sequence[Site], is_output: Callable[[str], bool] | None
+    matrices: Sequence[Site], is_output: Callable[[str], bool] | None, masked: Sequence[Names]
 ) -> tuple[set[Site], str]:
-    """Returns those of the matrices that lie in the output layer, and how that was found."""
+    """Returns those of the matrices that lie in the output layer, and how that was found.
+
+    `masked` names the parameters that another optimizer has. The output layer may be among them.
+    """
     if is_output:
         for depth in range(max((len(site.names) for site in matrices), default=0)):
             named = [s for s in matrices if any(map(is_output, s.leaf.names[depth : depth + 1]))]
@@ -29,14 +32,16 @@ def output_layers(
 
     single = [site for site in matrices if not site.stacks and not site.in_attention]
     for pattern in (_HEAD, _OUTPUT):
-        depths = {site: at for site in single if (at := _depth_of(pattern, site)) is not None}
+        depths = {site: at for site in single if (at := _depth_of(pattern, site.names)) is not None}
         if depths:
             return {s for s, depth in depths.items() if depth == min(depths.values())}, "its name"
-    return _last_numbered(matrices), "a guess: the last layer"
+        if pattern is _HEAD and any(_depth_of(pattern, names) is not None for names in masked):
+            return set(), ""
+    return _last_numbered(matrices, masked), "a guess: the last layer"
 
 
-def _depth_of(pattern: re.Pattern[str], site: Site) -> int | None:
-    for depth, name in enumerate(site.names):
+def _depth_of(pattern: re.Pattern[str], names: Names) -> int | None:
+    for depth, name in enumerate(names):
         if pattern.fullmatch(name):
             return depth
         if pattern is _OUTPUT and (_BLOCK.search(name) or name.isdigit()):
@@ -44,13 +49,13 @@ def _depth_of(pattern: re.Pattern[str], site: Site) -> int | None:
     return None
 
 
-def _last_numbered(matrices: Sequence[Site]) -> set[Site]:
+def _last_numbered(matrices: Sequence[Site], masked: Sequence[Names]) -> set[Site]:
     """Layers are numbered in the order of their creation, and a list holds them in its order."""
     rows: dict[tuple[Names, str], dict[int, list[Site]]] = collections.defaultdict(dict)
-    for site in matrices:
-        for depth, name in enumerate(site.names):
+    for names, own in [*((s.names, [s]) for s in matrices), *((names, []) for names in masked)]:
+        for depth, name in enumerate(names):
             if match := _NUMBERED.fullmatch(name):
-                rows[site.names[:depth], match[1]].setdefault(int(match[2]), []).append(site)
+                rows[names[:depth], match[1]].setdefault(int(match[2]), []).extend(own)
                 break
 
     has_attention = any(site.in_attention for site in matrices)

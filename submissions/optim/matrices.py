@@ -25,12 +25,22 @@ class OnMatricesState(NamedTuple):
     rest: optax.OptState
 
 
-class _Cut(NamedTuple):
-    """How a leaf becomes what its side sees: its axes go into this order, then take this shape."""
+class Cut(NamedTuple):
+    """How a leaf becomes what its side sees: it is viewed so, put in order, and takes the shape."""
 
+    view: Sequence[int]
     order: Sequence[int]
     shape: Sequence[int]
     is_stack: bool = False
+
+    def fold(self, leaf: jax.Array) -> PyTree:
+        folded = jax.lax.transpose(jnp.reshape(leaf, self.view), self.order).reshape(self.shape)
+        return list(jnp.unstack(folded)) if self.is_stack else folded
+
+    def unfold(self, folded: PyTree, shape: Sequence[int]) -> jax.Array:
+        ordered = [self.view[axis] for axis in self.order]
+        joined = (jnp.stack(folded) if self.is_stack else folded).reshape(ordered)
+        return jax.lax.transpose(joined, np.argsort(self.order).tolist()).reshape(shape)
 
 
 def on_matrices(
@@ -50,14 +60,14 @@ def on_matrices(
     by_path = {leaf.names: leaf.value for leaf in named_leaves(folds, _is_fold)}
     optimizers = taking_any_extras(matrices), taking_any_extras(rest)
 
-    def sides_of(tree: Updates) -> tuple[list[_Cut | None], list[_Cut | None]]:
+    def sides_of(tree: Updates) -> tuple[list[Cut | None], list[Cut | None]]:
         cuts, others = [], []
         for leaf in named_leaves(tree):
             if leaf.names not in by_path:
                 raise ValueError(f"`folds` has no entry for {leaf.path}. Give a tuple, or None.")
             shape = jnp.shape(leaf.value)
-            cuts.append(_cut_of(by_path[leaf.names], shape, leaf.path))
-            others.append(None if cuts[-1] else _Cut(range(len(shape)), shape))
+            cuts.append(cut_of(by_path[leaf.names], shape, leaf.path))
+            others.append(None if cuts[-1] else Cut(shape, range(len(shape)), shape))
         return cuts, others
 
     def init(params: Params) -> OnMatricesState:
@@ -86,11 +96,12 @@ def _is_fold(node: object) -> bool:
     return node is None
 
 
-def _cut_of(fold: Role | Sequence[int] | None, shape: Sequence[int], path: str) -> _Cut | None:
+def cut_of(fold: Role | Sequence[int] | None, shape: Sequence[int], path: str) -> Cut | None:
     if isinstance(fold, Role):
-        order = [i for side in (STACK, IN, OUT) for i, axis in enumerate(fold.axes) if axis == side]
-        is_stack = STACK in fold.axes
-        return _Cut(order, (-1,) * is_stack + fold.fold, is_stack) if fold.fold else None
+        own = fold.unfused
+        order = [i for side in (STACK, IN, OUT) for i, axis in enumerate(own.axes) if axis == side]
+        is_stack = STACK in own.axes
+        return Cut(own.shape, order, (-1,) * is_stack + own.fold, is_stack) if own.fold else None
     if not fold:
         return None
     leading = {math.prod(shape[:count]) for count in range(len(shape))}
@@ -99,38 +110,31 @@ def _cut_of(fold: Role | Sequence[int] | None, shape: Sequence[int], path: str) 
             f"{path} has the shape {shape}, which does not fold to {tuple(fold)} in that order. "
             "Give its `Role` in `folds`, which also says how to stack and turn it."
         )
-    return _Cut(range(len(shape)), fold, len(fold) > 2)
+    return Cut(shape, range(len(shape)), fold, len(fold) > 2)
 
 
-def _take(cuts: Sequence[_Cut | None], tree: Updates) -> Updates:
-    def part(leaf: jax.Array, cut: _Cut | None) -> PyTree:
-        if cut is None:
-            return optax.MaskedNode()
-        folded = jax.lax.transpose(jnp.asarray(leaf), cut.order).reshape(cut.shape)
-        return list(jnp.unstack(folded)) if cut.is_stack else folded
+def _take(cuts: Sequence[Cut | None], tree: Updates) -> Updates:
+    def part(leaf: jax.Array, cut: Cut | None) -> PyTree:
+        return cut.fold(leaf) if cut else optax.MaskedNode()
 
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, map(part, leaves, cuts))
 
 
-def _put(cuts: Sequence[_Cut | None], part: Updates, tree: Updates) -> Updates:
+def _put(cuts: Sequence[Cut | None], part: Updates, tree: Updates) -> Updates:
     """Returns `tree` with one side's leaves from `part`, which is as `_take` gives it."""
 
-    def whole(leaf: jax.Array, own: PyTree, cut: _Cut | None) -> jax.Array:
-        if cut is None:
-            return leaf
-        shape = [jnp.shape(leaf)[axis] for axis in cut.order]
-        joined = (jnp.stack(own) if cut.is_stack else own).reshape(shape)
-        return jax.lax.transpose(joined, np.argsort(cut.order).tolist())
+    def whole(leaf: jax.Array, own: PyTree, cut: Cut | None) -> jax.Array:
+        return cut.unfold(own, jnp.shape(leaf)) if cut else leaf
 
     leaves, structure = jax.tree.flatten(tree)
     parts = structure.flatten_up_to(part)  # type: ignore[attr-defined]  # JAX's stubs lack it.
     return jax.tree.unflatten(structure, map(whole, leaves, parts, cuts))
 
 
-def _narrowed(cuts: Sequence[_Cut | None], params: Params, extra: dict[str, Any]) -> dict[str, Any]:
+def _narrowed(cuts: Sequence[Cut | None], params: Params, extra: dict[str, Any]) -> dict[str, Any]:
     def of_own_leaves(loss: Callable[[Params], jax.Array]) -> Callable[[Params], jax.Array]:
-        return lambda part, **_: loss(_put(cuts, part, params))
+        return lambda part, obj_fn=None, **_: loss(_put(cuts, part, params))
 
     own = {name: of_own_leaves(extra[name]) for name in _LOSS_FUNCTIONS if name in extra}
     return own | ({"grad": _take(cuts, extra["grad"])} if "grad" in extra else {})

@@ -1,9 +1,10 @@
 """Whole optimizers for a loop of your own. Each finds the parameters' roles for itself."""
 
 import functools
+import inspect
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,57 +12,134 @@ import optax
 
 from . import recipe
 from .adam import BASELINE, scale_by_nadam
-from .chains import AverageState, DecayMask, add_decay, clip, named_chain, with_growing_average
-from .dtypes import cast_like, refuse_complex, with_float32_weights
-from .finder import find_roles
+from .any_loop import Overrides, for_any_loop
+from .blocks import block_sides
+from .chains import DecayMask, add_decay, clip, named_chain, sparing_frozen
+from .dtypes import with_float32_weights
 from .matrices import on_matrices
 from .muon import scale_by_muon
+from .padding import EvenTiles
 from .role import Role
 from .schedules import warmup_cosine, warmup_inverse
 from .shampoo import scale_by_graft, scale_by_shampoo
 from .soap import scale_by_soap
-from .spread import UNSPREAD
-from .trees import Params, PyTree, Scalar, Updates, nodes_of
+from .trees import Scalar
+from .wrappers import on_schedule, with_growing_average
 
-T = TypeVar("T")
-Overrides = Mapping[str, str] | None
+P = ParamSpec("P")
+Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 Sides = tuple[optax.GradientTransformation, optax.GradientTransformation]
+Rate: TypeAlias = Scalar | optax.Schedule
+
+_STATE_FACTOR = 8
+_SET_SHAPES = {"max_preconditioner_dim", "max_state_factor", "block_size"}
 
 
+def _with_keys(names: Iterable[str]) -> Callable[[Callable[P, Optimizer]], Callable[P, Optimizer]]:
+    """Spells a function's `**keys` out, for `help` and for `optax.inject_hyperparams`."""
+
+    def decorate(make: Callable[P, Optimizer]) -> Callable[P, Optimizer]:
+        own = {name: p for name, p in inspect.signature(make).parameters.items() if name != "keys"}
+        more = {name: inspect.Parameter(name, own["roles"].kind, default=None) for name in names}
+        known = own | {name: parameter for name, parameter in more.items() if name not in own}
+
+        @functools.wraps(make)
+        def checked(*args: Any, **keys: Any) -> Optimizer:
+            for name, value in keys.items():
+                if name not in known:
+                    raise TypeError(
+                        f"{make.__name__} has no argument {name!r}. "
+                        f"`help(optim.{make.__name__})` lists all."
+                    )
+                if name in _SET_SHAPES and isinstance(value, jax.Array):
+                    raise TypeError(
+                        f"{name} sets the state's shapes, so it can't be an array. Under "
+                        f"`optax.inject_hyperparams`, add it to `static_args`."
+                    )
+            return make(*args, **{k: v for k, v in keys.items() if k in own or v is not None})
+
+        vars(checked)["__signature__"] = inspect.Signature(list(known.values()))
+        return checked
+
+    return decorate
+
+
+@_with_keys([*recipe.Recipe._fields, "weight_decay_factor"])
 def sprint(
-    steps: int, *, roles: Overrides = None, **keys: Any
-) -> optax.GradientTransformationExtraArgs:
+    steps: int,
+    learning_rate: Rate | None = None,
+    *,
+    roles: Overrides = None,
+    per_device: bool = False,
+    learning_rate_factor: Scalar = 1,
+    grad_clip: float | None = recipe.Recipe._field_defaults["grad_clip"],
+    **keys: Any,
+) -> Optimizer:
     """Sprint, with its clipping, schedule, decay and average. Evaluate `averaged_params`.
 
-    Pass the batch's mean loss to `update` as `value=`. Without it, the rate can't follow the loss.
+    The other arguments mean what the submission's keys do, and `None` leaves one to its rule.
+    `max_state_factor` is 8.
 
     Args:
         steps: About how long the run will be. Training can go on for longer.
+        learning_rate: The peak of sprint's schedule, or a schedule to use in its place.
         roles: Overrides the roles that were found; see `find_roles`.
-        **keys: They mean what the submission's keys do: learning_rate, learning_rate_factor,
-            weight_decay, weight_decay_factor, beta1, gradient_share, beta2, factor_decay,
-            precondition_frequency, average_span_factor, warmup_factor, decay_steps_factor,
-            grad_clip, epsilon, max_preconditioner_dim, width_power, adaptive_rate, adaptive_decay.
+        per_device: Under `shard_map`, says that each device's arrays are whole matrices.
     """
-    known = {*recipe.Recipe._fields, "learning_rate_factor", "weight_decay_factor"}
-    if unknown := keys.keys() - known:
-        raise TypeError(f"sprint has no argument {min(unknown)!r}. `help(optim.sprint)` lists all.")
-    r = recipe.for_horizon(_checked(steps), **keys)
-    schedule = warmup_inverse(
-        r.learning_rate, *_phases(steps, r.warmup_factor, r.decay_steps_factor)
+    keys = {"max_state_factor": _STATE_FACTOR, "grad_clip": grad_clip, **keys}
+    keys |= {"steps": _checked(steps), "rate": learning_rate, "factor": learning_rate_factor}
+    return for_any_loop(_sprint_chain, keys, roles, per_device)
+
+
+def _sprint_chain(
+    roles: dict[str, Role], steps: Scalar, rate: Rate | None, factor: Scalar, **keys: Any
+) -> optax.GradientTransformation:
+    r = recipe.for_horizon(steps, factor, learning_rate=None if callable(rate) else rate, **keys)
+    decay = add_decay(r.weight_decay, "by_role", roles)
+
+    def at_rate(now: jax.Array, peak: jax.Array) -> optax.GradientTransformation:
+        numbers = r._replace(learning_rate=peak)  # type: ignore[arg-type]
+        return named_chain(recipe.links(numbers, roles, now, steps, decay, EvenTiles()))
+
+    given = (lambda step: factor * rate(step)) if callable(rate) else r.learning_rate
+    phases = _phases(steps, r.warmup_factor, r.decay_steps_factor)
+    chain = on_schedule(
+        at_rate, given, warmup_inverse(1, *phases), phases[0], isinstance(rate, jax.Array)
     )
-
-    def at_step(found: list[Role], step: jax.Array) -> optax.GradientTransformationExtraArgs:
-        decay = add_decay(r.weight_decay, "by_role", found)
-        return named_chain(recipe.links(r, found, schedule(step), steps, decay, UNSPREAD))
-
-    def build(found: list[Role]) -> optax.GradientTransformation:
-        return with_growing_average(functools.partial(at_step, found), r.average_span_factor)
-
-    return _for_any_model(build, roles)
+    return with_growing_average(with_float32_weights(chain), r.average_span_factor)
 
 
-def _whole(sides_of: Callable[..., Sides]) -> Callable[..., optax.GradientTransformation]:
+def _usual_chain(
+    roles: dict[str, Role],
+    sides_of: Callable[..., Sides],
+    steps: Scalar,
+    rate: Rate,
+    weight_decay: Scalar,
+    warmup_factor: Scalar,
+    grad_clip: Scalar | None,
+    mask: DecayMask,
+    **options: Any,
+) -> optax.GradientTransformation:
+    if "block_size" in options and options["block_size"] is None:
+        options["block_size"] = block_sides(list(roles.values()), _STATE_FACTOR)
+    links = {
+        "clip": clip(grad_clip),
+        "direction": on_matrices(*sides_of(**options), roles),
+        "decay": sparing_frozen(add_decay(weight_decay, mask, roles), roles),
+    }
+
+    def at_rate(now: jax.Array, _: jax.Array) -> optax.GradientTransformation:
+        descend = optax.stateless_with_tree_map(lambda u, _: u * -now.astype(u.dtype))
+        return named_chain(links | {"rate": descend})
+
+    phases = _phases(steps, warmup_factor)
+    own = warmup_cosine(1, *phases), phases[0], isinstance(rate, jax.Array)
+    return with_float32_weights(on_schedule(at_rate, rate, *own))
+
+
+def _whole(
+    matrices: Callable[..., optax.GradientTransformation],
+) -> Callable[[Callable[..., Sides]], Callable[..., Optimizer]]:
     """Makes an optimizer of the directions for the hidden matrices and for the rest.
 
     Args:
@@ -69,52 +147,53 @@ def _whole(sides_of: Callable[..., Sides]) -> Callable[..., optax.GradientTransf
         learning_rate: The peak of that schedule, or a schedule to use in its place.
         weight_decay: It is multiplied by the rate.
         roles: Overrides the roles that were found; see `find_roles`.
-        warmup_factor: With `grad_clip` and `weight_decay_mask`, as the submission's keys.
-        **options: For the transformation of the matrices.
+        per_device: Under `shard_map`, says that each device's arrays are whole matrices.
+        warmup_factor: With `grad_clip` and `weight_decay_mask`, as the submission's keys. The
+            other arguments are those of the transformation of the matrices.
     """
+    options = [name for name in inspect.signature(matrices).parameters if name != "spread"]
 
-    def optimizer(
-        steps: int,
-        learning_rate: Scalar | optax.Schedule = BASELINE.learning_rate,
-        weight_decay: Scalar = BASELINE.weight_decay,
-        *,
-        roles: Overrides = None,
-        warmup_factor: float = BASELINE.warmup_factor,
-        grad_clip: float | None = None,
-        weight_decay_mask: DecayMask = "all",
-        **options: Any,
-    ) -> optax.GradientTransformation:
-        sides, phases = sides_of(**options), _phases(_checked(steps), warmup_factor)
-        rate = learning_rate if callable(learning_rate) else warmup_cosine(learning_rate, *phases)
+    def decorate(sides_of: Callable[..., Sides]) -> Callable[..., Optimizer]:
+        def optimizer(
+            steps: int,
+            learning_rate: Rate = BASELINE.learning_rate,
+            weight_decay: Scalar = BASELINE.weight_decay,
+            *,
+            roles: Overrides = None,
+            per_device: bool = False,
+            warmup_factor: float = BASELINE.warmup_factor,
+            grad_clip: float | None = None,
+            weight_decay_mask: DecayMask = "all",
+            **keys: Any,
+        ) -> Optimizer:
+            sides_of(**keys)  # A wrong option fails now.
+            keys = {"block_size": None, **keys} if "block_size" in options else keys
+            keys |= {"sides_of": sides_of, "steps": _checked(steps), "rate": learning_rate}
+            keys |= {"weight_decay": weight_decay, "mask": weight_decay_mask}
+            keys |= {"warmup_factor": warmup_factor, "grad_clip": grad_clip}
+            return for_any_loop(_usual_chain, keys, roles, per_device)
 
-        def build(found: list[Role]) -> optax.GradientTransformation:
-            decay = add_decay(weight_decay, weight_decay_mask, found)
-            direction = on_matrices(*sides, found)
-            return optax.chain(
-                clip(grad_clip), direction, decay, optax.scale_by_learning_rate(rate)
-            )
+        optimizer.__name__ = optimizer.__qualname__ = sides_of.__name__
+        optimizer.__doc__ = "\n".join([str(sides_of.__doc__), *str(_whole.__doc__).split("\n")[1:]])
+        return _with_keys(options)(optimizer)
 
-        return _for_any_model(build, roles)
-
-    optimizer.__name__ = optimizer.__qualname__ = sides_of.__name__
-    optimizer.__doc__ = "\n".join([str(sides_of.__doc__), *str(_whole.__doc__).split("\n")[1:]])
-    return optimizer
+    return decorate
 
 
-@_whole
+@_whole(scale_by_muon)
 def muon(dtype: jax.typing.DTypeLike = "bfloat16", **options: Any) -> Sides:
     """The submission `muon`: `scale_by_muon` on the hidden matrices, and NAdam on the rest."""
     return scale_by_muon(dtype=dtype, **options), scale_by_nadam(BASELINE.beta1, BASELINE.beta2)
 
 
-@_whole
+@_whole(scale_by_soap)
 def soap(b1: Scalar = 0.95, b2: Scalar = 0.99, eps: Scalar = 1e-8, **options: Any) -> Sides:
     """The submission `soap`: `scale_by_soap` on the hidden matrices, and Adam on the rest."""
     options = {"basis_interval": 40, **options}
     return scale_by_soap(b1, b2, eps, **options), optax.scale_by_adam(b1, b2, eps)
 
 
-@_whole
+@_whole(scale_by_shampoo)
 def shampoo(b1: Scalar = BASELINE.beta1, b2: Scalar = BASELINE.beta2, **options: Any) -> Sides:
     """The submission `shampoo`: `scale_by_shampoo` on the hidden matrices, and its graft."""
     options = {"grafting_eps": 1e-8, "nesterov": True, "grafting": "adam", **options}
@@ -122,24 +201,9 @@ def shampoo(b1: Scalar = BASELINE.beta1, b2: Scalar = BASELINE.beta2, **options:
     return scale_by_shampoo(b1, b2, **options), scale_by_graft(b1, b2, *graft)
 
 
-def averaged_params(state: optax.OptState, params: T) -> T:
-    """Returns `params` with `sprint`'s average of the weights in place of the weights.
-
-    `state` may be any tree that holds sprint's state, such as that of a chain around it.
-    """
-    found = nodes_of(AverageState, state)
-    if len(found) != 1:
-        raise ValueError(
-            f"The state holds {len(found)} averages, not one. Pass the state of one "
-            "`optim.sprint`; of an `nnx.Optimizer` or a `TrainState`, that is `opt_state`."
-        )
-    average, weights = jax.tree.leaves(found[0].average), _weights(params)
-    _check_count(weights, average, "sprint's state")
-    return _with_weights(params, jax.tree.map(jnp.copy, cast_like(average, weights)))
-
-
 def _checked(steps: int) -> int:
-    if not (isinstance(steps, numbers.Real) and steps >= 1):
+    is_traced = isinstance(steps, jax.core.Tracer)
+    if not (is_traced or (isinstance(steps, numbers.Real | jax.Array) and steps >= 1)):
         raise ValueError(
             f"The first argument is the number of steps in the run, not {steps!r}. "
             "Pass a rate as `learning_rate=`."
@@ -147,58 +211,8 @@ def _checked(steps: int) -> int:
     return steps
 
 
-def _phases(steps: int, warmup_factor: float, decay_factor: float = 1) -> tuple[int, int]:
+def _phases(steps: Any, warmup_factor: Any, decay_factor: Any = 1) -> tuple[Any, Any]:
     """Returns the steps of the warm-up and those of the decay."""
-    warmup = int(warmup_factor * steps)
-    return warmup, max(int((int(steps) - warmup) * decay_factor), 1)
-
-
-def _for_any_model(
-    build: Callable[[list[Role]], optax.GradientTransformation], overrides: Overrides
-) -> optax.GradientTransformationExtraArgs:
-    """Runs the optimizer on a flat list of the weights.
-
-    Its state is then the same whether the weights come in boxes or bare. `nnx.Optimizer` passes
-    the one form to `init` and the other to `update`.
-    """
-
-    def optimizer_for(params: Params) -> optax.GradientTransformationExtraArgs:
-        weights = jax.tree.map(lambda leaf: leaf if _is_weight(leaf) else None, params)
-        refuse_complex(weights, "this optimizer")
-        return with_float32_weights(build(jax.tree.leaves(find_roles(weights, overrides))))
-
-    def update(
-        grads: Updates, state: optax.OptState, params: Params | None = None, **extra: Any
-    ) -> tuple[Updates, optax.OptState]:
-        if params is None:
-            raise ValueError("This optimizer needs the parameters: update(grads, state, params).")
-        flat, weights = _weights(grads), _weights(params)
-        _check_count(weights, flat, "the gradient")
-        updates, state = optimizer_for(params).update(flat, state, weights, **extra)
-        return _with_weights(grads, updates), state
-
-    return optax.GradientTransformationExtraArgs(
-        lambda p: optimizer_for(p).init(_weights(p)), update
-    )
-
-
-def _is_weight(leaf: object) -> bool:
-    """An Equinox model's leaves include functions, flags and arrays of integers."""
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
-
-
-def _weights(tree: PyTree) -> list[jax.Array]:
-    return [leaf for leaf in jax.tree.leaves(tree) if _is_weight(leaf)]
-
-
-def _with_weights(tree: T, weights: Sequence[jax.Array]) -> T:
-    new = iter(weights)
-    return jax.tree.map(lambda leaf: next(new) if _is_weight(leaf) else leaf, tree)
-
-
-def _check_count(weights: Sequence[jax.Array], others: Sequence[jax.Array], name: str) -> None:
-    if len(weights) != len(others):
-        raise ValueError(
-            f"The parameters have {len(weights)} arrays, and {name} has {len(others)}. "
-            "Pass only the parameters that are trained, as `nnx.state(model, nnx.Param)` does."
-        )
+    # The margin keeps float32's rounding from costing a step.
+    warmup = (warmup_factor * steps * (1 + 1e-6)) // 1
+    return warmup, jnp.maximum(((steps - warmup) * decay_factor * (1 + 1e-6)) // 1, 1)

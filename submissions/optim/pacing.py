@@ -7,18 +7,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .chains import global_norm
-from .role import IN, STACK, Role, Roles, size_along
+from .chains import global_norm, own_axes
+from .pretrained import has_new_head, is_fine_tuning
+from .role import IN, Role, Roles, size_along
 from .trees import Params, Scalar, Updates, as_float, ema, nodes_of
 
-_MEMORY = 0.97  # Of the running means of the loss and of the gradient's norm.
+_MEMORY = 0.97  # Of the running means.
 _OUTLIER = 3  # No gradient counts for more than so many typical ones.
 _NARROW = 128  # Up to this fan-in, a matrix has the full rate.
 _SMALL = 0.56  # Weights below this share of LeCun's scale count as small.
 _TABLE_FAN_IN = 64  # A table has no fan-in, so it is measured as if it had this one.
 _RAMP = 0.2  # An entry of the update is about 0.3 in size.
-_SLOWEST = 0.2  # The lowest factor on the rate.
-_WITHOUT_LOSS = 0.7  # The factor in a loop that does not pass its loss.
+_PACE, _PACE_POWER = 3.7, 0.6  # Fitted on the zoo.
+_NEW_HEAD = 5  # In fine-tuning, a head that was drawn at random may go so many times as far.
 _TINY = 1e-30
 
 
@@ -50,7 +51,7 @@ def scale_by_fan_in(roles: Roles, power: Scalar) -> optax.GradientTransformation
     """A hidden matrix takes smaller steps the more inputs it sums."""
 
     def slowed(update: jax.Array, role: Role) -> jax.Array:
-        fan_in = role.fold[0] if role.fold else 0
+        fan_in = size_along(role.shape, role.axes, IN) if role.fold else 0
         return update * (_NARROW / fan_in) ** power if fan_in > _NARROW else update
 
     return optax.stateless(lambda updates, _: jax.tree.map(slowed, updates, roles))
@@ -66,8 +67,7 @@ def _slowed_if_small(update: jax.Array, weights: jax.Array, role: Role) -> jax.A
     if not role.is_matrix or not weights.size:
         return update
     fan_in = _TABLE_FAN_IN if role.kind == "embedding" else size_along(role.shape, role.axes, IN)
-    own_axes = tuple(axis for axis, letter in enumerate(role.axes) if letter != STACK)
-    scale = jnp.sqrt(jnp.mean(jnp.square(weights), own_axes, keepdims=True) * fan_in)
+    scale = jnp.sqrt(jnp.mean(jnp.square(weights), own_axes(role), keepdims=True) * fan_in)
     return update * jnp.sqrt(jnp.clip(scale / _SMALL, 0.03, 1)).astype(update.dtype)
 
 
@@ -95,19 +95,43 @@ def _exposed(update: jax.Array, weights: jax.Array, share: Scalar) -> jax.Array:
 
 
 class PacedRateState(NamedTuple):
-    weight: jax.Array  # The running means of 1, of the loss and of the gradient's norm.
-    loss: jax.Array
+    weight: jax.Array  # The running means of 1, of the stake, of the gradient's norm, and of g·u.
+    stake: jax.Array
     norm: jax.Array
+    slope: jax.Array
+    is_fine_tuning: jax.Array  # 1 or 0, and so is the next.
+    has_new_head: jax.Array
     rate: jax.Array  # What the last update applied.
 
 
-def scale_by_paced_rate(rate: Scalar, highest: Scalar) -> optax.GradientTransformationExtraArgs:
-    """Descends at `rate` times the cube root of the loss divided by the gradient's norm.
+def scale_by_paced_rate(
+    rate: Scalar,
+    roles: Roles,
+    bounds: tuple[Scalar, Scalar],
+    reach: Scalar,
+    fine_tuning: bool | None = None,
+    *,
+    by_loss: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Descends at `rate` times a factor that follows the stake divided by the gradient's norm.
 
-    That quotient is the distance over which the loss would fall to 0 at its present slope. It is
-    short for a sensitive model or a noisy gradient, and does not depend on the loss's unit.
-    `update` takes the loss as `value` and the gradient as `grad`.
+    The stake is |g·w| of the output layer: the loss's slope as the outputs are scaled. It is
+    in the loss's unit, and no constant in the loss changes it. So the quotient is a distance,
+    which is short for a sensitive model or a noisy gradient. `update` takes the gradient as `grad`.
+
+    Args:
+        rate: The schedule's.
+        roles: Those of the parameters.
+        bounds: Of the factor.
+        reach: In fine-tuning, a typical step goes at most this far along its gradient.
+        fine_tuning: If `None`, the first weights show whether they were trained.
+        by_loss: Takes the rule that older checkpoints began with, whose stake is `value`.
     """
+
+    def init(params: Params) -> PacedRateState:
+        found = is_fine_tuning(params, roles) if fine_tuning is None else fine_tuning
+        flags = as_float(found), as_float(has_new_head(params, roles))
+        return PacedRateState(*jnp.zeros(4, "f"), *flags, as_float(0))
 
     def update(
         updates: Updates,
@@ -115,20 +139,42 @@ def scale_by_paced_rate(rate: Scalar, highest: Scalar) -> optax.GradientTransfor
         params: Params | None = None,
         *,
         grad: Updates,
-        value: Scalar | None = None,
+        value: Scalar = 0,
         **_: object,
     ) -> tuple[Updates, PacedRateState]:
-        size = jnp.abs(as_float(0 if value is None else value))
-        size = jnp.where(jnp.isfinite(size), size, state.loss / (state.weight + _TINY))
-        weight, loss, norm = ema(state[:3], (as_float(1), size, global_norm(grad)), _MEMORY)
-        factor = jnp.clip((loss / (norm + _TINY)) ** (1 / 3), _SLOWEST, highest)
-        applied = as_float(rate * jnp.where(loss > 0, factor, _WITHOUT_LOSS))
-        updates = jax.tree.map(lambda u: u * -applied.astype(u.dtype), updates)
-        return updates, PacedRateState(weight, loss, norm, applied)
+        stake = jnp.abs(as_float(value)) if by_loss else _stake(grad, params, roles)
+        slope = jnp.abs(sum(jax.tree.leaves(jax.tree.map(_dots, grad, updates)), as_float(0)))
+        seen = as_float(1), stake, global_norm(grad), slope
+        _weight, stake, norm, slope = means = ema(state[:4], seen, _MEMORY)
+        distance = stake / (norm + _TINY)
+        factor = distance ** (1 / 3) if by_loss else _PACE * distance**_PACE_POWER
+        free = as_float(rate * jnp.clip(factor, *bounds))
+        limit = jnp.where(state.is_fine_tuning > 0, reach * norm / (slope + _TINY), free)
+        applied = jnp.minimum(free, limit)
+        for_head = jnp.minimum(free, limit * jnp.where(state.has_new_head > 0, _NEW_HEAD, 1))
 
-    return optax.GradientTransformationExtraArgs(
-        lambda _: PacedRateState(*jnp.zeros(4, "f")), update
-    )
+        def descended(update: jax.Array, role: Role) -> jax.Array:
+            return update * -(for_head if role.kind == "head" else applied).astype(update.dtype)
+
+        return jax.tree.map(descended, updates, roles), PacedRateState._make(
+            [*means, *state[4:6], applied]
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _stake(grads: Updates, params: Params, roles: Roles) -> jax.Array:
+    """Without a head, as where a table is tied, it is the largest of any matrix, or else vector."""
+    leaves = list(zip(*map(jax.tree.leaves, (grads, params, roles)), strict=True))
+    heads = [leaf for leaf in leaves if leaf[2].kind == "head"]
+    chosen = heads or [leaf for leaf in leaves if leaf[2].is_matrix] or leaves
+    dots = [_dots(grad, weights, own_axes(role)).ravel() for grad, weights, role in chosen]
+    return jnp.max(jnp.abs(jnp.concatenate([jnp.zeros(1, "f"), *dots])))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _dots(a: jax.Array, b: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
+    return as_float(jnp.sum(a * b, axes))
 
 
 def applied_rate(state: optax.OptState, scheduled: Scalar) -> Scalar:

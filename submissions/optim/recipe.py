@@ -10,14 +10,16 @@ import optax
 
 from . import pacing
 from .adam import scale_by_qhadam
-from .chains import clip
+from .chains import clip, sparing_frozen
 from .matrices import on_matrices
+from .padding import SCALARS
 from .role import Role, Roles
 from .soap import scale_by_tiled_soap
 from .spread import Spread
 from .trees import Scalar
 
 _SHORTEST = 500  # A shorter horizon has the settings of this one.
+_SHORTEST_TUNING = 50  # The same for fine-tuning, whose runs are shorter.
 _SHORTEST_DECAY = 900  # In steps, about.
 _DENSE_ROWS = 4096  # A longer table has few gradients in each row, or too many rows to pay for.
 
@@ -35,22 +37,26 @@ class Recipe(NamedTuple):
     average_span_factor: float
     warmup_factor: float
     decay_steps_factor: float
+    fine_tuning_reach: float
     adaptive_rate: bool
     adaptive_decay: bool
     grad_clip: float | None = 1e-3  # So low that large early gradients leave no mark.
     epsilon: float = 1e-10
     max_preconditioner_dim: int = 512
+    max_state_factor: float | None = None
     width_power: float = 0.25
+    fine_tuning: bool | None = None
 
 
 def for_horizon(
-    horizon: int, learning_rate_factor: float = 1, weight_decay_factor: float = 1, **given: Any
+    horizon: Any, learning_rate_factor: Scalar = 1, weight_decay_factor: Scalar = 1, **given: Any
 ) -> Recipe:
     """Each rule was tuned on runs of about 700 steps, and is carried to others by a power law.
 
     A number that is given replaces its own rule and no other. The factors multiply the result.
     """
-    longer = max(horizon, _SHORTEST)
+    most: Any = jnp.maximum if isinstance(horizon, jax.Array) else max
+    longer = most(horizon, _SHORTEST)
     ratio = 700 / longer
     rules = {
         "learning_rate": 0.022 * ratio**0.38,
@@ -61,13 +67,15 @@ def for_horizon(
         "factor_decay": 1 - 0.03 * ratio ** (1 / 2),
         "precondition_frequency": round(10 / ratio ** (1 / 2)),
         "average_span_factor": 0.1 * ratio ** (1 / 3),
-        "warmup_factor": min(0.05 * ratio ** (1 / 4) * longer / horizon, 0.2),
-        "decay_steps_factor": max(_SHORTEST_DECAY / horizon, 1.0),
+        "warmup_factor": -most(-0.05 * ratio ** (1 / 4) * longer / horizon, -0.2),
+        "decay_steps_factor": most(_SHORTEST_DECAY / horizon, 1.0),
+        "fine_tuning_reach": 0.75 / most(horizon, _SHORTEST_TUNING) ** (1 / 2),
         "adaptive_rate": True,
         "adaptive_decay": True,
     }
     values = given | {key: rule for key, rule in rules.items() if given.get(key) is None}
     values["learning_rate"] *= learning_rate_factor
+    values["fine_tuning_reach"] *= learning_rate_factor
     values["weight_decay"] *= weight_decay_factor
     return Recipe(**values)
 
@@ -79,6 +87,7 @@ def links(
     horizon: Scalar,
     decay: optax.GradientTransformation,
     spread: Spread,
+    by_loss: bool = False,
 ) -> dict[str, optax.GradientTransformation]:
     """Returns one step's links in their order, for `named_chain`. The average follows them.
 
@@ -89,6 +98,7 @@ def links(
         horizon: The number of steps that the schedule spans.
         decay: Adds the plain weight decay.
         spread: Shares the work on the tiles among devices.
+        by_loss: See `scale_by_paced_rate`.
     """
     moments = r.beta1, r.beta2, r.epsilon, r.gradient_share
     soap = scale_by_tiled_soap(
@@ -97,21 +107,31 @@ def links(
         tile_size=r.max_preconditioner_dim,
         basis_interval=r.precondition_frequency,
         spread=spread,
+        room=_room(roles, r.max_state_factor),
     )
     limit = math.inf if r.grad_clip is None else r.grad_clip
-    # A short run may need a high rate for its weights to grow in time. A long one does not.
-    highest = 1 + jnp.sqrt(700 / jnp.maximum(horizon, 700))
+    share, short = rate / jnp.maximum(r.learning_rate, 1e-30), 700 / jnp.maximum(horizon, 700)
+    # A short run may need a high rate for its weights to grow in time. A long one has a low peak.
+    bounds = 0.2 if by_loss else jnp.minimum(0.2 / short**0.2, 2 / 3), 1 + jnp.sqrt(short)
+    pace = rate, roles, bounds, share * r.fine_tuning_reach, r.fine_tuning
     chain = {
         "weigh": pacing.scale_by_typical_norm(limit),
         "direction": on_matrices(soap, scale_by_qhadam(*moments), jax.tree.map(_tiled, roles)),
         "width": pacing.scale_by_fan_in(roles, r.width_power),
         "size": pacing.scale_by_weight_size(roles),
-        "decay": pacing.cautious_decay(decay, rate / jnp.maximum(r.learning_rate, 1e-30)),
-        "rate": pacing.scale_by_paced_rate(rate, highest),
+        "decay": pacing.cautious_decay(sparing_frozen(decay, roles), share),
+        "rate": pacing.scale_by_paced_rate(*pace, by_loss=by_loss),
     }
     if not r.adaptive_rate:
         chain |= {"weigh": clip(limit), "size": optax.identity(), "rate": optax.scale(-rate)}
-    return chain if r.adaptive_decay else chain | {"decay": decay}
+    return chain if r.adaptive_decay else chain | {"decay": sparing_frozen(decay, roles)}
+
+
+def _room(roles: Roles, factor: float | None) -> float:
+    """The numbers that the tiles may take, beside the average and the other leaves' moments."""
+    sizes = [(math.prod(role.shape), _tiled(role)) for role in jax.tree.leaves(roles)]
+    taken = sum(size if is_tiled else 3 * size for size, is_tiled in sizes) + SCALARS
+    return math.inf if factor is None else factor * sum(size for size, _ in sizes) - taken
 
 
 def _tiled(role: Role) -> Role | None:

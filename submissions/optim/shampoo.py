@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .blocks import Stacks, block_norms, stack, unstack
+from .blocks import BlockSize, Stacks, block_norms, stack, unstack
 from .dtypes import transformation
 from .factors import Sides, grams, identities, inverse_roots
 from .spread import UNSPREAD, Spread, every
@@ -68,7 +68,7 @@ def scale_by_shampoo(
     eps: Scalar = 1e-8,
     *,
     nesterov: bool = False,
-    block_size: int = 1024,
+    block_size: BlockSize = 1024,
     root_interval: Scalar = 100,
     start_step: Scalar | None = None,
     power: Scalar = 0.25,

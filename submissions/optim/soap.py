@@ -10,7 +10,7 @@ import optax
 from jax import lax
 
 from .adam import ScaleByQhadamState, scale_by_qhadam
-from .blocks import Stacks, stack, unstack
+from .blocks import BlockSize, Stacks, stack, unstack
 from .dtypes import transformation
 from .factors import (
     Sides,
@@ -68,7 +68,7 @@ def scale_by_soap(
     eps: Scalar = 1e-8,
     *,
     factor_decay: Scalar | None = None,
-    block_size: int = 1024,
+    block_size: BlockSize = 1024,
     basis_interval: Scalar = 10,
     spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformation:
@@ -144,6 +144,7 @@ def scale_by_tiled_soap(
     factor_decay: Scalar = 0.97,
     tile_size: int = 512,
     basis_interval: Scalar = 10,
+    room: float = math.inf,
     spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformation:
     """`scale_by_qhadam` in the eigenbasis of each tile, for leaves of rank 2; see `on_matrices`.
@@ -157,6 +158,7 @@ def scale_by_tiled_soap(
         tile_size: The tiles cost no more than squares of this side would. Nor do they cost more
             than four squares that hold all the weights, which is what limits a small model's.
         basis_interval: Steps between turns of the bases.
+        room: The most numbers that the state may have. Tiles are smaller if that takes it.
         spread: Lays a stack of matrices out over devices, to share the work on it.
     """
     adam = scale_by_qhadam(b1, b2, eps, gradient_share)
@@ -164,7 +166,7 @@ def scale_by_tiled_soap(
     def init(params: Params) -> ScaleByTiledSoapState:
         shapes = [matrix.shape for matrix in matrix_leaves(params)]
         side = min(tile_size, math.sqrt(sum(map(math.prod, shapes)) / 4))
-        tile = tile_shape(shapes, side)
+        tile = tile_shape(shapes, side, room)
         shape = (spread.room_for(tile_count(shapes, tile)), *tile)
         bases = identities(shape)
         moments = adam.init(jnp.zeros(shape, jnp.float32))

@@ -7,12 +7,14 @@ nothing on padding, but costs a compile for each shape.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .blocks import join
+from .padding import even_count, stored_size
 from .trees import Updates, matrix_leaves
 
 Shape = tuple[int, ...]
@@ -26,19 +28,30 @@ def tile_count(shapes: Sequence[Shape], tile: Shape) -> int:
     return sum(math.prod(_grid(shape, tile)) for shape in shapes)
 
 
-def tile_shape(shapes: Sequence[Shape], side: float) -> Shape:
-    """The shape that gives the fewest tiles, for no more work than unpadded squares of `side`."""
+def tile_shape(shapes: Sequence[Shape], side: float, room: float = math.inf) -> Shape:
+    """The shape that gives the fewest tiles, for no more work than unpadded squares of `side`.
 
-    def work(tile: Shape) -> float:  # Of products and decompositions; side³ for a square.
-        return tile_count(shapes, tile) * (sum(tile) / 2) ** 3
-
-    def lengths(axis: int) -> list[int]:  # Those that cut some matrix into equal parts.
-        whole = {shape[axis] for shape in shapes}
-        return sorted({math.ceil(n / parts) for n in whole for parts in (1, 2, 4, 8, 16, 64, n)})
-
+    The tiles' state has at most `room` numbers, unless even tiles of one entry need more.
+    """
+    distinct, copies = np.unique(shapes, axis=0, return_counts=True)
     budget = max(side, 1) * sum(map(math.prod, shapes))
-    tiles = (tile for tile in itertools.product(lengths(0), lengths(1)) if work(tile) <= budget)
-    return min(tiles, key=lambda tile: (tile_count(shapes, tile), work(tile)))
+
+    def lengths(axis: int) -> np.ndarray:  # Those that cut some matrix into equal parts.
+        return np.union1d(-(-distinct[:, axis, None] // [1, 2, 4, 8, 16, 64]), [1])
+
+    def ranked(rows: np.ndarray, columns: np.ndarray, room: float) -> Iterator[tuple[Shape, int]]:
+        down, across = (np.ceil(distinct[:, n] / x[:, None]) for n, x in enumerate((rows, columns)))
+        count, (r, c) = (down * copies) @ across.T, np.meshgrid(rows, columns, indexing="ij")
+        work = count * ((r + c) / 2) ** 3  # Of products and decompositions; side³ for a square.
+        fits = (work <= budget) & (2 * count * (r * c + r * r + c * c) <= room)
+        r, c, count = r[fits], c[fits], count[fits]
+        return (((int(r[n]), int(c[n])), int(count[n])) for n in np.lexsort((work[fits], count)))
+
+    # Thin matrices fit only in tiles that are about square, whatever their long side is.
+    both = np.union1d(lengths(0), lengths(1))
+    best = itertools.islice(ranked(lengths(0), lengths(1), math.inf), 1)
+    tried = itertools.chain(best, ranked(both, both, room) if room < math.inf else ())
+    return next((tile for tile, n in tried if stored_size(even_count(n), *tile) <= room), (1, 1))
 
 
 def to_tiles(matrices: Updates, shape: Shape) -> jax.Array:

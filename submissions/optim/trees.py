@@ -9,6 +9,7 @@ import optax
 PyTree: TypeAlias = Any  # Python's types can't say "any nesting of containers".
 Params: TypeAlias = optax.Params
 Updates: TypeAlias = optax.Updates  # Gradients, moments and directions: shaped like the parameters.
+Flat: TypeAlias = dict[str, jax.Array]  # A tree's weights, each by its path after a slash.
 Scalar: TypeAlias = float | jax.Array
 
 T = TypeVar("T")

@@ -20,6 +20,7 @@ from .transformers import KINDS, MODELS, SHAPES, WEIGHTS, make_batch
 
 pytestmark = pytest.mark.usefixtures("other_peoples_code")
 STEPS, HORIZON = 12, Plain.step_hint
+UNLIMITED = {"max_state_factor": 1000}  # The submission's tiles have no such limit by default.
 KEYS = {"muon": {"newton_schulz_dtype": "float32"}, "sprint": {}}
 
 
@@ -70,9 +71,8 @@ def in_train_state(model, optimizer):
 
     @jax.jit
     def step(state, batch):
-        loss, grads = jax.value_and_grad(loss_of, 1)(model.apply, state.params, batch)
-        tx = state.tx._replace(update=functools.partial(state.tx.update, value=loss))
-        return state.replace(tx=tx).apply_gradients(grads=grads).replace(tx=state.tx)
+        grads = jax.grad(loss_of, 1)(model.apply, state.params, batch)
+        return state.apply_gradients(grads=grads)
 
     for index in range(STEPS):
         state = step(state, make_batch(index))
@@ -122,7 +122,7 @@ LOOPS = {"scanned": in_train_state, "nnx": in_nnx, "equinox": in_equinox}
 @pytest.mark.parametrize("library", LOOPS)
 def test_sprint_in_a_plain_loop_follows_the_submission(library):
     model = MODELS[library]()
-    params, state = LOOPS[library](model, optim.sprint(HORIZON))
+    params, state = LOOPS[library](model, optim.sprint(HORIZON, **UNLIMITED))
     training, evaluated = submitted("sprint", "linen")
     assert_same_steps(model.weights(params), training, "sprint")
     assert_same_steps(model.weights(optim.averaged_params(state, params)), evaluated, "sprint")

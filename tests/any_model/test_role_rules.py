@@ -1,5 +1,9 @@
 """Roles of stacks, nested heads and plain containers; their overrides; and decay by role."""
 
+import json
+import re
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +55,45 @@ MODELS = {
         "fc2/weight": ((32, 32), "hidden:oi"),
         "fc3/weight": ((10, 32), "head"),
     },
+    "layers on the second axis": {
+        "decoder/layers/mlp/wi_0/kernel": ((32, 3, 96), "hidden:iso"),
+        "decoder/layers/mlp/wo/kernel": ((96, 3, 32), "hidden:iso"),
+        "decoder/layers/moe/wi": ((4, 3, 32, 64), "hidden:ssio"),
+        "decoder/layers/pre_norm/scale": ((32, 3), "norm"),
+        "decoder/layers/attention/query/kernel": ((32, 3, 4, 8), "hidden:isoo"),
+        "decoder/layers/attention/out/kernel": ((4, 3, 8, 32), "hidden:isio"),
+        "decoder/logits_dense/kernel": ((32, 100), "head"),
+    },
+    "as many heads as each has entries": {
+        "attention/query/kernel": ((16, 4, 4), "hidden:ioo"),
+        "attention/query/bias": ((4, 4), "bias"),
+    },
+    "PyTorch's convolutions": {
+        "conv1.weight": ((16, 3, 7, 7), "hidden:oiii"),
+        "layer1.0.downsample.0.weight": ((32, 16, 1, 1), "hidden:oiii"),
+        "layer1.0.dw.weight": ((32, 1, 3, 3), "depthwise"),
+        "layer1.0.bn1.weight": ((32,), "norm"),
+        "volume.conv.weight": ((8, 4, 3, 3, 3), "hidden:oiiii"),
+        "audio.conv.weight": ((8, 4, 5), "hidden:oii"),
+        "fc.weight": ((10, 32), "head"),
+    },
+    "PyTorch's decoder, without biases": {
+        "model.embed_tokens.weight": ((150_000, 16), "embedding"),
+        "model.layers.0.mlp.up_proj.weight": ((64, 16), "hidden:oi"),
+        "lm_head.weight": ((150_000, 16), "head"),
+    },
+    "GPT-2's, whose biases show the fan-in first": {
+        "h.0.attn.c_attn.weight": ((16, 48), "hidden:io"),
+        "h.0.attn.c_attn.bias": ((48,), "bias"),
+        "h.0.attn.c_proj.weight": ((16, 16), "hidden:io"),
+    },
+    "state spaces": {
+        "mixer/A_log": ((32, 16), "vector"),
+        "mixer/log_A_real": ((32, 16), "vector"),
+        "mixer/Lambda_im": ((32, 16), "vector"),
+        "mixer/time_decay": ((4, 8), "vector"),
+        "mixer/x_proj/kernel": ((32, 16), "hidden:io"),
+    },
     "an empty leaf": {"w": ((0, 8), "vector")},
 }
 
@@ -69,6 +112,51 @@ def described(roles):
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_roles(model):
     assert described(optim.find_roles(shapes(model))) == {p: r for p, (_, r) in model.items()}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [{"mix/w": (4, 16, 8)}, {"layers/wi/kernel": (32, 3, 96)}, {"attn/kv_einsum/w": (2, 4, 16, 8)}],
+)
+def test_axes_that_nothing_tells_apart_are_refused_with_an_override_that_works(model):
+    params = shapes({path: (shape, None) for path, shape in model.items()})
+    with pytest.raises(ValueError, match="don't tell which axes") as refusal:
+        optim.muon(10).init(params)
+    override = json.loads(re.search("roles=({.*})", str(refusal.value))[1])
+    assert described(optim.find_roles(params, override)) == override
+
+
+@pytest.mark.parametrize(
+    ("names", "shape", "expected"),
+    [
+        (("embed", "layers", "mlp"), (8, 8, 8), "hidden:iso"),
+        (("layers", "heads", "kv", "embed"), (8, 2, 4, 8), "hidden:siio"),
+        (("exp", "layers", "embed", "mlp"), (2, 3, 8, 8), "hidden:ssio"),
+        (("vocab", "embed"), (8, 8), "embedding"),
+        (("expert", None), (8, 8), "hidden:io"),  # That one is an axis of the mesh.
+    ],
+)
+def test_flaxs_names_for_the_axes_decide(names, shape, expected):
+    params = {"w": nn.Partitioned(jax.ShapeDtypeStruct(shape, "f"), names)}
+    assert described(optim.find_roles(params)) == {"w": expected}
+
+
+def test_the_last_trained_layer_is_no_head_if_a_later_one_is_masked():
+    params = {f"Dense_{n}": {"kernel": np.ones((8, 8))} for n in range(2)}
+    params["Dense_2"] = {"kernel": optax.MaskedNode()}
+    assert set(described(optim.find_roles(params, {"Dense_2/*": "head"})).values()) == {"hidden:io"}
+
+
+@pytest.mark.parametrize(("axes", "axis", "count"), [("i3o", 1, 3), ("2io", 0, 2)])
+def test_a_fused_matrix_gets_the_update_of_its_parts(axes, axis, count):
+    def update(grads, **keys):
+        muon = optim.muon(10, warmup_factor=0, dtype="float32", **keys)
+        return muon.update(grads, muon.init(grads), grads)[0]
+
+    fused = np.random.default_rng(0).normal(size=(8, 12)).astype("f")
+    parts = update({f"p{n}": part for n, part in enumerate(np.split(fused, count, axis))})
+    found = update({"qkv": fused}, roles={"qkv": f"hidden:{axes}"})["qkv"]
+    np.testing.assert_allclose(found, np.concatenate([*parts.values()], axis), atol=1e-7)
 
 
 def test_a_list_of_pairs_ends_in_its_head():
@@ -125,7 +213,8 @@ def at_rest():
 @pytest.mark.parametrize(
     ("name", "keys", "expected"),
     [
-        ("sprint", {"adaptive_rate": False, "adaptive_decay": False}, [1, 1, 0.9]),
+        ("sprint", {"adaptive_rate": False, "adaptive_decay": False}, [1, 1, 1]),  # It is frozen.
+        ("momentum", {"weight_decay_mask": "by_role"}, [1, 1, 0.9]),
         ("momentum", {"weight_decay_mask": "matrices"}, [0.9, 0.9, 0.9]),
         ("momentum", {"weight_decay_mask": "by_role", "roles": {"bias": "hidden"}}, [1, 0.9, 0.9]),
     ],
@@ -143,6 +232,7 @@ def test_what_is_decayed(name, keys, expected):
         ({"head/kernel": "matrix"}, "'matrix' is no role. The roles are hidden,"),
         ({"head/kernel": "hidden:sio"}, r"head/kernel has the shape \(8, 4\)"),
         ({"head/kernel": "hidden:ii"}, "at least one i and one o"),
+        ({"head/kernel": "hidden:i3o"}, "the parts of 'hidden:i3o' do not divide"),
         ("head", "must map paths to roles"),
     ],
 )

@@ -16,27 +16,30 @@ from submissions.optim.schedules import warmup_inverse
 
 from ..support import TOY, Run, assert_close, distance
 
+PACE = 3.7
 sizes = st.floats(1e-6, 1e6)
 
 
-def after(pairs, clip=1e-3):
-    """Returns the rate's factor and the gradient's size, after these losses and norms."""
-    weigh, descend = pacing.scale_by_typical_norm(clip), pacing.scale_by_paced_rate(1.0, 2)
-    first, second = weigh.init(None), descend.init(None)
-    for loss, norm in pairs:
-        grad = np.array([0.6, 0.8], "f") * np.float32(norm)
+def after(pairs, clip=1e-3, reach=None):
+    """Returns the rate's factor and the gradient's size, after these stakes and norms."""
+    weigh, role = pacing.scale_by_typical_norm(clip), Role("head", (1, 2), "io")
+    descend = pacing.scale_by_paced_rate(1.0, role, (0.2, 2), reach or 1, reach is not None)
+    unit = np.array([[0.6, 0.8]], "f")
+    first, second = weigh.init(None), descend.init(unit)._replace(has_new_head=np.float32(0))
+    for stake, norm in pairs:
+        grad, weights = unit * np.float32(norm), unit * np.float32(stake / (norm or 1))
         weighed, first = weigh.update(grad, first)
-        step, second = descend.update(np.ones((), "f"), second, grad=grad, value=loss)
-    assert step == -pacing.applied_rate(second, None)
-    return -step, np.linalg.norm(np.float64(weighed))
+        step, second = descend.update(np.ones((1, 2), "f"), second, weights, grad=grad)
+    assert step[0, 0] == -pacing.applied_rate(second, None)
+    return -step[0, 0], np.linalg.norm(np.float64(weighed))
 
 
 @settings(max_examples=20)
 @given(st.lists(st.tuples(sizes, sizes), min_size=1, max_size=5), st.sampled_from([1e-3, np.inf]))
 def test_the_factor_and_the_weight_follow_the_running_means(pairs, clip):
-    loss, norm = np.average(pairs, axis=0, weights=0.97 ** -np.arange(len(pairs)))
+    stake, norm = np.average(pairs, axis=0, weights=0.97 ** -np.arange(len(pairs)))
     expected = (
-        np.clip(np.cbrt(loss / norm), 0.2, 2),
+        np.clip(PACE * (stake / norm) ** 0.6, 0.2, 2),
         min(norm, clip) * min(pairs[-1][1] / norm / 3, 1),
     )
     assert after(pairs, clip) == pytest.approx(expected, rel=1e-4)
@@ -44,19 +47,16 @@ def test_the_factor_and_the_weight_follow_the_running_means(pairs, clip):
 
 @pytest.mark.parametrize(
     ("pairs", "expected"),
-    [
-        ([(None, 1)], 0.7),
-        ([(0, 0)], 0.7),
-        ([(1, 0)], 2),
-        ([(1, 1e12), (1, 0)], 0.2),
-        ([(-1, 8)], 0.5),
-        ([(1, 8), (np.inf, 8), (np.nan, 8)], 0.5),
-    ],
+    [([(0, 0)], 0.2), ([(0, 1)], 0.2), ([(1, 1e12), (1, 0)], 0.2), ([(-1, 32)], PACE / 8)],
 )
-def test_odd_losses_and_gradients_leave_the_rate_finite(pairs, expected):
+def test_odd_weights_and_gradients_leave_the_rate_finite(pairs, expected):
     for clip in (1e-3, np.inf):
         factor, size = after(pairs, clip)
         assert factor == pytest.approx(expected) and np.isfinite(size)
+
+
+def test_in_fine_tuning_a_step_goes_only_its_reach_along_the_gradient():
+    assert after([(1, 5)], reach=0.07)[0] * (0.6 + 0.8) == pytest.approx(0.07)
 
 
 def test_each_small_matrix_of_a_stack_is_slowed_by_its_own_size():
@@ -101,21 +101,21 @@ def test_sprint_goes_on_improving_after_its_hint():
     assert gain({}) > 1.25 > gain({"schedule": "quadratic"})
 
 
-def test_the_unit_of_the_loss_changes_nothing():
+def test_the_unit_and_the_offset_of_the_loss_change_nothing():
     start = {"w": np.full((4, 3), 0.3, "f")}
     target = np.arange(12, dtype="f").reshape(4, 3) ** 0.5
     optimizer = optim.sprint(100, max_preconditioner_dim=1)
 
     @jax.jit
-    def trained(unit):
+    def trained(unit, offset=0.0):
         def step(carry, _):
             loss, grads = jax.value_and_grad(lambda p: unit * ((p["w"] - target) ** 2).sum())(
                 carry[0]
             )
-            updates, state = optimizer.update(grads, carry[1], carry[0], value=loss)
+            updates, state = optimizer.update(grads, carry[1], carry[0], value=loss + offset)
             return (optax.apply_updates(carry[0], updates), state), None
 
         return jax.lax.scan(step, (start, optimizer.init(start)), length=30)[0][0]
 
     assert distance(trained(1.0), start) > 0.3
-    assert_close(trained(1000.0), trained(1.0), atol=1e-4)
+    assert_close(trained(1000.0, -3e4), trained(1.0), atol=1e-4)

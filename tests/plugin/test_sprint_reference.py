@@ -81,12 +81,14 @@ def expected():
     for t in range(1, STEPS + 1):
         wanted = targets(t - 1)
         grads = {name: 2 * (w[name] - wanted[name]) / w[name].size for name in SHAPES}
-        history.append((loss_of(w, wanted), np.sqrt(sum((g**2).sum() for g in grads.values()))))
-        loss, typical = np.average(history, axis=0, weights=0.97 ** -np.arange(t))
+        stake = max(abs((grads[name] * w[name]).sum()) for name in SHAPES if name != "bias")
+        history.append((stake, np.sqrt(sum((g**2).sum() for g in grads.values()))))
+        stake, typical = np.average(history, axis=0, weights=0.97 ** -np.arange(t))
         weight = min(typical, 1e-3) / max(3 * typical, history[-1][1])
         over = (t - 1 - warmup) / (HORIZON - warmup)
         scheduled = (t - 1) / warmup if over < 0 else 1 / (1 + 7 * over)
-        rates.append(peak * scheduled * np.clip(np.cbrt(loss / typical), 0.2, 1 + r**0.5))
+        factor = np.clip(3.7 * (stake / typical) ** 0.6, 0.2 / r**0.2, 1 + r**0.5)
+        rates.append(peak * scheduled * factor)
         for name, shape in SHAPES.items():
             u = np.zeros(shape)
             for at, own in zip(pieces(name), moments[name], strict=True):
@@ -135,12 +137,12 @@ def test_the_plain_optimizer_follows_it(expected):
 
     @jax.jit
     def step(params, state, wanted):
-        loss, grads = jax.value_and_grad(loss_of)(params, wanted)
-        updates, state = optimizer.update(grads, state, params, value=loss)
+        updates, state = optimizer.update(jax.grad(loss_of)(params, wanted), state, params)
         return optax.apply_updates(params, updates), state
 
     params, state = START, optimizer.init(START)
     for number in range(STEPS):
         params, state = step(params, state, targets(number))
     assert_follows(params, expected[0])
+    assert float(optim.applied_rate(state)) == pytest.approx(expected[2][-1], rel=1e-4)
     assert_follows(optim.averaged_params(state, params), expected[1])

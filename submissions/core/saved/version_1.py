@@ -73,7 +73,7 @@ def leaves(old: Leaves, asked: Asked, settings: Settings, layout: Layout) -> Lea
         at = ("optimizer", "0")
         new = {(at[0], "direction", *p[2:]) if p[:2] == at else p: x for p, x in new.items()}
         if (levels := new.pop(_LEVELS, None)) is not None:
-            means = dict(zip(("weight", "loss", "norm"), np.asarray(levels), strict=True))
+            means = dict(zip(("weight", "stake", "norm"), np.asarray(levels), strict=True))
             new |= {p: np.asarray(means.get(p[-1], 0)) for p in wanted if p[1:2] in _PACED}
     for path, like in wanted.items():
         if path not in new and path[0] in ("repeats", "remainder"):
@@ -160,7 +160,7 @@ def _both_sprints(r: float) -> dict[str, Any]:
         **{"beta2": 1 - 0.07 * r ** (1 / 2), "factor_decay": 1 - 0.03 * r ** (1 / 2)},
         **{"warmup_factor": 0.02, "decay_steps_factor": 1.0, "grad_clip": 1e-3, "epsilon": 1e-10},
         **{"max_preconditioner_dim": 512, "width_power": 0.25, "weight_average": "growing"},
-        "echo_limit": 0,
+        **{"echo_limit": 0, "paced_by_loss": True, "fine_tuning": False},
     }
 
 
