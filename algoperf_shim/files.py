@@ -13,7 +13,7 @@ JsonObject: TypeAlias = dict[str, Any]  # As it is read from a file, or will be 
 
 
 @contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
     """A failed write does not say to which file."""
     try:
         yield
@@ -24,7 +24,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 def append(path: Path, data: bytes) -> None:
     """A crash may leave a part of `data`."""
-    with _naming(path), path.open("ab") as file:
+    with naming(path), path.open("ab") as file:
         file.write(data)
 
 
@@ -32,7 +32,7 @@ def append(path: Path, data: bytes) -> None:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with _naming(path), partial.open("wb") as file:
+        with naming(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

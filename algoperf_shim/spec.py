@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from submissions.core.workload import MetricsLogger
+from submissions.harness import MetricsLogger
 
 Tensor = Any
 RandomState = Any

@@ -20,13 +20,11 @@ def _falling_decay(s: sprint.SprintSettings, context: Context) -> Links:
 
 
 CHANGES: dict[str, Callable[[sprint.SprintSettings, Context], Links]] = {
-    "The rate ignores the loss": lambda s, x: {"rate": optax.scale(-x.learning_rate)},
-    "Small matrices are not slowed": lambda s, x: {"size": optax.identity()},
-    "Every gradient has one norm": lambda s, x: {"weigh": clip(s.grad_clip)},
-    "The decay spares no weight": _falling_decay,
-    "The decay does not fall": lambda s, x: {
-        "decay": pacing.cautious_decay(x.add_weight_decay(), 1)
-    },
+    "unpaced": lambda s, x: {"rate": optax.scale(-x.learning_rate)},
+    "any_size": lambda s, x: {"size": optax.identity()},
+    "one_norm": lambda s, x: {"weigh": clip(s.grad_clip)},
+    "plain_decay": _falling_decay,
+    "level_decay": lambda s, x: {"decay": pacing.cautious_decay(x.add_weight_decay(), 1)},
 }
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from algoperf_shim.cost import compiled, facts, official_models, topology
 from algoperf_shim.cost.memory import official_config
-from algoperf_shim.runner.loading import load_submission
+from algoperf_shim.runner.plan.loading import load_submission
 from submissions import nadamw
 from submissions.core.workload import spec_of
 

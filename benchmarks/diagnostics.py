@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from algoperf_shim.runner.logger import MetricsLogger
+from algoperf_shim.runner.store.logger import MetricsLogger
 from submissions import nadamw
 
 from .driver import Driver, transformer

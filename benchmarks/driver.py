@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from algoperf_shim import jax_sharding_utils
-from algoperf_shim.runner.calls import Calls
+from algoperf_shim.runner.trial.calls import Calls
 from algoperf_shim.workloads import shakespeare
 from algoperf_shim.workloads.base import SmallWorkload
 

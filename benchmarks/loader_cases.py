@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from algoperf_shim.workloads import fsdd
 from algoperf_shim.workloads.batches import Batch
 from algoperf_shim.workloads.layers import Dropout
-
-from .zoo import data
+from algoperf_shim.workloads.zoo import kinds
 
 _WIDTH, _TABLE_ROWS = 32, 2**16
 
@@ -93,10 +92,10 @@ class _Crossed(nn.Module):
         ids = jnp.cumsum(words * jnp.array([[1, 2654435761, 805459861]], jnp.uint32), 1)
         table = nn.Embed(_TABLE_ROWS, 8, embedding_init=nn.initializers.normal(0.01))
         x = nn.relu(nn.Dense(48)(table(ids % _TABLE_ROWS).reshape(len(ids), -1)))
-        return nn.Dense(data.COMMON_WORDS, name="head")(x)
+        return nn.Dense(kinds.COMMON_WORDS, name="head")(x)
 
 
-class ReadOnce(data.Words):
+class ReadOnce(kinds.Words):
     """As on Criteo, most rows of its table belong to a single example."""
 
     model, chosen_batch_size, step_hint = _Crossed(), 256, 480

@@ -1,6 +1,7 @@
 """The first two layers of all-MiniLM-L6-v2, fine-tuned to tell who of six speaks a line.
 
-It needs `pip install huggingface_hub safetensors 'tokenizers<1'`, and downloads 90 MB.
+It is a workload's file. It needs `pip install huggingface_hub safetensors 'tokenizers<1'`,
+and downloads 90 MB.
 """
 
 import collections
@@ -12,10 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from algoperf_shim import spec
 from algoperf_shim.workloads.batches import Batch, Split, shuffled
-
-from .zoo import data
+from algoperf_shim.workloads.zoo import kinds
 
 _NAME, _LAYERS, _WIDTH, _HEADS = "sentence-transformers/all-MiniLM-L6-v2", 2, 384, 12
 _SPEAKERS, _TOKENS = 6, 24
@@ -59,12 +58,11 @@ class _Encoder(nn.Module):
         return head(x.sum(1, where=is_word[..., None]) / jnp.maximum(is_word.sum(1), 1)[:, None])
 
 
-class Workload(data.Case):
-    source, model = data.Characters.source, _Encoder()
+class Workload(kinds.Case):
+    source, model = kinds.Characters.source, _Encoder()
     example = np.ones(_TOKENS, np.int32), np.zeros((), np.int32)
     chosen_batch_size, step_hint = 16, 60
     num_validation_examples = eval_batch_size = 512
-    loss_type = spec.LossType.SOFTMAX_CROSS_ENTROPY
 
     def _examples(self, *contents: bytes) -> Split:
         from tokenizers import Tokenizer

@@ -11,7 +11,7 @@ from pathlib import Path
 from algoperf_shim.cost import compiled
 from algoperf_shim.cost.estimate import estimate
 from algoperf_shim.cost.facts import Facts, official_facts
-from algoperf_shim.runner.loading import load_submission
+from algoperf_shim.runner.plan.loading import load_submission
 
 _SUBMISSIONS = ["nadamw", "sprint", "muon", "soap", "shampoo"]
 

@@ -8,7 +8,7 @@ import argparse
 import jax
 
 from algoperf_shim.cost.hlo import contents_of
-from algoperf_shim.runner.loading import load_submission
+from algoperf_shim.runner.plan.loading import load_submission
 from submissions.core.trial import Trial
 
 from .driver import transformer

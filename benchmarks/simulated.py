@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from algoperf_shim.runner.calls import Calls
-from algoperf_shim.runner.slow_loader import SlowLoader
+from algoperf_shim.runner.trial.calls import Calls
+from algoperf_shim.runner.trial.slow_loader import SlowLoader
 from algoperf_shim.workloads.base import SmallWorkload
 from submissions import sprint
 

@@ -10,7 +10,6 @@ from typing import Any
 from algoperf_shim.workloads import load_workload
 
 from . import loader_cases, simulated
-from .zoo.cases import BASELINES, SEEN
 
 _CASES = ("plain", "deep", "post_norm", "lstm", "large_table", "siren", "read_once")
 _SPEECH = {"conformer": loader_cases.Conformer, "deepspeech": loader_cases.Deepspeech}
@@ -24,7 +23,7 @@ class Race:
 
     def __init__(self, case: str, data_dir: str | None, seeds: list[int]) -> None:
         own = _SPEECH | {"read_once": loader_cases.ReadOnce}
-        self.workload: Any = own[case]() if case in own else load_workload(SEEN[case])[1]
+        self.workload: Any = own[case]() if case in own else load_workload(case)[1]
         self.workload.traces_rates, self._seeds = True, seeds
         self._curve = functools.partial(simulated.curve, self.workload, data_dir)
         if case in own:
@@ -32,7 +31,7 @@ class Race:
             last = self._curve(_OFF, _TARGET_SEED, 0, steps)[-3:]
             self.target = statistics.mean(point.metric for point in last)
         else:
-            self.target = json.loads(BASELINES.read_text())[case]["target"]
+            self.target = self.workload.validation_target_value
 
     def seconds(self, keys: dict[str, Any], lag: float, budget: float) -> list[float]:
         """To the target, with each seed. A miss gives infinity."""

@@ -5,7 +5,7 @@ import argparse
 from algoperf_shim.cost.estimate import estimate
 from algoperf_shim.cost.facts import official_facts
 from algoperf_shim.cost.timing import update_seconds
-from algoperf_shim.runner.loading import builtin_names, load_submission
+from algoperf_shim.runner.plan.loading import builtin_names, load_submission
 
 from .measure import describe_machine
 

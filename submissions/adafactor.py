@@ -13,7 +13,7 @@ class AdafactorSettings(Settings):
     weight_decay: float = 0.08
     warmup_factor: float = 0.05
     beta1: float | None = setting(
-        0.9, "Decay of the momentum. If null, none is kept.", at_least=0, below=1
+        0.9, "Decay of the momentum. If null, none is kept.", at_least=0, below=1, search=True
     )
     decay_exponent: float = setting(
         0.8, "At step t, the second moment's decay is 1 - t^-decay_exponent.", above=0, at_most=1

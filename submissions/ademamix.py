@@ -19,7 +19,7 @@ class AdemamixSettings(AdamSettings):
     beta2: float = 0.995
     weight_decay: float = 0.1
     grad_clip: float | None = 0.5
-    beta3: float = setting(0.9995, "Decay of the slow momentum.", above=0, below=1)
+    beta3: float = setting(0.9995, "Decay of the slow momentum.", above=0, below=1, search=True)
     alpha: float = setting(8.0, "Weight of the slow momentum.", at_least=0)
     alpha_warmup_steps: int = setting(
         500_000,

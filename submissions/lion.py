@@ -14,8 +14,10 @@ class LionSettings(Settings):
 
     learning_rate: float = 2e-4
     weight_decay: float = 0.5
-    beta1: float = setting(0.95, "The momentum's share in the direction.", at_least=0, below=1)
-    beta2: float = setting(0.98, "Decay of the momentum.", at_least=0, below=1)
+    beta1: float = setting(
+        0.95, "The momentum's share in the direction.", at_least=0, below=1, search=True
+    )
+    beta2: float = setting(0.98, "Decay of the momentum.", at_least=0, below=1, search=True)
 
 
 def build(s: LionSettings, context: Context) -> optax.GradientTransformation:

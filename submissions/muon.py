@@ -14,7 +14,7 @@ class MuonSettings(AdamSettings):
     """`beta1`, `beta2` and `epsilon` belong to the Adam side."""
 
     sharding: ShardingName = "optimizer_state"
-    momentum: float = setting(0.95, "Decay of Muon's momentum.", at_least=0, below=1)
+    momentum: float = setting(0.95, "Decay of Muon's momentum.", at_least=0, below=1, search=True)
     nesterov: bool = setting(True, "Whether Muon's momentum looks one step ahead.")
     scaling: Literal["match_rms", "spectral"] = setting(
         "match_rms",

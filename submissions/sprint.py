@@ -39,11 +39,11 @@ class SprintSettings(Settings):
     decay_steps_factor: float | None = _ruled(  # type: ignore[assignment]
         f"The decay's share of the steps after the warm-up. {_OTHER_SCHEDULES} 1.", above=0
     )
-    beta1: float | None = _ruled("Decay of the momentum.", at_least=0, below=1)
+    beta1: float | None = _ruled("Decay of the momentum.", at_least=0, below=1, search=True)
     gradient_share: float | None = _ruled(
         "The newest gradient's weight beside the momentum.", at_least=0, below=1
     )
-    beta2: float | None = _ruled("Decay of the second moment.", at_least=0, below=1)
+    beta2: float | None = _ruled("Decay of the second moment.", at_least=0, below=1, search=True)
     factor_decay: float | None = _ruled("Decay of the factors.", at_least=0, below=1)
     precondition_frequency: int | None = _ruled(
         "Steps between turns of the bases.", at_least=1, traced=True

@@ -1,4 +1,5 @@
 import ast
+import importlib
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ PLUGIN = ROOT / "submissions"
 # What each part of the plugin may import, besides itself.
 MAY_IMPORT = {
     "algorithm": {"core", "optim"},
+    "harness": {"core", "optim", "precision", "sharding"},
     "core": {"optim", "precision", "sharding"},
     "optim": set(),
     "precision": set(),
@@ -34,6 +36,17 @@ def test_imports_point_one_way(path):
     assert outside - sys.stdlib_module_names <= {"jax", "optax", "numpy"}
     if not MAY_IMPORT[part]:
         assert "algoperf" not in path.read_text().lower()
+
+
+def test_the_shim_uses_only_what_the_plugins_packages_export():
+    for path in (ROOT / "algoperf_shim").rglob("*.py"):
+        imports = (
+            x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.ImportFrom)
+        )
+        for node in (x for x in imports if (x.module or "").startswith("submissions.")):
+            assert node.module.count(".") == 1, path
+            exported = importlib.import_module(node.module).__all__
+            assert {alias.name for alias in node.names} <= set(exported), path
 
 
 def test_the_leaderboards_entries_import_beside_ours(tmp_path):

@@ -4,7 +4,7 @@ import re
 import jax
 import pytest
 
-from algoperf_shim.runner.loading import builtin_names
+from algoperf_shim.runner.plan.loading import builtin_names
 from submissions import core, optim, precision, sharding
 from submissions.core import Settings
 from submissions.core.fields import fields_of

@@ -10,7 +10,7 @@ import tokenize
 from pathlib import Path
 
 from ..errors import ShimError
-from ..runner.loading import PLUGIN
+from ..runner.plan.loading import PLUGIN
 
 Name = tuple[str, ...]  # A module's dotted name inside the bundle.
 _EVERYTHING = "*"

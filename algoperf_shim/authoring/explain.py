@@ -5,21 +5,26 @@ import functools
 import re
 
 import jax
-from ml_collections import ConfigDict
 
 from submissions import precision
-from submissions.core import Role, Settings
-from submissions.core.gradients import Objective
-from submissions.core.layout import layout_of
-from submissions.core.step import init_state
-from submissions.core.step_config import StepConfig, configure, trial_settings
-from submissions.core.workload import Batch, ModelState, Params
-from submissions.optim.matrices import OnMatricesState
-from submissions.optim.paths import named_leaves
+from submissions.core import Role, Settings, StepConfig, init_state
+from submissions.harness import (
+    Batch,
+    ModelState,
+    Objective,
+    OnMatricesState,
+    Params,
+    configure,
+    layout_of,
+    named_leaves,
+    trial_settings,
+)
 
 from ..errors import ShimError
-from ..runner.loading import load_submission
-from ..runner.tuning import default_ruleset, trial_points
+from ..runner.plan.job import check_batch_size
+from ..runner.plan.loading import load_submission
+from ..runner.plan.options import Options
+from ..runner.plan.tuning import default_ruleset, trial_points
 from ..workloads import example_batch, load_workload
 
 
@@ -42,9 +47,12 @@ class Explanation:
     state_bytes: int  # All of it, with averages and scalers.
 
 
-def explain(config: ConfigDict) -> Explanation:
+def explain(config: Options) -> Explanation:
     submission = load_submission(config.submission_path)
-    config.rng_seed, config.tuning_ruleset = 0, default_ruleset(config, submission)
+    config.rng_seed, config.tuning_ruleset = (
+        0,
+        config.tuning_ruleset or default_ruleset(config, submission),
+    )
     point = trial_points(config, submission)[1]
     if submission.definition is None:
         raise ShimError(
@@ -52,6 +60,7 @@ def explain(config: ConfigDict) -> Explanation:
         )
     name, workload = load_workload(config.workload)
     size = config.batch_size or submission.batch_size(name, workload)
+    check_batch_size(size, workload)
     rng = jax.random.PRNGKey(0)
     params, model_state = jax.eval_shape(workload.init_model_fn, rng)
     batch = example_batch(workload, size, config.data_dir)

@@ -4,29 +4,44 @@ import dataclasses
 import importlib.metadata
 import inspect
 import json
+import keyword
+import logging
+import math
+import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from ml_collections import ConfigDict
+import yaml
 
-from submissions.core.fields import fields_of
-from submissions.core.hyperparameters import field_name
+from submissions.harness import field_name, fields_of
 
+from ..cost.facts import official_facts
 from ..errors import ShimError
-from ..runner.loading import LoadedSubmission, load_submission
-from ..runner.search_space import Point, check_keys, overridden, read_search_space
-from ..runner.tuning import search_space_of, self_tuning_point
+from ..runner.plan.loading import LoadedSubmission, load_submission
+from ..runner.plan.options import Options
+from ..runner.plan.presets import read_preset
+from ..runner.plan.search_space import Point, check_keys, overridden, read_search_space
+from ..runner.plan.tuning import search_space_of, self_tuning_point
 from .bundle import Bundle
+from .check.interface import TRIALS
 
 _INFO = "submission_info.yml"
 _POINTS_CHECKED = 64
-# An entry may not change the versions of what the official runner installs.
+# An entry may not change the versions of what the official runner installs. These are the
+# distributions of its pyproject.toml, and those that they bring and that a submission may import.
 _THE_RUNNERS = {
-    *("absl", "algoperf", "chex", "clu", "flax", "jax", "jaxlib", "jraph", "ml_collections"),
-    *("ml_dtypes", "numpy", "optax", "pandas", "scipy", "sklearn", "tensorflow", "torch"),
+    *("absl-py", "networkx", "docker", "numpy", "pandas", "tensorflow", "tensorflow-datasets"),
+    *("tensorflow-probability", "tensorflow-text", "gputil", "psutil", "clu", "matplotlib"),
+    *("tabulate", "wandb", "importlib-resources", "ruff", "pytest", "pre-commit", "scikit-learn"),
+    *("h5py", "scikit-image", "jraph", "sentencepiece", "pydub", "transformers", "datasets"),
+    *("flax", "optax", "chex", "ml-dtypes", "protobuf", "jax", "torch", "torchvision"),
+    *("setuptools", "algoperf", "jaxlib", "ml-collections", "scipy", "orbax-checkpoint", "etils"),
+    *("msgpack", "pyyaml", "rich", "tensorstore", "toolz", "typing-extensions", "opt-einsum"),
 }
+_LOG = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,32 +49,53 @@ class Entry:
     name: str | None = None
     authors: str = ""
     affiliations: str = ""
+    caveat: str = ""  # It goes into the entry as a comment.
 
 
-def export(config: ConfigDict, entry: Entry, root: Path) -> Path:
+def tuning_caveat(options: Options) -> str:
+    """Says so if the values come from `tune`, on runs far shorter than the official ones."""
+    source, space = options.submission_path, options.tuning_search_space
+    if space and Path(space).name == "five_points.json":
+        source = str(Path(space).expanduser().with_name("shared.json"))
+    if not (source.lower().endswith(".json") and Path(source).expanduser().is_file()):
+        return ""
+    preset, shortest = read_preset(source), min(f.step_hint for f in official_facts().values())
+    if preset.tuning_seed is None or (preset.tuning_steps or 0) > shortest / 2:
+        return ""
+    length = f"runs of {preset.tuning_steps:,} steps" if preset.tuning_steps else "small workloads"
+    return (
+        f"Its learning rate and other values were tuned on {length}, and the shortest official run "
+        f"has {shortest:,} steps. Longer runs usually need a lower rate."
+    )
+
+
+def export(options: Options, entry: Entry, root: Path) -> Path:
     """Returns the entry's folder, which is written whole or not at all."""
-    submission = load_submission(config.submission_path)
+    submission = load_submission(options.submission_path)
     source, name = submission.path, entry.name or submission.name
-    if not name.isidentifier():
+    if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name.lower()):
         raise ShimError(
             f"The runner imports an entry by its name, and {name!r} won't do. Pass --name with "
             "letters, digits and underscores."
         )
-    folder = root / f"{config.tuning_ruleset}_tuning" / name
-    _check_replaceable(folder, source, config.overwrite)
-    check_keys(config.hparams, "--hparam")
+    folder = root / f"{options.tuning_ruleset}_tuning" / name.lower()
+    _check_replaceable(folder, source, options.overwrite)
+    check_keys(options.hparams, "--hparam")
 
     bundle = Bundle(source)
     files = bundle.files | {
         "requirements.txt": _requirements(bundle.libraries),
-        _INFO: _info(submission, dataclasses.replace(entry, name=name), config.tuning_ruleset),
+        _INFO: _info(submission, dataclasses.replace(entry, name=name), options.tuning_ruleset),
     }
-    if config.tuning_ruleset == "external":
-        files["tuning_search_space.json"] = _search_space(config, submission)
-    elif config.tuning_search_space:
+    if options.tuning_ruleset == "external":
+        files["tuning_search_space.json"] = _search_space(options, submission)
+    elif options.tuning_search_space:
         raise ShimError("Self-tuning reads no search space. Give its values with --hparam.")
     else:
-        files["submission.py"] += _frozen_values(submission, dict(config.hparams))
+        files["submission.py"] += _frozen_values(submission, dict(options.hparams))
+    if entry.caveat:
+        files[_INFO] = f"# {entry.caveat}\n{files[_INFO]}"
+        _LOG.warning("%s", entry.caveat)
     _write(files, folder)
     return folder
 
@@ -92,39 +128,48 @@ def _write(files: dict[str, str], folder: Path) -> None:
 
 
 def _requirements(libraries: set[str]) -> str:
-    extra = libraries - _THE_RUNNERS - sys.stdlib_module_names
+    extra = libraries - sys.stdlib_module_names - {"algoperf", "jax", "numpy", "optax"}
     owners = importlib.metadata.packages_distributions() if extra else {}  # It takes a second.
-    needed = sorted({owner for library in extra for owner in owners.get(library, ())})
-    lines = [f"{owner}=={importlib.metadata.version(owner)}\n" for owner in needed]
+    needed = {owner: library for library in sorted(extra) for owner in owners.get(library, ())}
+    lines = [
+        f"# The entry imports {library}.\n{owner}=={importlib.metadata.version(owner)}\n"
+        for owner, library in sorted(needed.items())
+        if re.sub(r"[-_.]+", "-", owner).lower() not in _THE_RUNNERS
+    ]
     return "".join(lines) or "# Nothing besides what the official runner installs.\n"
 
 
-def _info(submission: LoadedSubmission, entry: Entry, ruleset: str) -> str:
+def _info(submission: LoadedSubmission, entry: Entry, ruleset: str | None) -> str:
     summary = (inspect.getdoc(submission.module) or "").partition("\n\n")[0]
     # The leaderboard's workflow files any ruleset but "external" under self-tuning, and puts the
     # ruleset's folder before `submission_folder` itself.
     fields = {
         "submission_name": entry.name,
-        "submission_folder": entry.name,
+        "submission_folder": str(entry.name).lower(),
         "authors": entry.authors,
         "affiliations": entry.affiliations,
         "ruleset": "external" if ruleset == "external" else "self-tuning",
         "framework": "JAX",
         "description": " ".join(summary.split()),
     }
-    # A JSON string is a YAML one, whatever it holds.
-    return "".join(f"{k}: {json.dumps(v, ensure_ascii=False)}\n" for k, v in fields.items())
+    style: Any = {"allow_unicode": True, "default_style": '"', "width": math.inf}
+    return "".join(f"{key}: {yaml.safe_dump(value, **style)}" for key, value in fields.items())
 
 
-def _search_space(config: ConfigDict, submission: LoadedSubmission) -> str:
-    if (path := search_space_of(config, submission)) is None:
+def _search_space(options: Options, submission: LoadedSubmission) -> str:
+    if (path := search_space_of(options, submission)) is None:
         raise ShimError(
             f"{submission.name} comes with no search space. Pass --tuning_search_space=FILE."
         )
     space, own = read_search_space(path), submission.field_names
+    if space.listed is not None and len(space.listed) != TRIALS:
+        raise ShimError(
+            f"{path} lists {len(space.listed)} points, and the rules want exactly {TRIALS}. List "
+            "that many, or give ranges."
+        )
     for number, point in enumerate(space.points(_POINTS_CHECKED, 0), 1):
-        submission.check(overridden(point, config.hparams, own), f"{path}, trial {number}")
-    return json.dumps(space.official_form(config.hparams, own), indent=2) + "\n"
+        submission.check(overridden(point, options.hparams, own), f"{path}, trial {number}")
+    return json.dumps(space.official_form(options.hparams, own), indent=2) + "\n"
 
 
 def _frozen_values(submission: LoadedSubmission, overrides: Point) -> str:

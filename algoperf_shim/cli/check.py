@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import jax
 from absl import flags
 
-from ..authoring.check import check
-from ..runner.config import run_config
+from ..api.inspecting import check
+from ..authoring.check import Result
 from . import options
 from .console import output
 
@@ -30,19 +30,18 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     chosen = values.flag_values_dict()
     strict = chosen.pop("strict")
     named = options.one_submission(arguments) if arguments or not chosen["workload"] else None
-    config = run_config(submission_path=named, **chosen)
     jax.config.update("jax_platforms", "cpu")  # Its runs are compared with simulated devices.
-    failures = warnings = 0
-    for result in check(config, chosen["workload"], submission_too=named is not None):
-        if result.skipped:
-            output.print(f"skipped  {result.name}: {result.skipped}", style="dim")
-        elif not result.findings:
-            output.print(f"ok       {result.name}", style="green")
-        for finding in result.findings:
-            word, style = ("FAILURE", "red") if finding.is_failure else ("warning", "yellow")
-            output.print(f"{word}  {result.name}: {finding.problem}", style=style, soft_wrap=True)
-            output.print(f"         Fix: {finding.fix}", soft_wrap=True)
-            failures += finding.is_failure
-            warnings += not finding.is_failure
-    output.print(f"\nFailures: {failures}. Warnings: {warnings}.", style="bold")
-    return 1 if failures else 3 if warnings and strict else 0
+    found = check(named, on_result=_show, **chosen)
+    output.print(f"\nFailures: {found.failures}. Warnings: {found.warnings}.", style="bold")
+    return 1 if found.failures else 3 if found.warnings and strict else 0
+
+
+def _show(result: Result) -> None:
+    if result.skipped:
+        output.print(f"skipped  {result.name}: {result.skipped}", style="dim")
+    elif not result.findings:
+        output.print(f"ok       {result.name}", style="green")
+    for finding in result.findings:
+        word, style = ("FAILURE", "red") if finding.is_failure else ("warning", "yellow")
+        output.print(f"{word}  {result.name}: {finding.problem}", style=style, soft_wrap=True)
+        output.print(f"         Fix: {finding.fix}", soft_wrap=True)

@@ -12,10 +12,10 @@ from rich.filesize import decimal
 
 from submissions import precision
 from submissions.core import Role
-from submissions.optim.role import STACK, size_along
+from submissions.harness import STACK, size_along
 
-from ..authoring.explain import Explanation, explain
-from ..runner.config import run_config
+from ..api.inspecting import explain
+from ..authoring.explain import Explanation
 from . import options
 from .console import output, print_table
 
@@ -29,7 +29,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     options.refuse_arguments(arguments)
-    explanation = explain(run_config(**options.options_of(values)))
+    given = options.options_of(values)
+    explanation = explain(given.pop("submission_path"), **given).explanation
     output.print(explanation.title, style="bold", soft_wrap=True)
     _print_parameters(explanation)
     _print_precision(explanation)

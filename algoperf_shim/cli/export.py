@@ -5,14 +5,11 @@ SUBMISSION may also be a settings file, such as the shared.json that `tune` writ
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from absl import flags
 
-from ..authoring.export import Entry, export
+from ..api.inspecting import export
 from ..errors import ShimError
-from ..runner.config import run_config
-from ..runner.presets import is_preset, read_preset
 from . import options
 from .console import output
 
@@ -35,12 +32,7 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     path, chosen = options.one_submission(arguments), options.options_of(values)
     if not (chosen["tuning_ruleset"] and chosen["output_dir"]):
         raise ShimError("Give --tuning_ruleset=self or external, and --output_dir=FOLDER.")
-    entry = Entry(*map(chosen.pop, ("name", "authors", "affiliations")))
-    root = Path(chosen.pop("output_dir")).expanduser()
-    chosen["submission_path"] = path
-    if is_preset(path):
-        chosen |= read_preset(path).export_options(chosen)
-    folder = export(run_config(**chosen), entry, root)
+    folder = export(path, **chosen).folder
     output.print(f"Wrote {folder}", soft_wrap=True)
-    if not entry.authors:
+    if not chosen["authors"]:
         output.print("Name the authors in its submission_info.yml before you hand it in.")

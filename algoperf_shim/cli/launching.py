@@ -1,38 +1,35 @@
-"""What `study` and `tune` share: where their trials run, and the display of their progress."""
+"""What the commands of many trials share: where those run, and the display of their progress."""
 
-import functools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from absl import flags
 from rich import progress as bars
 
-from ..errors import ShimError
 from ..files import JsonObject
-from ..runner.dashboard import require_wandb
-from ..runner.launchers import LocalLauncher, SlurmLauncher
-from ..runner.progress import Outcome
-from ..runner.tasks import SPARE_SECONDS, Launcher, Task, run_tasks
+from ..runner.launch.launchers import Launch
+from ..runner.launch.tasks import SPARE_SECONDS, Task
+from ..runner.trial.progress import Outcome
 from . import options
 from .console import errors, shown
-
-_SLURM_SLOTS = 100
 
 
 def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool(
         "save_checkpoints",
-        False,
-        "Save checkpoints, so that an interrupted trial continues and does not restart.",
+        None,
+        "Save checkpoints, so that an interrupted trial goes on. It is the default on Slurm alone.",
         values,
     )
+    options.define_keeping(values)
     options.define_wandb(values)
     flags.DEFINE_enum("launcher", "local", ["local", "slurm"], "Where the trials run.", values)
     options.define_count(
         values,
         "jobs",
-        f"How many processes run at once. The default is 1, or {_SLURM_SLOTS} on Slurm.",
+        "How many processes run at once: by default 1, or 100 on Slurm. 0 runs trials in this one.",
+        0,
     )
     flags.DEFINE_multi_string(
         "sbatch", [], "Pass an option to sbatch, as NAME=VALUE, such as gpus=1.", values
@@ -48,24 +45,25 @@ def define_flags(values: flags.FlagValues) -> None:
     )
 
 
-def runner_from(given: JsonObject, root: Path) -> Callable[[Sequence[Task]], list[str]]:
-    """Takes its flags out of `given`. The result runs tasks, and returns why any gave up."""
-    if given["use_wandb"]:
-        require_wandb()
-    launcher = _launcher(given.pop("launcher"), given.pop("jobs"), given.pop("sbatch"), root)
-    jax.config.update("jax_platforms", "cpu")  # Planning must leave the GPUs to the workers.
-    return functools.partial(_run, launcher, given.pop("stuck_after_sec"))
+def define_study_flags(values: flags.FlagValues, folder: str) -> None:
+    options.define_workloads(values)
+    options.define_data_dir(values)
+    text = "How often to repeat everything, each time with another seed."
+    flags.DEFINE_integer("num_studies", 3, text, 1, 1000, values)
+    text = "The first study's seed. Each later study adds 1."
+    flags.DEFINE_integer("rng_seed", 0, text, 0, 2**31, values)
+    options.define_count(values, "max_global_steps", "End trials at this step.")
+    options.define_eval_period(values)
+    flags.DEFINE_string("experiment_dir", folder, "The folder for the trials.", values)
+    define_flags(values)
 
 
-def _launcher(kind: str, jobs: int | None, sbatch: Sequence[str], root: Path) -> Launcher:
-    if kind == "slurm":
-        pairs = (option.lstrip("-").partition("=") for option in sbatch)
-        return SlurmLauncher(
-            jobs or _SLURM_SLOTS, root / ".slurm", {k: v or True for k, _, v in pairs}
-        )
-    if sbatch:
-        raise ShimError("--sbatch needs --launcher=slurm.")
-    return LocalLauncher(jobs or 1)
+def with_launch(given: JsonObject) -> JsonObject:
+    """Puts one `Launch` in the place of its flags."""
+    own = {name: given.pop(name) for name in ("launcher", "jobs", "sbatch", "stuck_after_sec")}
+    if own["jobs"] != 0:
+        jax.config.update("jax_platforms", "cpu")  # Planning must leave the GPUs to the workers.
+    return given | {"launch": Launch(**own, watch=_watch)}
 
 
 def _described(outcome: Outcome) -> str:
@@ -73,7 +71,8 @@ def _described(outcome: Outcome) -> str:
     return f"{outcome.ending}{result}. {outcome.message}".strip()
 
 
-def _run(launcher: Launcher, stuck_after_sec: float | None, tasks: Sequence[Task]) -> list[str]:
+@contextlib.contextmanager
+def _watch(tasks: Sequence[Task]) -> Iterator[Callable[[list[Task]], None]]:
     """Prints a line for each trial that ends, above a bar with the time left."""
     seen = {(task.title, number) for task in tasks for number in task.outcomes()}
     expected = {task.title: task.expected_trials for task in tasks}
@@ -103,7 +102,7 @@ def _run(launcher: Launcher, stuck_after_sec: float | None, tasks: Sequence[Task
                         show(task, number, outcome)
 
         try:
-            return run_tasks(tasks, launcher, on_poll, stuck_after_sec)
+            yield on_poll
         except KeyboardInterrupt:
             errors.print("To go on, run the same command again.")
             raise

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from absl import flags
 
 from submissions.core import Settings
-from submissions.core.fields import fields_of
+from submissions.harness import fields_of
 
 from .. import workloads
-from ..errors import ShimError
-from ..runner.loading import LoadedSubmission, builtin_names, load_submission
+from ..api.inspecting import catalogue
+from ..runner.plan.loading import builtin_names, load_submission
+from ..runner.plan.presets import is_preset
 from .console import output, print_table
 
 
@@ -24,7 +25,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     for name in arguments:
-        _describe(load_submission(name))
+        _describe(name)
     if arguments:
         return
     output.print("Submissions", style="bold")
@@ -41,17 +42,21 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         output.print("\n    ".join(lines), soft_wrap=True)
     _print_fields("Hyperparameters of every submission", Settings)
     print_table("Workloads", ("name", "target", "step hint", "what"), map(_row, workloads.NAMES))
+    print_table(
+        "Groups", ("name", "workloads"), ((k, " ".join(v)) for k, v in workloads.GROUPS.items())
+    )
 
 
-def _describe(submission: LoadedSubmission) -> None:
-    if submission.definition is None:
-        raise ShimError(
-            f"{submission.name} is not built on `Submission`, so its hyperparameters are not "
-            "declared. Read its source or its search space."
+def _describe(reference: str) -> None:
+    rows = catalogue(reference).rows
+    cells = ((row["key"], _default(row["default"]), row["allowed"], row["meaning"]) for row in rows)
+    print_table(rows[0]["submission"], ("key", "default", "allowed", "meaning"), cells)
+    if not is_preset(reference) and (definition := (own := load_submission(reference)).definition):
+        output.print(
+            f"\nSelf-tuning also sets {json.dumps(definition.settings.SELF_TUNING)}.",
+            soft_wrap=True,
         )
-    settings = submission.definition.settings
-    _print_fields(f"{submission.name} ({submission.search_space})", settings)
-    output.print(f"\nSelf-tuning also sets {json.dumps(settings.SELF_TUNING)}.", soft_wrap=True)
+        output.print(f"Its search space is {own.search_space}.", soft_wrap=True)
 
 
 def _default(value: object) -> str:

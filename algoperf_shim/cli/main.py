@@ -18,6 +18,9 @@ _COMMANDS = {
     "tune": ("tune", "Search a submission's hyperparameters as the baseline's were."),
     "study": ("study", "Run submissions on many workloads and seeds."),
     "score": ("score", "Score logs as the leaderboard does."),
+    "compare": ("compare", "Compare final losses at an equal budget."),
+    "ablate": ("ablate", "Run a tuned point with and without some changes."),
+    "sensitivity": ("sensitivity", "Run tuned points with one key scaled, and draw them."),
     "report": ("report", "Write an HTML page on logs."),
     "fetch": ("fetch", "Download the workloads' data."),
     "explain": ("explain", "Show what a submission would do on a workload."),
@@ -29,7 +32,7 @@ _COMMANDS = {
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:9}{summary}" for name, (_, summary) in _COMMANDS.items())
+    commands = "\n".join(f"  {name:13}{summary}" for name, (_, summary) in _COMMANDS.items())
     return f"Usage: algoperf-shim COMMAND [flags]\n\n{commands}\n\nCOMMAND --help shows its flags."
 
 
@@ -66,7 +69,7 @@ def run_command(argv: Sequence[str]) -> int:
         return 0
     except (ShimError, OSError) as error:
         errors.print(f"Error: {explained(error)}", style="red", soft_wrap=True)
-        return 2
+        return getattr(error, "status", 2)
     except KeyboardInterrupt:
         errors.print("Interrupted.")
         return INTERRUPTED

@@ -7,20 +7,36 @@ from typing import Any
 from absl import flags
 
 from ..errors import ShimError
-from ..runner.config import run_config
+from ..runner.plan.options import Options
 
 MAX_TRIALS = 10_000
 
+_MOST_BRACKETS = 200
 _PYTHON_WORDS = {"none": None, "null": None, "true": True, "false": False}
 
 
 def define_submission(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "submission_path",
-        run_config().submission_path,
-        "The submission: a .py file, or the name of a built-in one.",
+        Options.submission_path,
+        "The submission: a .py file, a settings file, or the name of a built-in one.",
         values,
     )
+
+
+def define_submissions(values: flags.FlagValues, default: list[str]) -> None:
+    text = "The submissions: names, .py files, settings files, all or tuned_nadamw. LABEL=NAME "
+    flags.DEFINE_list("submissions", default, f"{text}renames one.", values)
+
+
+def define_stop_at_target(values: flags.FlagValues) -> None:
+    text = "End a trial at its target, which is the default. `compare` needs --nostop_at_target."
+    flags.DEFINE_bool("stop_at_target", None, text, values)
+
+
+def define_keeping(values: flags.FlagValues) -> None:
+    text = "Keep every checkpoint, and not only the last two."
+    flags.DEFINE_bool("save_intermediate_checkpoints", False, text, values)
 
 
 def define_subject(values: flags.FlagValues) -> None:
@@ -28,7 +44,7 @@ def define_subject(values: flags.FlagValues) -> None:
     define_submission(values)
     flags.DEFINE_string(
         "workload",
-        run_config().workload,
+        Options.workload,
         "The workload: the name of a built-in one, FILE.py or FILE.py:NAME.",
         values,
     )
@@ -89,7 +105,7 @@ def define_workloads(values: flags.FlagValues) -> None:
     flags.DEFINE_list(
         "workloads",
         ["suite"],
-        "The workloads, as names or .py files. The name suite stands for all seven.",
+        "The workloads, as names or .py files. A group, such as suite or zoo, stands for its own.",
         values,
     )
 
@@ -103,13 +119,21 @@ def define_count(
 def options_of(values: flags.FlagValues) -> dict[str, Any]:
     """The flags as a dict, with those of `--hparam` parsed into `hparams`."""
     options = values.flag_values_dict()
-    options["hparams"] = {}
-    for assignment in options.pop("hparam"):
+    options["hparams"] = point_of(options.pop("hparam"), "hparam")
+    return options
+
+
+def point_of(assignments: Sequence[str], flag: str) -> dict[str, Any]:
+    point: dict[str, Any] = {}
+    for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals and text):
-            raise ShimError(f"--hparam={assignment} needs KEY=VALUE, as in learning_rate=0.01.")
-        options["hparams"][key] = _value(text)
-    return options
+            raise ShimError(f"--{flag}={assignment} needs KEY=VALUE, as in learning_rate=0.01.")
+        if text.count("[") + text.count("{") > _MOST_BRACKETS:
+            raise ShimError(f"--{flag} {key} has too many brackets. Give a plain value.")
+        if repr(point.setdefault(key, _value(text))) != repr(_value(text)):
+            raise ShimError(f"--{flag} gives {key} two values. Keep one.")
+    return point
 
 
 def _value(text: str) -> object:

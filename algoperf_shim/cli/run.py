@@ -3,30 +3,31 @@
 Trains a submission on a workload, as the official runner would, and prints a table of the trials.
 """
 
+import functools
 import logging
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from absl import flags
-from ml_collections import ConfigDict
 from rich import progress as bars
 
+from ..api.running import Run, run
 from ..errors import ShimError, ShownElsewhere, explained
-from ..runner import cluster
-from ..runner.config import run_config
-from ..runner.experiment import Experiment, run_experiment
-from ..runner.job import Job
-from ..runner.loop import OnStep
+from ..runner.launch import cluster
+from ..runner.launch.experiment import Experiment
+from ..runner.plan.job import Job
+from ..runner.plan.options import Options
+from ..runner.trial.loop import OnStep
 from . import options
 from .console import errors, output, print_table, shown
 from .options import MAX_TRIALS
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    defaults = run_config()
+    defaults = Options()
     options.define_subject(values)
     flags.DEFINE_enum("framework", "jax", ["jax"], "The shim runs JAX only.", values)
     options.define_ruleset(
@@ -88,6 +89,11 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("resume_last_run", False, "Continue an existing experiment.", values)
     flags.DEFINE_bool("overwrite", False, "Replace an existing experiment.", values)
     flags.DEFINE_bool("save_checkpoints", True, "Save a checkpoint at each evaluation.", values)
+    options.define_keeping(values)
+    flags.DEFINE_string(
+        "replay_from", None, "Go on from this checkpoint, as a new experiment.", values
+    )
+    options.define_stop_at_target(values)
     options.define_wandb(values)
     flags.DEFINE_string(
         "coordinator_address",
@@ -110,14 +116,14 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     chosen = options.options_of(values)
     address, count, index = map(chosen.pop, ("coordinator_address", "num_processes", "process_id"))
     place = cluster.find_place(address, count, index, os.environ)
-    config = run_config(**chosen)
+    train = functools.partial(run, chosen.pop("submission_path"), **chosen)
     try:
         with cluster.joined(place):
             if place is None or place.process_id == 0:
-                _run_and_show(config)
+                _run_and_show(train)
             else:
                 logging.disable(logging.ERROR)  # The first process has the same to say.
-                run_experiment(config)
+                train()
     except BaseException as error:
         if place is None:
             raise
@@ -137,10 +143,10 @@ def _abandon_job(error: BaseException) -> NoReturn:
     os._exit(status)
 
 
-def _run_and_show(config: ConfigDict) -> None:
+def _run_and_show(train: Callable[..., Run]) -> None:
     display = _Display()
     try:
-        experiment = run_experiment(config, display.start_trial)
+        experiment = train(on_trial=display.start_trial).experiment
     except KeyboardInterrupt:
         display.bars.stop()
         errors.print("To go on from the last checkpoint, add --resume_last_run.")

@@ -4,15 +4,15 @@ Scores the logs in DIR, ours or the official runner's, as the leaderboard does.
 """
 
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 from absl import flags
 
+from ..api.judging import score
 from ..errors import ShimError
 from ..results import summary
-from ..results.logs import Logs, read_logs
 from ..results.problems import by_kind, in_brief
-from ..results.scoring import Scores, score
+from ..results.scoring import Scores
 from .console import errors, output, print_table
 
 
@@ -21,7 +21,7 @@ def define_scoring(values: flags.FlagValues) -> None:
         "tuning_ruleset",
         None,
         ["external", "self"],
-        "self counts only a study's first trial.",
+        "For logs that record no ruleset: self counts only a study's first trial.",
         values,
     )
     flags.DEFINE_enum(
@@ -53,30 +53,38 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("strict", False, "Exit with status 1 if the logs have any problem.", values)
 
 
-def load_scores(values: flags.FlagValues, arguments: Sequence[str]) -> tuple[Logs, Scores]:
+def one_folder(arguments: Sequence[str]) -> str:
     if len(arguments) != 1:
         raise ShimError("Name one folder of logs, such as a study's --experiment_dir.")
-    logs = read_logs(Path(arguments[0]).expanduser())
-    scores = score(logs, values.tuning_ruleset, values.by)
+    return arguments[0]
+
+
+def scoring_of(values: flags.FlagValues) -> dict[str, Any]:
+    return {name: values[name].value for name in ("by", "baseline", "tuning_ruleset")}
+
+
+def warn(scores: Scores, values: flags.FlagValues) -> None:
     every = [str(problem) for kind in by_kind(scores.problems) for problem in kind]
     shown = every if values.all_warnings else list(in_brief(scores.problems))
     for warning in shown:
         errors.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
     if len(shown) < len(every):
         errors.print(f"--all_warnings prints all {len(every):,}.", soft_wrap=True)
-    return logs, scores
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
-    _, scores = load_scores(values, arguments)
+    found = score(one_folder(arguments), **scoring_of(values))
+    warn(scores := found.scores, values)
     if values.output_dir:  # Before printing, which a closed pipe may cut short.
-        summary.write_tables(scores, values.baseline, Path(values.output_dir).expanduser())
+        found.write(values.output_dir)
     names = list(scores.ranking())
     speedups = values.baseline and summary.speedup_table(scores, values.baseline, names)
     print_table(
         f"Scores, and {'steps' if scores.by == 'steps' else 'seconds'} to target",
         *summary.leaderboard(scores, names),
     )
+    if any(len(studies) > 1 for studies in scores.studies.values()):
+        print_table("The spread over the seeds", *summary.spread_table(scores, names))
     if speedups:
         print_table(f"Speed-ups over {values.baseline}, with 95% confidence intervals", *speedups)
         for note in summary.footnotes(speedups):

@@ -7,15 +7,15 @@ best points for `study` and `export`. Run the same command again to continue.
 import logging
 import shlex
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from absl import flags
 
-from ..runner.entrants import TUNING_SEED
-from ..runner.search_space import Point
-from ..tuner.campaign import FIVE_POINTS, SHARED, TUNED, Finding, Request, plan
+from ..api.running import tune
+from ..runner.plan.presets import TUNING_SEED
+from ..runner.plan.search_space import Point, Range, SearchSpace
+from ..tuner.campaign import FIVE_POINTS, SHARED, TUNED, Campaign, Finding
 from ..tuner.procedure import BROAD, HORIZON, MOST, NEAR, Result, edges
-from ..tuner.ranges import Interval, Space, identity
+from ..tuner.ranges import identity, left_alone
 from . import launching, options
 from .console import errors, output, print_table, shown
 
@@ -51,6 +51,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer(
         "rng_seed", TUNING_SEED, "The trials' seed, which no study should use.", 0, 2**31, values
     )
+    text = "Run each workload's five best points on so many seeds in all, and go by their mean."
+    flags.DEFINE_integer("num_seeds", 1, text, 1, 1000, values)
     options.define_data_dir(values)
     flags.DEFINE_string("experiment_dir", "experiments/tune", "The folder of all searches.", values)
     flags.DEFINE_string(
@@ -61,19 +63,12 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     options.refuse_arguments(arguments)
-    given = options.options_of(values)
-    run = launching.runner_from(given, Path(given["experiment_dir"]).expanduser())
-    sizes = {options.batch_size_from(size, "batch_sizes") for size in given.pop("batch_sizes")}
-    names = ("workloads", "grid", "num_tuning_trials", "stop_early", "horizon")
-    request = Request(batch_sizes=sorted(sizes), **{name: given.pop(name) for name in names})
-    campaign = plan(request, given)
-    errors.print(f"Searching {_described(campaign.space)}.", soft_wrap=True)
-    findings = campaign.run(run)
-    shared = campaign.conclude(findings)
-
-    _print_points(findings, shared)
+    given = launching.with_launch(options.options_of(values))
+    given["batch_sizes"] = [options.batch_size_from(x, "batch_sizes") for x in given["batch_sizes"]]
+    done = tune(given.pop("submission_path"), on_plan=_announce, **given)
+    _print_points(done.findings, done.shared)
     tuned, single, five = (
-        shlex.quote(str(campaign.folder / name)) for name in (TUNED, SHARED, FIVE_POINTS)
+        shlex.quote(str(done.folder / name)) for name in (TUNED, SHARED, FIVE_POINTS)
     )
     for line in (
         f"\nEach workload's point:  algoperf-shim study --submissions={tuned}",
@@ -83,12 +78,22 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         output.print(line, soft_wrap=True)
 
 
-def _described(space: Space) -> str:
+def _announce(plan: Campaign) -> None:
+    errors.print(f"Searching {_described(plan.space)}.", soft_wrap=True)
+    if rest := left_alone(plan.submission, plan.space):
+        errors.print(
+            f"Not searched: {', '.join(rest)}. To search one, declare `search=` in its `setting`, "
+            "or name it in a --tuning_search_space.",
+            soft_wrap=True,
+        )
+
+
+def _described(space: SearchSpace) -> str:
     if space.listed is not None:
         return f"{len(space.listed)} listed point{'s' * (len(space.listed) > 1)}"
     return "; ".join(
         f"{key} from {shown(axis.low)} to {shown(axis.high)}"
-        if isinstance(axis := space.axes[key], Interval)
+        if isinstance(axis := space.axes[key], Range)
         else f"{key} among {', '.join(map(shown, axis.values))}"
         for key in space.varied
     )

@@ -13,13 +13,12 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from submissions.core import HyperparameterError, StepConfig, evaluation
-from submissions.core.programs import jitted
-from submissions.core.workload import Batch, ModelState
+from submissions.core import HyperparameterError, StepConfig
+from submissions.harness import Batch, ModelState, evaluation, jitted
 
 from ..errors import ShimError, summary
-from ..runner.loading import load_submission
-from ..runner.search_space import Point
+from ..runner.plan.loading import load_submission
+from ..runner.plan.search_space import Point
 from . import official_models, topology
 from .hlo import Contents, contents_of, scratch_bytes
 from .memory import Memory, official_config

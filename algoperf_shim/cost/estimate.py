@@ -9,12 +9,10 @@ import numpy as np
 from jax.interpreters import partial_eval
 
 from submissions.core import train_step
-from submissions.core.layout import PeriodicWork
-from submissions.core.programs import own_copy
-from submissions.precision import jaxprs
+from submissions.harness import PeriodicWork, jaxprs, own_copy
 
-from ..runner.loading import LoadedSubmission, load_submission
-from ..runner.search_space import Point
+from ..runner.plan.loading import LoadedSubmission, load_submission
+from ..runner.plan.search_space import Point
 from . import a100
 from .facts import Facts
 from .ledger import Totals, Value, value_like

@@ -7,16 +7,22 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from submissions.core import Settings, StepConfig, init_state
-from submissions.core.evaluation import KEPT_BATCHES, evaluates_other_weights
-from submissions.core.layout import Shardings, layout_of
-from submissions.core.state import TrainState
-from submissions.core.step_config import configure, trial_settings
-from submissions.core.workload import Params, Workload
-from submissions.sharding.mesh import BATCH_AXIS
+from submissions.harness import (
+    BATCH_AXIS,
+    KEPT_BATCHES,
+    Params,
+    Shardings,
+    TrainState,
+    Workload,
+    configure,
+    evaluates_other_weights,
+    layout_of,
+    trial_settings,
+)
 
 from ..errors import ShimError
-from ..runner.loading import LoadedSubmission
-from ..runner.search_space import Point, as_namedtuple
+from ..runner.plan.loading import LoadedSubmission
+from ..runner.plan.search_space import Point, as_namedtuple
 from .facts import DEVICES, Facts
 from .stand_in import StandIn
 

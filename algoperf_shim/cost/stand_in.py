@@ -9,7 +9,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.ad_checkpoint import checkpoint_name
 
-from submissions.core.workload import Batch, Params
+from submissions.harness import Batch, Params
 
 from .. import spec
 from ..spec import ForwardPassMode  # noqa: F401  The plugin looks for it beside a workload's class.

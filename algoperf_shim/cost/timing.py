@@ -8,11 +8,10 @@ import time
 import jax
 import numpy as np
 
-from submissions.core.state import Carry
-from submissions.core.trial import Trial
+from submissions.harness import Carry, Trial
 
-from ..runner.loading import LoadedSubmission, load_submission
-from ..runner.search_space import Point, as_namedtuple
+from ..runner.plan.loading import LoadedSubmission, load_submission
+from ..runner.plan.search_space import Point, as_namedtuple
 from .estimate import BASELINE, Estimate, estimate, is_counter
 from .facts import DEVICES
 from .stand_in import StandIn, empty_batch

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from submissions.precision import jaxprs
-from submissions.precision.jaxprs import array_type
+from submissions.harness import array_type, jaxprs
 
 from . import a100
 from .ledger import Course, Ledger, Value, value_like

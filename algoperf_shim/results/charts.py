@@ -89,6 +89,7 @@ class Panel(NamedTuple):
     x_label: str
     y_label: str
     target: float | None = None
+    higher_is_better: bool = False
 
 
 def curve_chart(panel: Panel) -> Figure:
@@ -128,7 +129,7 @@ def _draw_curves(axes: Axes, panel: Panel) -> None:
         _look_near(axes, panel.target, values, every)
     elif len(values) and every.min() > 0:
         _look_at_the_bulk(axes, values, every)
-    _mark_breaks(axes, bands)
+    _mark_breaks(axes, bands, panel.higher_is_better)
     axes.set_xlim(left=0)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
     count_along(axes.xaxis)
@@ -153,13 +154,13 @@ def _look_at_the_bulk(axes: Axes, values: np.ndarray, every: np.ndarray) -> None
     axes.minorticks_off()
 
 
-def _mark_breaks(axes: Axes, bands: Mapping[int, Band]) -> None:
-    """A last value that is out of view is marked at the edge."""
+def _mark_breaks(axes: Axes, bands: Mapping[int, Band], higher_is_better: bool) -> None:
+    """They stand on the chart's worst edge, where no value can be read into them."""
     low, high = axes.set_ylim(axes.get_ylim())
     for rank, band in bands.items():
         if band.breaks:
-            x, y = np.array(band.breaks).T
+            x = np.array(band.breaks)[:, 0]
             style = pen(rank, linestyle="none", marker="x", markersize=5)
-            axes.plot(x, np.clip(np.nan_to_num(y, nan=high), low, high), clip_on=False, **style)
+            axes.plot(x, np.full(len(x), low if higher_is_better else high), clip_on=False, **style)
     if any(band.breaks for band in bands.values()):
         explain_mark(axes, "diverged", marker="x", markersize=5)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .logs import Trial
 from .problems import Problem
-from .targets import OFFICIAL
+from .targets import OFFICIAL, base_of
 
 Studies = dict[tuple[str, str], dict[str, list[Trial]]]  # By submission and workload, then study.
 
@@ -17,36 +17,54 @@ def gaps(
     """Official workloads are held to the leaderboard's counts, and others to the pool's largest."""
     if OFFICIAL.keys() & workloads and (absent := sorted(OFFICIAL.keys() - workloads)):
         yield Problem("No submission", f"has {', '.join(absent)}; scores leave that out")
-    if variants := [w for w in workloads if w.startswith(tuple(f"{name}_" for name in OFFICIAL))]:
-        yield Problem(
-            f"Each held-out variant ({', '.join(variants)})",
-            "is scored as a workload of its own. The rule of v0.5, by which a variant only cancels "
-            "the result on its base workload, is not applied, so these scores are not v0.5's",
-        )
+    is_v05 = any(map(base_of, workloads))  # It had five studies.
+    official_studies = 5 if is_v05 else _OFFICIAL_STUDIES
     most_studies = max(map(len, studies.values()))
     most_trials = max(len(trials) for found in studies.values() for trials in found.values())
     for submission in submissions:
         for workload in workloads:
             found, name = studies.get((submission, workload), {}), f"{submission} on {workload}"
-            official, count = workload in OFFICIAL, len(found)
+            official, count = workload in OFFICIAL or bool(base_of(workload)), len(found)
             if not found:
                 yield Problem(name, "is missing; it counts as missing the target")
-            elif official and count > _OFFICIAL_STUDIES:
+            elif official and count > official_studies:
                 yield Problem(
-                    name, f"has {count} studies; the leaderboard wants {_OFFICIAL_STUDIES}"
+                    name, f"has {count} studies; the leaderboard wants {official_studies}"
                 )
-            elif count < (wanted := _OFFICIAL_STUDIES if official else most_studies):
+            elif count < (wanted := official_studies if official else most_studies):
                 yield Problem(name, f"has {count} of {wanted} studies; the median is of those")
             for study, trials in found.items():
                 if text := _trial_gap(trials, official, most_trials, tuning_ruleset):
                     yield Problem(f"{name} in {study}", text)
 
 
+def shortfalls(studies: Studies, submissions: list[str], workloads: list[str]) -> dict[str, str]:
+    """By submission, in a few words: what keeps its results from comparing with the others'."""
+    found = {}
+    for name in submissions:
+        own = {workload: studies.get((name, workload), {}) for workload in workloads}
+        trials = [trial for seeds in own.values() for study in seeds.values() for trial in study]
+        most = {
+            w: max(len(studies.get((other, w), ())) for other in submissions) for w in workloads
+        }
+        versions = {
+            str(list((t.facts.get("version") or {}).values())[:2]) for t in trials if t.evaluations
+        }
+        counts = {
+            "missing seeds": sum(most[workload] - len(own[workload]) for workload in workloads),
+            "unfinished or crashed trials": sum(trial.cut_short for trial in trials),
+            "versions of its code": len(versions) * (len(versions) > 1),
+        }
+        if text := "; ".join(f"{what}: {count}" for what, count in counts.items() if count):
+            found[name] = text
+    return found
+
+
 def _trial_gap(trials: list[Trial], official: bool, most: int, ruleset: str | None) -> str | None:
-    count, known = len(trials), ruleset or trials[0].ruleset
+    count, known = len(trials), trials[0].ruleset or ruleset
     if known == "self":
-        fate = "only the first counts" if ruleset else "the best counts"
-        return f"has {count} trials, though self-tuning has one; {fate}" if count > 1 else None
+        text = f"has {count} trials, though self-tuning has one; only the first counts"
+        return text if count > 1 else None
     if official and count != _OFFICIAL_TRIALS:
         hint = ". For self-tuning, pass --tuning_ruleset=self" * (count == 1 and not known)
         return f"has {count} of the {_OFFICIAL_TRIALS} trials that external tuning wants{hint}"

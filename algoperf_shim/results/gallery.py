@@ -2,11 +2,12 @@
 
 import collections
 import dataclasses
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import step_logs, summary
 from .bands import Curve, band_of
@@ -15,9 +16,9 @@ from .key_chart import key_chart
 from .layer_chart import layer_chart
 from .logs import Logs, Trial
 from .pictures import Chart
-from .scoring import Scores
+from .scoring import TAUS, Scores
 from .step_logs import Fault
-from .targets import Target
+from .targets import Target, base_of
 from .tuned_keys import searches
 from .typeset import Table
 
@@ -49,25 +50,55 @@ class Gallery:
 
     def __post_init__(self) -> None:
         self.tables = {"scores": summary.leaderboard(self.scores, self.names)}
+        self.tables["seeds"] = summary.spread_table(self.scores, self.names)
         if self.baseline:
             self.tables["speedups"] = summary.speedup_list(self.scores, self.baseline, self.names)
         self.sections = [self._section(workload) for workload in self.scores.workloads]
         for section in self.sections:
             for kind, table in (("trials", section.trials), ("faults", section.faults)):
                 if table.rows:
-                    self.tables[self._stem(section.workload, kind)] = table
+                    self.tables[self._stem(section.workload, kind)] = summary.marked(
+                        table, self.scores
+                    )
+
+    @property
+    def legend(self) -> list[str]:
+        return [name + " (incomplete)" * (name in self.scores.incomplete) for name in self.names]
+
+    def _numbers(self, panels: Mapping[str, Panel]) -> list[dict[str, Any]]:
+        return [
+            {"workload": title, "submission": self.names[rank], panel.x_label: x, panel.y_label: y}
+            for title, panel in panels.items()
+            for rank, band in panel.bands.items()
+            for x, y in zip(*band.median, strict=True)
+        ]
+
+    def _curve_chart(self, workload: str, name: str, panel: Panel) -> Chart:
+        numbers = partial(self._numbers, {workload: panel})
+        return Chart(self._stem(workload, name), workload, partial(curve_chart, panel), numbers)
 
     @property
     def profile(self) -> Chart:
         profiles, scores = self.scores.profiles(), self.scores
         shown = [profiles[name] for name in self.names]
-        return Chart("profile", "", partial(profile_chart, shown, len(scores.workloads), scores.by))
+        rows = [
+            {"submission": name, "tau": tau, "share": share}
+            for name in self.names
+            for tau, share in zip(TAUS, profiles[name], strict=True)
+        ]
+        count = sum(base_of(workload) not in scores.workloads for workload in scores.workloads)
+        return Chart("profile", "", partial(profile_chart, shown, count, scores.by), rows.copy)
 
     def charts(self) -> Iterator[Chart]:
         """Those of the page, and one that gathers every workload's validation curves."""
         yield self.profile
         if len(self._validation) > 1:
-            yield Chart("validation", "", partial(grid_chart, self._validation))
+            yield Chart(
+                "validation",
+                "",
+                partial(grid_chart, self._validation),
+                partial(self._numbers, self._validation),
+            )
         else:
             yield self.sections[0].curves[0]._replace(name="validation")
         for section in self.sections:
@@ -115,22 +146,24 @@ class Gallery:
             for trial in self._best(name, workload):
                 x = [getattr(evaluation, by) for evaluation in trial.evaluations]
                 y = [evaluation.value for evaluation in trial.evaluations]
+                if (broken := trial.blow_up()) is not None:
+                    y[broken:] = [math.nan] * len(y[broken:])
                 curves.append(Curve(x, y, trial.hit() is not None))
                 for label, curve in step_logs.scalars(self.logs, trial).items():
                     logged[label].setdefault(rank, []).append(curve)
             if curves:
                 validation[rank] = band_of(curves, target.higher_is_better)
         unit, label = "steps" if by == "steps" else "seconds", f"validation {target.metric}"
-        self._validation[workload] = Panel(validation, unit, label, target.value)
-        draw = partial(curve_chart, self._validation[workload])
-        charts = [Chart(self._stem(workload, "validation"), workload, draw)]
+        self._validation[workload] = Panel(
+            validation, unit, label, target.value, target.higher_is_better
+        )
+        charts = [self._curve_chart(workload, "validation", self._validation[workload])]
         usual = [step_logs.TRAINING_LOSS, *step_logs.SCALARS.values()]
         labels = [label for label in usual if label in logged] + sorted(logged.keys() - set(usual))
         left_out += labels[_MOST_CURVES:]
         for label in labels[:_MOST_CURVES]:
             bands = {rank: band_of(curves) for rank, curves in logged[label].items()}
-            draw = partial(curve_chart, Panel(bands, "steps", label))
-            charts.append(Chart(self._stem(workload, label), workload, draw))
+            charts.append(self._curve_chart(workload, label, Panel(bands, "steps", label)))
         return charts
 
     def _keys(self, workload: str, trials: Sequence[Trial], left_out: list[str]) -> list[Chart]:
@@ -142,7 +175,17 @@ class Gallery:
         for key in keys[:_MOST_KEYS]:
             tuned = {self.names.index(name): s for name, s in found.items() if key in s.keys}
             draw = partial(key_chart, tuned, key, unit, self.logs.targets[workload])
-            charts.append(Chart(self._stem(workload, "against", key), workload, draw))
+            rows = [
+                {
+                    "submission": self.names[rank],
+                    key: r.point.get(key),
+                    unit: r.to_target,
+                    "shortfall": r.shortfall,
+                }
+                for rank, search in tuned.items()
+                for r in search.results
+            ]
+            charts.append(Chart(self._stem(workload, "against", key), workload, draw, rows.copy))
         return charts
 
     def _maps(
@@ -164,6 +207,7 @@ class Gallery:
                             self._stem(workload, "layers", name, *where, quantity),
                             title,
                             partial(layer_chart, layers, quantity, faults[trial.folder]),
+                            partial(layers.rows, quantity),
                         )
                         for quantity in layers.values
                     ]

@@ -5,24 +5,26 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ShimError
 from ..files import JsonObject
+from .divergence import DIVERGED, blow_up
 from .problems import Problem, in_brief
 from .tables import STEP, read_columns
 from .targets import OFFICIAL_BUDGETS, Target, known_targets, target_from
 
 _EVALUATIONS = "eval_measurements.csv"
+_LOSSES = ("validation/loss", "validation/ctc_loss")
 _UNFINISHED = "has not finished; it counts as missing its target"
 _STUDY = re.compile(r"study_\d+")
 _WORKLOAD = re.compile(r"(.+)_(?:jax|pytorch)(?:_[\d_-]+)?")  # Official runs may add a timestamp.
 _TRIAL = re.compile(r"trial_(\d+)")
 # What the runners, our commands and file managers leave beside the trials.
 _EXPECTED = re.compile(
-    r".*\.(log|json|html|pdf|svg|png|tex|md)|(scores|speedups|\w+_to_targets)\.csv"
+    r".*\.(log|json|html|pdf|svg|png|tex|md)|(scores|speedups|finals|\w+_to_targets)\.csv"
     r"|Thumbs\.db|desktop\.ini|__MACOSX"
 )
 
@@ -45,6 +47,21 @@ class Trial:
     outcome: JsonObject  # Empty for a trial of the official runner.
     ruleset: str | None  # As its flags record it.
     cut_short: bool  # It missed its target, and did not come to its proper end.
+    facts: JsonObject = dataclasses.field(default_factory=dict)  # Its flags, and its version.
+    losses: Sequence[float] = ()  # The validation loss at each evaluation, if it has one.
+
+    @property
+    def seed(self) -> int | None:
+        """The official runner's seeds pair nothing, since it draws one for each run."""
+        return self.facts.get("rng_seed") if "submission_name" in self.facts else None
+
+    @property
+    def batch_size(self) -> int:
+        return self.facts.get("batch_size") or 1
+
+    @property
+    def examples(self) -> int:
+        return self.outcome.get("steps", 0) * self.batch_size
 
     def hit(self) -> int | None:
         """The index of the first evaluation that meets the target."""
@@ -56,8 +73,22 @@ class Trial:
         """The "time" or "steps" at that evaluation, or infinity."""
         return math.inf if (hit := self.hit()) is None else getattr(self.evaluations[hit], by)
 
+    def blow_up(self) -> int | None:
+        """The index of the evaluation from which on it has diverged, if it has."""
+        pairs = itertools.zip_longest(self.evaluations, self.losses, fillvalue=0.0)
+        found = blow_up([loss if math.isfinite(e[-1]) else math.nan for e, loss in pairs])  # type: ignore[index]
+        is_marked = self.evaluations and self.outcome.get("ending") == DIVERGED
+        return 0 if found is None and is_marked else found
+
     def diverged(self) -> bool:
-        return bool(self.evaluations) and not math.isfinite(self.evaluations[-1].value)
+        return self.blow_up() is not None
+
+    def final_loss(self) -> float:
+        """A workload that reports no loss has its metric, negated if that should be high."""
+        if not self.evaluations or self.diverged() or self.outcome.get("ending") == "crashed":
+            return math.inf
+        sign = -1 if self.target.higher_is_better else 1
+        return self.losses[-1] if self.losses else sign * self.evaluations[-1].value
 
     def was_given_up(self) -> bool:
         """Whether `tune` ended it for being behind."""
@@ -197,17 +228,18 @@ def _add_trial(
     if not (is_ours or (folder / _EVALUATIONS).exists()):
         logs.note(folder, f"has no {_EVALUATIONS}; it is left out, as on the leaderboard")
         return
-    recorded = target_from(meta_data)
-    target = logs.targets.get(workload) or known.get(workload) or recorded
+    recorded, earlier = target_from(meta_data), logs.targets.get(workload)
+    target = recorded or earlier or known.get(workload)
     if target is None:
         logs.note(folder, f"is ignored: no target is known for {workload}, or for its direction")
         return
-    if recorded not in (None, target):
-        logs.note(
-            folder, f"ran with another target: it is scored by {target.metric} {target.value:g}"
+    if earlier not in (None, target) and recorded:
+        raise ShimError(
+            f"{folder} ran to a target of {target.metric} {target.value:g}, and other trials on "
+            f"{workload} to {earlier and earlier.value:g}. Score them in folders of their own."
         )
-    logs.targets[workload] = target
-    evaluations, interruption = _evaluations(logs, folder / _EVALUATIONS, target), None
+    target = logs.targets.setdefault(workload, target)
+    (evaluations, losses), interruption = _evaluations(logs, folder / _EVALUATIONS, target), None
     if outcome.get("ending") == "crashed":
         interruption = f"crashed: {str(outcome.get('message')).rstrip('.')}"
     reached = any(target.is_met_by(evaluation.value) for evaluation in evaluations)
@@ -218,7 +250,10 @@ def _add_trial(
         logs.note(folder, interruption)
     cut_short = bool(interruption) and not reached
     ruleset = flags.get("tuning_ruleset")
-    logs.trials.append(Trial(*name, folder, target, evaluations, outcome, ruleset, cut_short))
+    facts = flags | {"version": logs.read_json(folder / "identity.json").get("version")}
+    logs.trials.append(
+        Trial(*name, folder, target, evaluations, outcome, ruleset, cut_short, facts, losses)
+    )
 
 
 def _interruption(folder: Path, evaluations: list[Evaluation], budget: object) -> str | None:
@@ -236,16 +271,20 @@ def _interruption(folder: Path, evaluations: list[Evaluation], budget: object) -
     return None
 
 
-def _evaluations(logs: Logs, path: Path, target: Target) -> list[Evaluation]:
+def _evaluations(logs: Logs, path: Path, target: Target) -> tuple[list[Evaluation], list[float]]:
+    """With the validation loss at each, if the file has it."""
     if not path.exists():
-        return []
+        return [], []
     wanted = (STEP, "score", target.column)
-    columns = read_columns(path, wanted, lambda problem: logs.note(path, problem))
+    columns = read_columns(path, (*wanted, *_LOSSES), lambda problem: logs.note(path, problem))
     if missing := [name for name in wanted if name not in columns]:
         if columns:
             logs.note(path, f"has no {missing[0]} column; the trial counts as missing its target")
-        return []
-    rows = list(map(Evaluation, *columns.values()))
+        return [], []
+    rows = list(map(Evaluation, *map(columns.__getitem__, wanted)))
+    losses = dict(
+        zip(map(id, rows), next(filter(None, map(columns.get, _LOSSES)), ()), strict=False)
+    )
     timed = sorted(row for row in rows if 0 < row.time < math.inf and 0 < row.steps < math.inf)
     if len(timed) < len(rows):
         count = f"{len(rows) - len(timed)} of {len(rows)}"
@@ -257,4 +296,4 @@ def _evaluations(logs: Logs, path: Path, target: Target) -> list[Evaluation]:
         logs.note(path, f"has a result that can't be true, and does not count: {where}")
     if back := next((b for a, b in itertools.pairwise(timed) if b.time < a.time), None):
         logs.note(path, f"has a time that runs backwards at step {back.steps:.0f}; check the file")
-    return timed
+    return timed, [losses[id(row)] for row in timed if losses]

@@ -45,6 +45,7 @@ class Chart(NamedTuple):
     name: str  # The stem of its file.
     title: str
     draw: Callable[[], Figure]  # A submission's artists have the id "rank" and its rank.
+    numbers: Callable[[], list[dict[str, Any]]] = list  # What it plots, as rows.
 
 
 def style_of(rank: int) -> tuple[str, _Dash]:
@@ -89,14 +90,20 @@ def inline(chart: Chart) -> str:
     return re.sub(r'(?<=<g) id="[^"]*"|<style.*?</style>', "", svg, flags=re.DOTALL)
 
 
-def standalone(chart: Chart, names: Sequence[str], formats: Sequence[str]) -> dict[str, bytes]:
-    """A file's content for each format, with a title and a legend. `names` are in rank order."""
-    files = {}
-    with _styled(**{"svg.hashsalt": chart.name}):
+def finished(chart: Chart, names: Sequence[str]) -> Figure:
+    """With a title and a legend. `names` are in rank order."""
+    with _styled():
         figure = chart.draw()
         if chart.title:
             figure.axes[0].set_title(wrapped(chart.title, round(13 * figure.get_figwidth())))
         _add_legend(figure, names)
+    return figure
+
+
+def standalone(chart: Chart, names: Sequence[str], formats: Sequence[str]) -> dict[str, bytes]:
+    """A file's content for each format."""
+    files, figure = {}, finished(chart, names)
+    with _styled(**{"svg.hashsalt": chart.name}):
         for kind in formats:
             content = io.BytesIO()
             figure.savefig(content, format=kind, dpi=300, metadata=_NO_DATE[kind])

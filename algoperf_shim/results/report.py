@@ -23,6 +23,6 @@ def render(gallery: Gallery) -> str:
         title=gallery.logs.root.resolve().name,
         speedups=speedups,
         notes=summary.footnotes(speedups) if speedups else [],
-        legend=[(name, *pictures.style_of(rank)) for rank, name in enumerate(names)],
+        legend=[(name, *pictures.style_of(rank)) for rank, name in enumerate(gallery.legend)],
         problems=by_kind(scores.problems + gallery.logs.problems),
     )

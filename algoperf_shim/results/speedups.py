@@ -12,6 +12,7 @@ from .scoring import Scores
 
 ALL_WORKLOADS = "geometric mean"
 WITHIN_NOISE = "within noise"
+MISSES = "misses a target"
 _CONFIDENCE = 0.95
 
 
@@ -19,12 +20,14 @@ class Speedup(NamedTuple):
     ratio: float  # The baseline's median over the submission's.
     low: float  # The range of that ratio over the submission's studies, with 0 for a miss.
     high: float
-    workloads: int  # How many it covers: those whose target both reached.
+    workloads: int  # How many it covers: those whose target the baseline reached.
     interval: tuple[float, float] | None  # It takes two studies on each side.
     misses: int  # Studies of either side that the interval counts as sooner than they were.
 
     @property
     def verdict(self) -> str:
+        if not self.ratio:
+            return MISSES
         if self.interval is None:
             return "too few studies"
         low, high = self.interval
@@ -38,10 +41,12 @@ class _Sample(NamedTuple):
     variance: float  # Of that mean.
     size: int
     misses: int
+    by_seed: dict[int | None, float]
+    rounding: float  # The variance of one logarithm that the gaps between evaluations account for.
 
 
 def speedups(scores: Scores, submission: str, baseline: str) -> dict[str, Speedup]:
-    """By workload, and under `ALL_WORKLOADS`."""
+    """By workload, and under `ALL_WORKLOADS`. That is 0 if it misses what the baseline reaches."""
     scores.require(baseline)
     shared = [
         workload
@@ -51,7 +56,11 @@ def speedups(scores: Scores, submission: str, baseline: str) -> dict[str, Speedu
     groups = {workload: [workload] for workload in shared}
     if shared:
         groups[ALL_WORKLOADS] = shared
-    return {name: _speedup(scores, submission, baseline, group) for name, group in groups.items()}
+    found = {name: _speedup(scores, submission, baseline, group) for name, group in groups.items()}
+    reached = [w for w in scores.workloads if math.isfinite(scores.time(baseline, w))]
+    if len(shared) < len(reached):
+        found[ALL_WORKLOADS] = Speedup(0, 0, 0, len(reached), None, len(reached) - len(shared))
+    return found
 
 
 def _speedup(scores: Scores, submission: str, baseline: str, workloads: list[str]) -> Speedup:
@@ -67,7 +76,7 @@ def _speedup(scores: Scores, submission: str, baseline: str, workloads: list[str
         [_sample(list(scores.best[name, w].values()), scores.by) for w in workloads]
         for name in (baseline, submission)
     )
-    interval = None if submission == baseline else _welch(theirs, ours)
+    interval = None if submission == baseline else _interval(theirs, ours)
     if interval:  # With many skewed studies the medians may lie outside it.
         interval = min(interval[0], ratio), max(interval[1], ratio)
     misses = sum(sample.misses for sample in theirs + ours)
@@ -75,31 +84,52 @@ def _speedup(scores: Scores, submission: str, baseline: str, workloads: list[str
 
 
 def _sample(trials: Sequence[Trial], by: str) -> _Sample:
-    times, gaps, ends = [], [], []
-    for trial in trials:
+    times, gaps, ends = {}, [], {}
+    for index, trial in enumerate(trials):
         clock = [0.0, *(getattr(evaluation, by) for evaluation in trial.evaluations)]
         if (hit := trial.hit()) is None:
-            ends.append(clock[-1])
+            ends[index] = clock[-1]
         else:
-            times.append(clock[hit + 1])
+            times[index] = clock[hit + 1]
             gaps.append(1 - clock[hit] / clock[hit + 1])
     # A miss took longer than its run lasted. One that diverged early must not look quick.
-    logarithms = [math.log(time) for time in times + [max(end, *times) for end in ends]]
+    counted = times | {index: max(end, *times.values()) for index, end in ends.items()}
+    logarithms = [math.log(counted[index]) for index in range(len(trials))]
     spread = statistics.variance(logarithms) if len(trials) > 1 else math.nan
     # Studies that meet the target at the same evaluation did not all cross it at that moment.
     rounding = statistics.fmean(gap**2 for gap in gaps) / 12
     variance = max(spread, rounding) / len(trials)
-    return _Sample(statistics.fmean(logarithms), variance, len(trials), len(ends))
+    return _Sample(
+        statistics.fmean(logarithms),
+        variance,
+        len(trials),
+        len(ends),
+        dict(zip((trial.seed for trial in trials), logarithms, strict=True)),
+        rounding,
+    )
 
 
-def _welch(theirs: list[_Sample], ours: list[_Sample]) -> tuple[float, float] | None:
-    """Welch's t interval for the mean difference over these workloads, as a ratio."""
-    samples = theirs + ours
-    if any(sample.size < 2 for sample in samples):
+def margin_of(parts: Sequence[tuple[float, int]]) -> float:
+    """Half the t interval of a sum of means, each with its variance and degrees of freedom."""
+    if not (variance := sum(own for own, _ in parts)):
+        return 0.0
+    freedom = variance**2 / sum(own**2 / degrees for own, degrees in parts)
+    return stdtrit(freedom, (1 + _CONFIDENCE) / 2) * math.sqrt(variance)
+
+
+def _interval(theirs: list[_Sample], ours: list[_Sample]) -> tuple[float, float] | None:
+    """For the mean difference over these workloads, as a ratio.
+
+    Runs with one seed share their weights and batches, so they are paired. Others take Welch's.
+    """
+    if any(sample.size < 2 for sample in theirs + ours):
         return None
-    difference = sum(s.mean for s in theirs) - sum(s.mean for s in ours)
-    margin = 0.0
-    if variance := sum(s.variance for s in samples):
-        freedom = variance**2 / sum(s.variance**2 / (s.size - 1) for s in samples)
-        margin = stdtrit(freedom, (1 + _CONFIDENCE) / 2) * math.sqrt(variance)
+    parts = []
+    for a, b in zip(theirs, ours, strict=True):
+        if a.by_seed.keys() == b.by_seed.keys() and len(a.by_seed) == a.size == b.size:
+            spread = statistics.variance(a.by_seed[seed] - b.by_seed[seed] for seed in a.by_seed)
+            parts.append((max(spread, a.rounding + b.rounding) / a.size, a.size - 1))
+        else:
+            parts += [(sample.variance, sample.size - 1) for sample in (a, b)]
+    difference, margin = sum(s.mean for s in theirs) - sum(s.mean for s in ours), margin_of(parts)
     return math.exp((difference - margin) / len(ours)), math.exp((difference + margin) / len(ours))

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,10 @@ class Layers(NamedTuple):
     paths: list[str]
     steps: np.ndarray
     values: dict[str, np.ma.MaskedArray]  # By quantity, then path and step. A gap is masked.
+
+    def rows(self, quantity: str) -> list[dict[str, Any]]:
+        cells = np.ma.ndenumerate(self.values[quantity])
+        return [{"path": self.paths[i], "step": self.steps[j], quantity: x} for (i, j), x in cells]
 
 
 def scalars(logs: Logs, trial: Trial) -> dict[str, Curve]:

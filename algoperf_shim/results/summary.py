@@ -1,10 +1,12 @@
 """Scores and trials as rows of text for a person, and as CSV files."""
 
 import collections
+import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .logs import Logs, Trial
 from .scoring import Scores
@@ -26,13 +28,33 @@ def amount(value: float, by: str) -> str:
     return f"{value:,.0f}" if by == "steps" or value >= 1000 else f"{value:.1f}"
 
 
+def marked(table: Table, scores: Scores) -> Table:
+    """Adds a last column that says what is lacking, if a row's submission is incomplete."""
+    if not any(row[0] in scores.incomplete for row in table.rows):
+        return table
+    rows = [[*row, scores.incomplete.get(row[0], "")] for row in table.rows]
+    return Table([*table.header, "incomplete"], rows)
+
+
 def leaderboard(scores: Scores, names: Sequence[str]) -> Table:
     rows, ranking = [], scores.ranking()
     for name in names:
         times = [scores.time(name, workload) for workload in scores.workloads]
         reached = f"{sum(map(math.isfinite, times))}/{len(times)}"
         rows.append([name, f"{ranking[name]:.4f}", reached, *(amount(t, scores.by) for t in times)])
-    return Table(["submission", "score", "targets", *scores.workloads], rows)
+    return marked(Table(["submission", "score", "targets", *scores.workloads], rows), scores)
+
+
+def spread_table(scores: Scores, names: Sequence[str]) -> Table:
+    rows = []
+    for name, workload in itertools.product(names, scores.workloads):
+        if times := sorted(scores.by_study(name, workload).values()):
+            three = (scores.time(name, workload), times[0], times[-1])
+            tuned = scores.tuning_trials(name, workload)
+            cells = [str(len(times)), *(amount(x, scores.by) for x in three)]
+            rows.append([name, workload, *cells, "-" if tuned is None else str(tuned)])
+    header = ["submission", "workload", "seeds", "median", "least", "most", "tuning trials"]
+    return marked(Table(header, rows), scores)
 
 
 def _interval(speedup: Speedup) -> str:
@@ -45,6 +67,8 @@ def speedup_table(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
     def text(name: str, speedup: Speedup | None) -> str:
         if speedup is None:
             return "-"
+        if not speedup.ratio:
+            return f"misses {speedup.misses}"
         if speedup.interval is None:
             return f"{speedup.ratio:.2f}×" + "?" * (name != baseline)
         noise = f", {WITHIN_NOISE}" * (speedup.verdict == WITHIN_NOISE)
@@ -56,7 +80,7 @@ def speedup_table(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
         count = found[ALL_WORKLOADS].workloads if found else 0
         cells = [text(name, found.get(column)) for column in (ALL_WORKLOADS, *scores.workloads)]
         rows.append([name, cells[0], str(count), *cells[1:]])
-    return Table(["submission", ALL_WORKLOADS, "over", *scores.workloads], rows)
+    return marked(Table(["submission", ALL_WORKLOADS, "over", *scores.workloads], rows), scores)
 
 
 def footnotes(table: Table) -> list[str]:
@@ -74,14 +98,19 @@ def speedup_list(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
             if speedup := found.get(workload):
                 missed = f"; {speedup.misses} missed" * bool(speedup.misses)
                 interval = _interval(speedup).rstrip("†")
-                cells = [f"{speedup.ratio:.2f}×", interval, speedup.verdict + missed]
+                cells = [
+                    f"{speedup.ratio:.2f}×" if speedup.ratio else "-",
+                    interval,
+                    speedup.verdict + missed,
+                ]
             else:
                 sides = {"submission": name, "baseline": baseline}.items()
                 missing = [side for side, s in sides if math.isinf(scores.time(s, workload))]
                 cells = ["-", "-", f"{' and '.join(missing)} missed"]
-            count = f" of {len(found) - 1}" * (workload == ALL_WORKLOADS)
+            count = f" of {speedup.workloads}" if speedup and workload == ALL_WORKLOADS else ""
             rows.append([name, workload + count, *cells])
-    return Table(["submission", "workload", "speed-up", "95% interval", "verdict"], rows)
+    header = ["submission", "workload", "speed-up", "95% interval", "verdict"]
+    return marked(Table(header, rows), scores)
 
 
 def _named(trial: Trial) -> list[str]:
@@ -144,10 +173,22 @@ def write_tables(scores: Scores, baseline: str | None, folder: Path) -> None:
         for workload, speedup in (speedups(scores, name, baseline) if baseline else {}).items()
     ]
     folder.mkdir(parents=True, exist_ok=True)
-    write_csv(folder / "scores.csv", ("submission", "score"), ranking.items())
+
+    def write(
+        name: str, header: Sequence[str], lines: Iterable[Sequence[Any]], *others: str
+    ) -> None:
+        """A row is marked if its submission is incomplete, or one of `others` is."""
+        lacks = scores.incomplete
+        more = [f"{other} has {lacks[other]}" for other in others if other in lacks]
+        marks = ([*x, "; ".join(filter(None, [lacks.get(x[0]), *more]))] for x in lines)
+        write_csv(
+            folder / name, [*header, *["incomplete"] * bool(lacks)], marks if lacks else lines
+        )
+
+    write("scores.csv", ("submission", "score"), ranking.items())
     times = ((s, *(scores.time(s, workload) for workload in scores.workloads)) for s in ranking)
-    write_csv(folder / f"{scores.by}_to_targets.csv", ("submission", *scores.workloads), times)
+    write(f"{scores.by}_to_targets.csv", ("submission", *scores.workloads), times)
     if baseline:
         header = ("submission", "baseline", "workload", "speedup", "low", "high", "workloads")
         sureness = ("interval_low", "interval_high", "verdict", "misses")
-        write_csv(folder / "speedups.csv", (*header, *sureness), rows)
+        write("speedups.csv", (*header, *sureness), rows, baseline)

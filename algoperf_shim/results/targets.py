@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 from pathlib import Path
 
 from ..files import JsonObject
@@ -70,6 +71,26 @@ OFFICIAL_BUDGETS = {
     "ogbg": 16_954,
     "wmt": 24_171,
 }
+
+
+# The variants that v0.5 held out, each with its base workload.
+HELD_OUT = {
+    "criteo1tb_embed_init": "criteo1tb",
+    "fastmri_tanh": "fastmri",
+    "imagenet_resnet_large_bn_init": "imagenet_resnet",
+    "librispeech_conformer_layernorm": "librispeech_conformer",
+    "ogbg_model_size": "ogbg",
+    "wmt_glu_tanh": "wmt",
+}
+_VARIANT = re.compile(
+    rf"({'|'.join(OFFICIAL)})_(layernorm|resnet|embed_init|model_size|tanh|silu|gelu|large_bn_init"
+    "|glu|post_ln|map|attention_temperature|no_resnet|norm_and_spec_aug|attention_temp|glu_tanh)"
+)
+
+
+def base_of(workload: str) -> str | None:
+    """Returns the official workload that this is a variant of, if it is one."""
+    return match[1] if (match := _VARIANT.fullmatch(workload)) else None
 
 
 def known_targets() -> dict[str, Target]:

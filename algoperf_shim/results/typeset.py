@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tabulate import tabulate
+
 # pdfLaTeX has Greek letters in mathematics only.
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
 _GREEK_NAMES = (
@@ -78,12 +80,15 @@ def latex(table: Table) -> str:
 
 
 def markdown(table: Table) -> str:
-    def line(cells: Sequence[str]) -> str:
-        escaped = (re.sub(r"[\\`*_\[\]<>|&~$@]|:(?!\s)", r"\\\g<0>", printable(c)) for c in cells)
-        return f"| {' | '.join(escaped)} |"
+    def escaped(cells: Sequence[str]) -> list[str]:
+        return [re.sub(r"[\\`*_\[\]<>|&~$@]|:(?!\s)", r"\\\g<0>", printable(c)) for c in cells]
 
-    rule = "".join("---:|" if _is_numeric(table, i) else "---|" for i in range(len(table.header)))
-    return "\n".join([line(table.header), f"|{rule}", *map(line, table.rows)]) + "\n"
+    sides = ["right" if _is_numeric(table, i) else "left" for i in range(len(table.header))]
+    rows, header = list(map(escaped, table.rows)), escaped(table.header)
+    return (
+        tabulate(rows, header, "pipe", disable_numparse=True, colalign=sides if rows else None)
+        + "\n"
+    )
 
 
 def _is_numeric(table: Table, column: int) -> bool:

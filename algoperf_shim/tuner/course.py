@@ -1,36 +1,41 @@
-"""A search on one workload, as a task. It replays the finished trials, and so resumes."""
+"""A search on one workload, as a task. It finds each finished trial by what that ran."""
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..files import JsonObject
+from ..results.divergence import DIVERGED
 from ..results.tables import STEP, read_columns
-from ..runner import records
-from ..runner.config import run_config
-from ..runner.experiment import crash_recorded, run_trial
-from ..runner.folders import claim
-from ..runner.job import Job, Referee, make_job, rescaled, set_fact
-from ..runner.loading import check_divisible, load_submission
-from ..runner.loop import OnStep
-from ..runner.progress import STOPPED_EARLY, Outcome
-from ..runner.search_space import Point
+from ..runner.launch.experiment import crash_recorded, record_crash, run_trial
+from ..runner.launch.study import planned_job
+from ..runner.plan.job import Job, Referee, rescaled, set_fact
+from ..runner.plan.loading import check_divisible, load_submission
+from ..runner.plan.options import Options
+from ..runner.plan.search_space import Point, SearchSpace
+from ..runner.store import identity as store
+from ..runner.store.folders import claim
+from ..runner.store.identity import Identity, Planned, Stored
+from ..runner.store.versions import Version
+from ..runner.trial.loop import OnStep
+from ..runner.trial.progress import STOPPED_EARLY, Outcome
 from .procedure import BROAD, NEAR, STAGES, Curve, Result, explore, is_hopeless
-from .ranges import BATCH_SIZE, Space, identity
+from .ranges import BATCH_SIZE, identity
 
 _NO_TIME_LIMIT = 1e9  # Seconds. A busy machine must not change a result.
 
-# Runs a trial that has no outcome yet. It gets the number, the point, and the trials to judge by.
-_Start = Callable[[int, Point, Sequence[Result]], None]
+# Runs a trial that the store lacks. It gets the number, the point, and the curves to judge by.
+_Start = Callable[[int, Point, Sequence[Curve]], None]
 
 
 class _Unfinished(Exception):
     pass
 
 
-def _refuse_to_start(number: int, point: Point, rivals: Sequence[Result]) -> None:
-    raise _Unfinished(number)
+def _refuse_to_start(number: int, point: Point, rivals: Sequence[Curve]) -> None:
+    raise _Unfinished(number, point)
 
 
 def hparams_of(point: Point) -> Point:
@@ -39,79 +44,138 @@ def hparams_of(point: Point) -> Point:
 
 @dataclasses.dataclass(frozen=True)
 class Course:
-    """The trials of one workload, numbered in the order in which the search asks for them.
+    """The trials of one workload and one seed.
 
     Attributes:
-        options: Those of `run_config`.
-        horizon: A trial's steps at `batch_size`, which is the submission's own.
+        options: With the submission's own batch size, and a trial's steps at that as the hint.
         guests: Points from other workloads. They run to their end, after the search.
     """
 
     title: str
     folder: Path
     budget: float
-    options: JsonObject
-    space: Space
+    options: Options
+    version: Version
+    space: SearchSpace
     trial_budget: int | None
     stop_early: bool
-    horizon: int
-    batch_size: int
     metric: str
     higher_is_better: bool
     guests: Sequence[Point] = ()
-    _ended: dict[int, Outcome] = dataclasses.field(default_factory=dict, init=False)
+    _ended: dict[int, Stored] = dataclasses.field(default_factory=dict, init=False)
+    _by_identity: dict[Identity | None, list[Stored]] = dataclasses.field(
+        default_factory=dict, init=False
+    )
+    _planned: dict[str, Planned] = dataclasses.field(default_factory=dict, init=False)
+    _curves: dict[int, Curve] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def expected_trials(self) -> int:
-        if self.guests:
-            searched = explore(self.space, self.trial_budget, self._attempts(_refuse_to_start))
-            return len(searched) + len(self._new_guests(searched))
-        if self.space.listed is not None:
-            return len(self.space.listed[: self.trial_budget])
-        begun = self.next_trial() or len(self.outcomes())
-        return self.trial_budget or max(BROAD + NEAR, NEAR * math.ceil(begun / NEAR))
-
-    def trial_folder(self, number: int) -> Path:
-        return self.folder / f"trial_{number}"
+        done: list[Result] = []
+        try:
+            self.results(_refuse_to_start, done)
+        except _Unfinished:
+            listed = self.space.listed and len(self.space.listed[: self.trial_budget])
+            rounds = max(BROAD + NEAR, NEAR * math.ceil((len(done) + 1) / NEAR))
+            return len(self._ended) + max((listed or self.trial_budget or rounds) - len(done), 1)
+        return len(self._ended)
 
     def outcomes(self) -> dict[int, Outcome]:
-        while outcome := records.read_outcome(self.trial_folder(len(self._ended) + 1)):
-            self._ended[len(self._ended) + 1] = outcome
-        return dict(self._ended)
+        for path in self.folder.glob("trial_*/outcome.json"):
+            trial = Stored(path.parent, None, None)
+            if path.parent.name[6:].isdecimal() and trial.number not in self._ended:
+                trial = Stored(
+                    path.parent, store.read_identity(path.parent), store.read_outcome(path.parent)
+                )
+                self._ended[trial.number] = trial
+                self._by_identity.setdefault(trial.identity, []).append(trial)
+        return {n: trial.outcome for n, trial in sorted(self._ended.items()) if trial.outcome}
 
-    def next_trial(self) -> int | None:
+    def _pending(self) -> tuple[int, Point] | None:
         try:
             self.results()
         except _Unfinished as unfinished:
-            return unfinished.args[0]
+            return unfinished.args
         return None
 
-    def results(self, start: _Start = _refuse_to_start) -> tuple[list[Result], list[Result]]:
+    def next_trial(self) -> int | None:
+        return pending[0] if (pending := self._pending()) else None
+
+    def record_death(self, reason: str) -> None:
+        if pending := self._pending():
+            folder = self.folder / f"trial_{pending[0]}"
+            record_crash(folder, self._trial(pending[1]).identity, reason)
+
+    def results(
+        self, start: _Start = _refuse_to_start, done: list[Result] | None = None
+    ) -> tuple[list[Result], list[Result]]:
         """Of the search, and of the guests that it had not finished itself."""
-        attempt = self._attempts(start)
-        searched = explore(self.space, self.trial_budget, attempt)
-        return searched, [attempt(point, False) for point in self._new_guests(searched)]
-
-    def _new_guests(self, searched: Sequence[Result]) -> list[Point]:
-        settled = {identity(result.point) for result in searched if result.undone in (0, 1)}
-        return [point for point in self.guests if identity(point) not in settled]
-
-    def _attempts(self, start: _Start) -> Callable[..., Result]:
-        done: list[Result] = []
         self.outcomes()
+        done, curves = [] if done is None else done, list[Curve]()
 
         def attempt(point: Point, may_stop: bool = self.stop_early) -> Result:
-            if (number := len(done) + 1) not in self._ended:
-                start(number, point, done if may_stop else ())
-                self.outcomes()
-            done.append(self._result(point, self._ended[number]))
+            rivals = curves if may_stop else []
+            if (trial := self._finished(point, rivals)) is None:
+                start(number := self._number_for(point), point, rivals)
+                trial = self._ended[number] if number in self.outcomes() else None
+            assert trial is not None and trial.outcome is not None
+            curves.extend([self._curve(trial, point)] if self.stop_early else [])
+            done.append(self._result(point, trial.outcome))
             return done[-1]
 
-        return attempt
+        searched = explore(self.space, self.trial_budget, attempt)
+        settled = {identity(result.point) for result in searched if result.undone in (0, 1)}
+        return searched, [attempt(p, False) for p in self.guests if identity(p) not in settled]
+
+    def _options(self, point: Point) -> Options:
+        steps = self._steps(point)
+        limits = {"max_global_steps": steps, "eval_period_steps": self._period(point)}
+        return self.options.but(**limits, batch_size=point.get(BATCH_SIZE), step_hint=steps)
+
+    @functools.cached_property
+    def _horizon(self) -> tuple[int, int]:
+        assert self.options.step_hint and self.options.batch_size
+        return self.options.step_hint, self.options.batch_size
+
+    def _trial(self, point: Point) -> Planned:
+        if (name := identity(point)) not in self._planned:
+            submission = load_submission(self.options.submission_path)
+            options = self._options(point)
+            self._planned[name] = store.planned(
+                self.version, submission, options, hparams_of(point)
+            )
+        return self._planned[name]
+
+    def _finished(self, point: Point, rivals: Sequence[Curve]) -> Stored | None:
+        """A trial that was stopped early serves only if these rivals would have stopped it too."""
+        same = (t for own in self._trial(point).identities for t in self._by_identity.get(own, ()))
+        for trial in sorted(same, key=lambda trial: trial.number):
+            assert trial.outcome is not None
+            stage, loss = (
+                self._stage(point, trial.outcome.steps),
+                self._loss(trial.outcome.validation),
+            )
+            if (
+                trial.outcome.ending != STOPPED_EARLY
+                or loss == math.inf
+                or is_hopeless(stage, loss, rivals)
+            ):
+                return trial
+        return None
+
+    def _number_for(self, point: Point) -> int:
+        """That of the same trial if it was interrupted, and else the first that is free."""
+        for number in itertools.filterfalse(self._ended.__contains__, itertools.count(1)):
+            if store.read_identity(self.folder / f"trial_{number}") in (
+                None,
+                *self._trial(point).identities,
+            ):
+                break
+        return number
 
     def _result(self, point: Point, outcome: Outcome) -> Result:
-        if (loss := self._loss(outcome.validation)) == math.inf:
-            return Result(point, 1, loss)
+        if (loss := self._loss(outcome.validation)) == math.inf or outcome.ending == DIVERGED:
+            return Result(point, 1, math.inf)
         stage = self._stage(point, outcome.steps) if outcome.ending == STOPPED_EARLY else STAGES
         return Result(point, 1 - stage / STAGES, loss)
 
@@ -125,7 +189,7 @@ class Course:
         return -result.loss if self.higher_is_better else result.loss
 
     def _steps(self, point: Point) -> int:
-        return rescaled(self.horizon, self.batch_size, point.get(BATCH_SIZE, self.batch_size))
+        return rescaled(*self._horizon, point.get(BATCH_SIZE, self._horizon[1]))
 
     def _period(self, point: Point) -> int:
         return math.ceil(self._steps(point) / STAGES)
@@ -133,39 +197,30 @@ class Course:
     def _stage(self, point: Point, step: float) -> int:
         return STAGES if step == self._steps(point) else int(step // self._period(point))
 
-    def job(self) -> Job:
-        """All trials that share it share a compile."""
-        config = run_config(**self.options, batch_size=self.batch_size)
-        job = make_job(config, load_submission(config.submission_path))
+    def _curve(self, trial: Stored, point: Point) -> Curve:
+        if trial.number not in self._curves:
+            path, column = trial.folder / "eval_measurements.csv", f"validation/{self.metric}"
+            log = read_columns(path, (STEP, column), lambda problem: None)
+            rows = zip(log.get(STEP, ()), log.get(column, ()), strict=False)
+            self._curves[trial.number] = {self._stage(point, s): self._loss(x) for s, x in rows}
+        return self._curves[trial.number]
+
+    def run(self, on_step: OnStep) -> None:
+        """Its trials share a compile, since a search goes by steps."""
+        job = planned_job(self.options, self.version)
         set_fact(job.workload, "max_allowed_runtime_sec", _NO_TIME_LIMIT)
-        return job
 
-    def run(self, on_step: OnStep, job: Job | None = None) -> None:
-        job, curves = job or self.job(), list[Curve]()
-
-        def start(number: int, point: Point, rivals: Sequence[Result]) -> None:
-            for earlier, rival in list(enumerate(rivals, 1))[len(curves) :]:
-                curves.append(self._curve(earlier, rival.point))
-            referee = self._referee(point, curves[: len(rivals)])
-            with crash_recorded(self.trial_folder(number)):
-                self._run_trial(dataclasses.replace(job, referee=referee), number, point, on_step)
+        def start(number: int, point: Point, rivals: Sequence[Curve]) -> None:
+            folder, judged = self.folder / f"trial_{number}", self._referee(point, rivals)
+            with crash_recorded(folder, self._trial(point).identity):
+                self._run_trial(dataclasses.replace(job, referee=judged), folder, point, on_step)
 
         with claim(self.folder, resume=True, overwrite=False):
             self.results(start)
 
-    def _curve(self, number: int, point: Point) -> Curve:
-        path, column = self.trial_folder(number) / "eval_measurements.csv", self._column
-        log = read_columns(path, (STEP, column), lambda problem: None)
-        rows = zip(log.get(STEP, ()), log.get(column, ()), strict=False)
-        return {self._stage(point, step): self._loss(value) for step, value in rows}
-
-    @property
-    def _column(self) -> str:
-        return f"validation/{self.metric}"
-
     def _referee(self, point: Point, rivals: Sequence[Curve]) -> Referee:
         def referee(step: int, result: dict[str, float]) -> str | None:
-            stage, loss = self._stage(point, step), self._loss(result[self._column])
+            stage, loss = self._stage(point, step), self._loss(result[f"validation/{self.metric}"])
             if stage and loss == math.inf:
                 return "It diverged."
             if is_hopeless(stage, loss, rivals):
@@ -174,17 +229,11 @@ class Course:
 
         return referee
 
-    def _run_trial(self, job: Job, number: int, point: Point, on_step: OnStep) -> None:
-        size, steps = point.get(BATCH_SIZE, self.batch_size), self._steps(point)
+    def _run_trial(self, job: Job, folder: Path, point: Point, on_step: OnStep) -> None:
+        size, steps = point.get(BATCH_SIZE, self._horizon[1]), self._steps(point)
         check_divisible(size, "batch size", "Choose others with --batch_sizes.")
-        limits = {"max_global_steps": steps, "eval_period_steps": self._period(point)}
-        config = run_config(**self.options, **limits, batch_size=size, step_hint=steps)
         job = dataclasses.replace(
-            job,
-            seed=config.rng_seed,
-            batch_size=size,
-            max_global_steps=steps,
-            eval_period_steps=config.eval_period_steps,
+            job, batch_size=size, max_global_steps=steps, eval_period_steps=self._period(point)
         )
         set_fact(job.workload, "step_hint", steps)
-        run_trial(job, hparams_of(point), self.trial_folder(number), config, on_step)
+        run_trial(job, self._trial(point), folder, self._options(point), on_step)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from submissions.core.fields import is_number
+from submissions.harness import is_number
 
-from ..runner.search_space import Point
-from .ranges import Interval, Space, identity
+from ..runner.plan.search_space import Point, Range, SearchSpace
+from .ranges import identity
 
 HORIZON = 0.75  # Of the step hint, as for the official targets.
 BROAD, NEAR, MOST = 16, 8, 48  # Trials over the ranges, in each round near the best, and in all.
@@ -57,7 +57,9 @@ def edges(best: Point, tried: Sequence[Point]) -> list[Edge]:
     return found
 
 
-def explore(space: Space, budget: int | None, attempt: Callable[[Point], Result]) -> list[Result]:
+def explore(
+    space: SearchSpace, budget: int | None, attempt: Callable[[Point], Result]
+) -> list[Result]:
     """Tries quasi-random points, and then rounds near the best one.
 
     Without a budget, rounds go on until every key of the best point has tried values on both
@@ -93,10 +95,10 @@ def explore(space: Space, budget: int | None, attempt: Callable[[Point], Result]
     return results
 
 
-def _can_go_on(space: Space, results: Sequence[Result]) -> bool:
+def _can_go_on(space: SearchSpace, results: Sequence[Result]) -> bool:
     best = best_of(results).point
     return any(
-        isinstance(axis := space.axes[key], Interval)
+        isinstance(axis := space.axes[key], Range)
         and best[key] != (axis.floor if side == "lowest" else axis.ceiling)
         for key, side in edges(best, [result.point for result in results])
     )

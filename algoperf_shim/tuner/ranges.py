@@ -1,24 +1,31 @@
 """What a search may vary, and how far: a user's search space, or ranges around the defaults."""
 
-import dataclasses
 import itertools
 import math
-import re
-import sys
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
-from submissions.core.fields import Field, fields_of, is_number
-from submissions.core.hyperparameters import same_setting
+import numpy as np
+
+from submissions.core import Settings
+from submissions.harness import Field, field_name, fields_of, is_number, same_setting
 
 from ..errors import ShimError
-from ..runner.loading import LoadedSubmission
-from ..runner.search_space import MOST_VALUES, Choice, Point, Range, overridden, read_search_space
+from ..runner.plan.loading import LoadedSubmission
+from ..runner.plan.search_space import (
+    MOST_VALUES,
+    Choice,
+    Point,
+    Range,
+    SearchSpace,
+    overridden,
+    read_search_space,
+)
 
 BATCH_SIZE = "batch size"  # As a key of a point. No hyperparameter has a space in its name.
 MOST_TRIALS = 10_000
 
-_DECAY_RATE = re.compile(r"beta\d|momentum")
+_USUAL = ("learning_rate", "weight_decay", "warmup_factor")
 _BASELINE_RANGES = {
     "learning_rate": (1e-3, 1e-1),
     "one_minus_beta1": (0.02, 0.4),
@@ -29,47 +36,7 @@ _BASELINE_RANGES = {
 _MARGIN = 0.99  # It keeps a rounded value off a bound that is not allowed itself.
 
 
-@dataclasses.dataclass(frozen=True)
-class Interval:
-    """A search starts between `low` and `high`, and may go on to `floor` and `ceiling`."""
-
-    low: float
-    high: float
-    log: bool = True
-    floor: float = 0.0
-    ceiling: float = math.inf
-
-    def at(self, u: float) -> float:
-        if self.log:
-            return self.rounded(math.exp((1 - u) * math.log(self.low) + u * math.log(self.high)))
-        return self.rounded((1 - u) * self.low + u * self.high)
-
-    def rounded(self, value: float) -> float:
-        """To the three or so digits that tell it from its neighbours, and into the limits."""
-        scale = min(value, self.high - self.low) if self.log else self.high / 10 - self.low / 10
-        digits = 2 - math.floor(math.log10(scale)) if scale > 0 else sys.float_info.max_10_exp
-        return min(max(round(value, digits), self.floor), self.ceiling)
-
-
-Axis = Interval | Choice
-
-
-@dataclasses.dataclass(frozen=True)
-class Space:
-    axes: dict[str, Axis] = dataclasses.field(default_factory=dict)
-    listed: list[Point] | None = None  # If set, each of these is tried once.
-
-    @property
-    def varied(self) -> list[str]:
-        return [k for k, a in self.axes.items() if isinstance(a, Interval) or len(a.values) > 1]
-
-    def at(self, unit: Sequence[float]) -> Point:
-        """Takes a coordinate for each varied key. Those outside 0 to 1 extend an interval."""
-        point, places = {}, dict(zip(self.varied, unit, strict=True))
-        for key, axis in self.axes.items():
-            u = float(places.get(key, 0))
-            point[key] = axis.at(u if isinstance(axis, Interval) else min(max(u, 0), 1 - 1e-9))
-        return point
+Axis = Range | Choice
 
 
 def space_of(
@@ -79,7 +46,7 @@ def space_of(
     grid: bool,
     budget: int,
     own: Container[str] = (),
-) -> Space:
+) -> SearchSpace:
     """A space with no more combinations than the budget has trials is a grid too."""
     sizes = {BATCH_SIZE: batch_sizes} if batch_sizes else {}
     if isinstance(content, list):
@@ -87,7 +54,7 @@ def space_of(
         points = (
             overridden(p, overrides, own) | size for p in content for size in _combined(sizes)
         )
-        return Space(listed=_distinct(list(points)))
+        return SearchSpace(_distinct(list(points)))
     axes = overridden(content, {key: Choice([value]) for key, value in overrides.items()}, own)
     axes |= {key: Choice(list(values)) for key, values in sizes.items()}
     choices = {key: axis.values for key, axis in axes.items() if isinstance(axis, Choice)}
@@ -99,9 +66,9 @@ def space_of(
             )
     elif (count := math.prod(map(len, choices.values()))) <= budget or grid:
         _check_count(count, len(axes))
-        return Space(listed=_distinct(_combined(choices)))
+        return SearchSpace(_distinct(_combined(choices)))
     _check_count(budget, len(axes))
-    return Space(axes)
+    return SearchSpace(axes)
 
 
 def _combined(choices: Mapping[str, Sequence[object]]) -> list[Point]:
@@ -126,46 +93,62 @@ def _check_count(trials: int, keys: int) -> None:
 
 
 def from_file(path: Path, left_out: Sequence[str] = ()) -> list[Point] | dict[str, Axis]:
-    """The search never leaves a user's ranges."""
+    """The search never leaves a user's ranges, and the order of their keys means nothing to it."""
 
-    def axis(rule: Choice | Range) -> Axis:
-        if isinstance(rule, Choice):
-            return rule
-        if rule.low == rule.high:
-            return Choice([rule.low])
-        return Interval(rule.low, rule.high, rule.log, rule.low, rule.high)
+    def axis(rule: Axis) -> Axis:
+        return Choice([rule.low]) if isinstance(rule, Range) and rule.low == rule.high else rule
 
     content = read_search_space(path).content
     if isinstance(content, list):
         return [{k: v for k, v in point.items() if k not in left_out} for point in content]
-    return {key: axis(rule) for key, rule in content.items() if key not in left_out}
+    return {key: axis(rule) for key, rule in sorted(content.items()) if key not in left_out}
 
 
-def around_defaults(submission: LoadedSubmission, horizon: int) -> dict[str, Axis]:
-    """The keys that the baseline was tuned in, with the ranges to start from."""
-    assert submission.definition is not None
-    fields = fields_of(cls := submission.definition.settings)
-    defaults = vars(cls().for_horizon(horizon))
-    betas = sorted(filter(_DECAY_RATE.fullmatch, fields))
+def around_defaults(
+    submission: LoadedSubmission, horizon: int, start: Point | None = None
+) -> dict[str, Axis]:
+    """The rate, the decay, the warm-up and each key that declares a search, with their ranges."""
+    settings = submission.check(start or {}, "The tuned point")
+    assert settings is not None
+    fields, defaults = fields_of(type(settings)), vars(settings.for_horizon(horizon))
+    own = sorted(name for name, field in fields.items() if field.search and name not in _USUAL)
     axes: dict[str, Axis] = {}
-    for name in ("learning_rate", *betas, "weight_decay", "warmup_factor"):
-        key, value = f"one_minus_{name}" if name in betas else name, defaults[name]
-        if fields[name].kind is not float or not is_number(value):
+    for name in (_USUAL[0], *own, *_USUAL[1:]):
+        field, value = fields[name], defaults[name]
+        key, ends = f"one_minus_{name}" if field.is_decay_rate else name, field.search
+        if ends is False or not (isinstance(ends, tuple) or is_number(value)):
             continue
-        floor, ceiling = _allowed(fields[name])
-        if name in betas:
-            value = 1 - value
+        floor, ceiling = _allowed(field)
+        if field.is_decay_rate:
+            value, ends = (
+                1 - (value or 0),
+                (1 - ends[0], 1 - ends[1]) if isinstance(ends, tuple) else ends,
+            )
             floor, ceiling = max((1 - ceiling) / _MARGIN, 1e-6), min((1 - floor) * _MARGIN, _MARGIN)
         else:
             floor, ceiling = floor / _MARGIN, ceiling * _MARGIN
             ceiling = min(ceiling, 0.9) if name == "warmup_factor" else ceiling
-        low, high = _range_for(key, value)
+        low, high = sorted(ends) if isinstance(ends, tuple) else _range_for(key, value)
         low, high = (float(f"{end:.3g}") for end in (max(low, floor), min(high, ceiling)))
-        if 0 < low < high:
-            axes[key] = Interval(low, high, True, floor, ceiling)
+        if low < high and field.kind is int:
+            values = np.geomspace(max(low, 1), high, 8).round().astype(int)
+            axes[key] = Choice(np.unique(values).tolist())
+        elif low < high and (low > 0 or isinstance(ends, tuple)):
+            axes[key] = Range(low, high, low > 0, floor if low > 0 else low, ceiling)
     if defaults["warmup_steps"] is not None:
         axes = {key: axis for key, axis in axes.items() if not same_setting(key, "warmup_steps")}
     return axes
+
+
+def left_alone(submission: LoadedSubmission, space: SearchSpace) -> list[str]:
+    """The algorithm's own numbers that the search does not vary."""
+    if submission.definition is None:
+        return []
+    listed = space.listed or [{}]
+    varied = space.varied or [k for k in listed[0] if any(p[k] != listed[0][k] for p in listed)]
+    fields = fields_of(submission.definition.settings)
+    names = {field_name(key, fields) for key in varied} | (fields_of(Settings).keys() - set(_USUAL))
+    return [name for name, f in fields.items() if f.kind in (float, int) and name not in names]
 
 
 def _range_for(key: str, default: float) -> tuple[float, float]:

@@ -6,23 +6,23 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from ..runner.search_space import Choice, Point
+from ..runner.plan.search_space import Choice, Point, SearchSpace
 from .procedure import Result, best_of
-from .ranges import BATCH_SIZE, Space, identity
+from .ranges import BATCH_SIZE, identity
 
 _COVER = 5  # The trials of a study under external tuning.
 
 Table = Sequence[Sequence[Result]]  # Each workload's trials.
 
 
-def candidates(space: Space, searches: Table) -> list[Point]:
+def candidates(space: SearchSpace, searches: Table) -> list[Point]:
     """For the best single point: each workload's best, and the middle of those."""
     bests = [best_of(results).point for results in searches]
     middle = [] if space.listed is not None or len(bests) == 1 else [_middle(space, bests)]
     return list({identity(point): point for point in (*bests, *middle)}.values())
 
 
-def _middle(space: Space, points: Sequence[Point]) -> Point:
+def _middle(space: SearchSpace, points: Sequence[Point]) -> Point:
     middle = {}
     for key, axis in space.axes.items():
         values = [point[key] for point in points]

@@ -1,7 +1,9 @@
 """Small workloads on real data, and the loading of a user's own."""
 
+import copy
 import importlib
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -10,19 +12,30 @@ import jax
 from .. import spec
 from ..errors import ShimError, did_you_mean
 from ..importing import import_file
+from . import zoo
 from .base import SmallWorkload
 from .batches import Batch
 from .own.made import MadeWorkload, make_workload
 
 __all__ = ["make_workload"]
 
-# Each is the class `Workload` in the module of that name, imported when it is asked for.
+# Outside the zoo, each is the class `Workload` in the module of that name.
 SUITE = ("adult", "mri", "fashion", "fsdd", "tox21", "cmudict", "shakespeare")
-NAMES = ("digits", "mnist", *SUITE)
+NAMES = ("digits", "mnist", *SUITE, *zoo.CASES)
+GROUPS = {"suite": list(SUITE), **zoo.GROUPS}
 
 
 def builtin_class(name: str) -> type[SmallWorkload]:
-    return importlib.import_module(f"{__name__}.{name}").Workload
+    return zoo.CASES.get(name) or importlib.import_module(f"{__name__}.{name}").Workload
+
+
+def expanded(references: Iterable[str]) -> list[str]:
+    """Puts each group's workloads in the place of its name."""
+    return [name for reference in references for name in GROUPS.get(reference, [reference])]
+
+
+def file_of(reference: str) -> Path | None:
+    return None if reference in NAMES else _split(reference)[0]
 
 
 def _split(reference: str) -> tuple[Path, str]:
@@ -37,7 +50,8 @@ def workload_name(reference: str) -> str:
         return path.stem
     raise ShimError(
         f"There is no workload {reference!r}.{did_you_mean(reference, NAMES)} Give the path of a "
-        f".py file, or one of: {', '.join(NAMES)}. The full-size ones need the official runner."
+        ".py file, or a name that `algoperf-shim list` shows, such as digits or mnist. The "
+        "full-size ones need the official runner."
     )
 
 
@@ -77,7 +91,8 @@ def _users_own(path: Path, chosen: str) -> spec.Workload:
     }
     if len(set(made.values())) > 1:
         raise ShimError(f"{path} defines {', '.join(made)}. Choose one: {path}:NAME.")
-    return made.popitem()[1] if made else _users_class(module, path, chosen)()
+    # A trial may change its facts, such as the step hint, and the module is imported only once.
+    return copy.copy(made.popitem()[1]) if made else _users_class(module, path, chosen)()
 
 
 def _users_class(module: ModuleType, path: Path, class_name: str) -> type:

@@ -22,6 +22,8 @@ from .data import DataFile
 
 def _summed(per_example: jax.Array, mask: jax.Array | None) -> dict[str, jax.Array]:
     mask = jnp.ones(per_example.shape) if mask is None else mask.astype(per_example.dtype)
+    if mask.ndim < per_example.ndim:  # One for each example, as padding gives, covers its tokens.
+        mask = jnp.broadcast_to(mask[:, None], per_example.shape)
     masked = per_example * mask
     return {"summed": masked.sum(), "n_valid_examples": mask.sum(), "per_example": masked}
 

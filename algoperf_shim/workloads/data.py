@@ -6,6 +6,7 @@ import hashlib
 import os
 import shlex
 import tempfile
+import time
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from rich.console import Console
 from ..errors import ShimError
 
 CACHE_VARIABLE = "ALGOPERF_SHIM_CACHE"
+_PASSING = (408, 429, 500, 502, 503, 504)  # The statuses after which another try may help.
+_PAUSES = (1, 2, 4)
 
 
 def unpacked(data: bytes) -> bytes:
@@ -58,6 +61,15 @@ class DataFile:
             raise ShimError(f"{found[0]} is damaged, or is another file. {fix}")
         raise ShimError(f"{root / self.folder / self.name} is missing. {fix}")
 
+    def ensure(self, data_dir: str | None) -> None:
+        """Downloads the file, into `data_dir` too, unless it is there."""
+        try:
+            self.read(data_dir)
+        except ShimError:
+            if not data_dir:
+                raise
+            self.fetch(Path(data_dir).expanduser())
+
     def _verified(self, path: Path) -> bytes | None:
         try:
             content = self.content(path.read_bytes())
@@ -82,6 +94,15 @@ class DataFile:
                     raise ShimError(f"{self.url} arrived with the wrong checksum. {advice}")
                 partial.replace(path)
         except OSError as error:  # The errors of `requests` are among these.
+            if (answer := getattr(error, "response", None)) is not None:
+                way = (
+                    advice
+                    if answer.status_code in _PASSING
+                    else advice.replace("Try again, or s", "S")
+                )
+                raise ShimError(
+                    f"The server answers {answer.status_code} {answer.reason} for {self.url}. {way}"
+                ) from None
             reason = error.strerror or type(error).__name__
             raise ShimError(
                 f"{self.url} can't be saved to {path.parent} ({reason}). {advice}"
@@ -114,8 +135,17 @@ class _Bar:
 
 def _download(url: str, path: Path) -> None:
     import pooch
+    import requests
 
     columns = (*rich.progress.Progress.get_default_columns(), rich.progress.DownloadColumn())
     with rich.progress.Progress(*columns, console=Console(stderr=True)) as progress:
         bar = _Bar(progress, path.name)
-        pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16, timeout=30)(url, str(path), None)
+        download = pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 16, timeout=30)
+        for pause in (*_PAUSES, None):
+            try:
+                return download(url, str(path), None)
+            except requests.HTTPError as error:
+                if pause is None or error.response.status_code not in _PASSING:
+                    raise
+                asked = error.response.headers.get("Retry-After", "")
+                time.sleep(min(int(asked), 60) if asked.isdecimal() else pause)

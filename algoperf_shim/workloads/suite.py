@@ -1,9 +1,26 @@
 """What the seven workloads of the suite add: measured targets and a tuned baseline."""
 
+import functools
 import json
+from typing import Any
 
 from ..results.targets import SUITE_FILE
 from .base import SmallWorkload
+
+
+@functools.cache
+def _entries() -> dict[str, Any]:
+    return json.loads(SUITE_FILE.read_text())
+
+
+def set_targets(cls: Any, name: str) -> Any:
+    """Gives a workload's class its entry of `targets.json`, and returns the class."""
+    entry = _entries().get(name, {})
+    unreachable = float("inf" if cls.higher_is_better else "-inf")  # Until targets are set.
+    cls.validation_target_value = entry.get("validation_target", unreachable)
+    cls.test_target_value = entry.get("test_target", cls.validation_target_value)
+    cls.baseline, cls.baseline_trials = entry.get("hparams", {}), entry.get("tuning_trials")
+    return cls
 
 
 class SuiteWorkload(SmallWorkload):
@@ -13,13 +30,8 @@ class SuiteWorkload(SmallWorkload):
     max_allowed_runtime_sec = 60
 
     def __init_subclass__(cls, name: str | None = None) -> None:
-        if name is None:
-            return
-        entry = json.loads(SUITE_FILE.read_text()).get(name, {})
-        unreachable = float("inf" if cls.higher_is_better else "-inf")  # Until targets are set.
-        cls.validation_target_value = entry.get("validation_target", unreachable)
-        cls.test_target_value = entry.get("test_target", unreachable)
-        cls.baseline = entry.get("hparams", {})
+        if name is not None:
+            set_targets(cls, name)
 
     def has_reached_test_target(self, eval_result: dict[str, float]) -> bool:
         """A score counts validation alone, so no trial waits for a small, noisy test split."""

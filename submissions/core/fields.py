@@ -35,6 +35,7 @@ def setting(
     at_most: float | None = None,
     traced: bool | None = None,
     parse: Callable[[Any], object] | None = None,
+    search: tuple[float, float] | bool | None = None,
 ) -> T:
     """Declares a field of a `Settings` class.
 
@@ -45,10 +46,12 @@ def setting(
         traced: Whether the builder gets a traced float32 scalar, so that a new value needs no new
             compile. By default floats are traced and all else is static.
         parse: Replaces the checks by type. It returns a hashable value or raises `ValueError`.
+        search: The range in which `algoperf-shim tune` starts to search, or True for one around
+            the default. A key that must stay below 1 is searched by its distance from 1.
     """
     limits = zip(_BOUNDS, (above, at_least, below, at_most), strict=True)
     bounds = {name: limit for name, limit in limits if limit is not None}
-    metadata = {"doc": doc, "bounds": bounds, "traced": traced, "parse": parse}
+    metadata = {"doc": doc, "bounds": bounds, "traced": traced, "parse": parse, "search": search}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -64,6 +67,14 @@ class Field:
     bounds: Mapping[str, float]
     traced: bool
     parse: Callable[[Any], object] | None
+    search: tuple[float, float] | bool | None = None
+
+    @property
+    def is_decay_rate(self) -> bool:
+        """Whether it is a number such as a momentum's, whose distance from 1 is what matters."""
+        start = min(self.search) if isinstance(self.search, tuple) else self.default
+        is_high = not is_number(start) or start >= 0.5 or self.search is True
+        return self.bounds.get("below") == 1 and is_high
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -155,5 +166,6 @@ def fields_of(cls: type) -> Mapping[str, Field]:
             bounds=rules.get("bounds", {}),
             traced=kind is float if traced is None else traced,
             parse=rules.get("parse"),
+            search=rules.get("search"),
         )
     return found

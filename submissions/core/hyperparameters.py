@@ -22,7 +22,8 @@ _SYNONYMS = {"warmup_steps_fraction": "warmup_factor", "eps": "epsilon"}
 def field_name(key: str, fields: Container[str] = ()) -> str:
     """The field that a key sets, whichever way it is spelled. A field's own name always wins."""
     names = [key, re.sub(r"beta_(\d)$", r"beta\1", key)]
-    if re.fullmatch(rf"{_COMPLEMENT}(beta\d|momentum)", names[1]):
+    is_known = key.startswith(_COMPLEMENT) and key.removeprefix(_COMPLEMENT) in fields
+    if is_known or re.fullmatch(rf"{_COMPLEMENT}(beta\d|momentum)", names[1]):
         names += [name.removeprefix(_COMPLEMENT) for name in names]
     return next((name for name in names if name in fields), _SYNONYMS.get(key, names[-1]))
 
@@ -110,7 +111,8 @@ def _agree(first: object, second: object) -> bool:
 
 
 def _unknown(key: str, fields: Mapping[str, Field]) -> str:
-    spellings = [*fields, *_SYNONYMS, *(_COMPLEMENT + name for name in fields)]
+    complements = (_COMPLEMENT + name for name, field in fields.items() if field.is_decay_rate)
+    spellings = [*fields, *_SYNONYMS, *complements]
     known = [spelling for spelling in spellings if field_name(spelling, fields) in fields]
     # Abbreviations are too short to resemble what they stand for.
     expanded = {"lr": "learning_rate", "wd": "weight_decay", "momentum": "beta1"}.get(key, key)

@@ -50,9 +50,13 @@ class Monitor:
         return period is not None and global_step % period == 0 and self._has_logger()
 
     def wants_row(self, global_step: int) -> bool:
-        """By default the reference's steps. The official logger rewrites its file at each call."""
-        period = self._settings.log_period
-        is_due = global_step % (period or 500) == 0 or (period is None and global_step <= 100)
+        """By default the reference's steps, since the official logger rewrites its file each time.
+
+        A logger that can afford more has a `period` of its own.
+        """
+        period, logger = self._settings.log_period, getattr(self._workload, "metrics_logger", None)
+        usual = getattr(logger, "period", 500)
+        is_due = global_step % (period or usual) == 0 or (period is None and global_step <= 100)
         return (is_due and self._has_logger()) or self.wants_layers(global_step)
 
     def record(self, global_step: int, metrics: Metrics, readings: Readings | None) -> None:

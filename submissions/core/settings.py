@@ -189,9 +189,11 @@ class AdamSettings(Settings):
 
     learning_rate: float = BASELINE.learning_rate
     weight_decay: float = BASELINE.weight_decay
-    beta1: float = setting(BASELINE.beta1, "Decay of the gradient's average.", at_least=0, below=1)
+    beta1: float = setting(
+        BASELINE.beta1, "Decay of the gradient's average.", at_least=0, below=1, search=True
+    )
     beta2: float = setting(
-        BASELINE.beta2, "Decay of the squared gradient's average.", at_least=0, below=1
+        BASELINE.beta2, "Decay of the squared gradient's average.", at_least=0, below=1, search=True
     )
     epsilon: float = setting(1e-8, "Added to the denominator.", above=0)
 
@@ -211,4 +213,4 @@ class MomentumSettings(Settings):
     decay_steps_factor: float = 0.9
     end_factor: float = 0.01
     weight_decay: float = 1e-5
-    beta1: float = setting(0.9, "Decay of the momentum.", at_least=0, below=1)
+    beta1: float = setting(0.9, "Decay of the momentum.", at_least=0, below=1, search=True)

@@ -131,7 +131,7 @@ def scale_by_paced_rate(
     def init(params: Params) -> PacedRateState:
         found = is_fine_tuning(params, roles) if fine_tuning is None else fine_tuning
         flags = as_float(found), as_float(has_new_head(params, roles))
-        return PacedRateState(*jnp.zeros(4, "f"), *flags, as_float(0))
+        return PacedRateState._make([*jnp.zeros(4, "f"), *flags, as_float(0)])
 
     def update(
         updates: Updates,

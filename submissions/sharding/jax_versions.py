@@ -1,5 +1,6 @@
 """How the versions of JAX differ on resharding, traces, and the types of values in `shard_map`."""
 
+import importlib
 from collections.abc import Hashable
 
 import jax
@@ -28,7 +29,6 @@ def gather_invariant(x: jax.Array, axis_name: Hashable, axis: int) -> jax.Array:
     if hasattr(lax, "all_gather_invariant"):
         return lax.all_gather_invariant(x, axis_name, axis=axis, tiled=True)
     if jax.__version_info__ < (0, 10):  # From 0.8.2 on, it had no public name for a while.
-        from jax._src.lax.parallel import all_gather_invariant
-
-        return all_gather_invariant(x, axis_name, axis=axis, tiled=True)
+        gather = importlib.import_module("jax._src.lax.parallel").all_gather_invariant
+        return gather(x, axis_name, axis=axis, tiled=True)
     return lax.all_gather(x, axis_name, axis=axis, tiled=True, to="invarying")

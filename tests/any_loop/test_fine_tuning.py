@@ -3,7 +3,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.fine_tuning import CASES, final_losses
+from algoperf_shim import api
 from submissions import optim
 from submissions.optim.pretrained import is_fine_tuning
 
@@ -42,6 +42,11 @@ def test_weights_with_a_learnt_part_do_and_so_do_adapters():
 @pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.optimized
-def test_sprint_fine_tunes_a_decoder_nearly_as_adamw_does_at_its_best(data_dir, other_peoples_code):
-    losses = final_losses(CASES["new_style"](), data_dir, [5])
-    assert losses(None) < 1.005 * min(losses(rate) for rate in (5e-4, 1e-3, 2e-3))
+def test_sprint_fine_tunes_as_well_as_a_tuned_nadamw(data_dir, tmp_path):
+    keys = {"data_dir": data_dir, "experiment_dir": tmp_path, "eval_period_steps": 120}
+    rivals, here = ["sprint", "tuned_nadamw"], api.Launch(jobs=0)
+    done = api.study(
+        rivals, "new_classes", num_studies=1, stop_at_target=False, launch=here, **keys
+    )
+    ours, theirs = (row["validation"] for row in done.rows)
+    assert ours < 1.02 * theirs

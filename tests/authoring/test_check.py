@@ -6,8 +6,8 @@ import pytest
 from algoperf_shim.authoring.check import check, fitting
 from algoperf_shim.authoring.check.findings import Subject
 from algoperf_shim.authoring.check.training import Plain
-from algoperf_shim.runner.config import run_config
-from algoperf_shim.runner.loading import builtin_names, load_submission
+from algoperf_shim.runner.plan.loading import builtin_names, load_submission
+from algoperf_shim.runner.plan.options import Options
 
 from ..support import ROOT
 
@@ -45,6 +45,7 @@ FAILURES = [
     fault("learning", "must return a pair", ("return state, {}", "return state")),
     fault("learning", "entry.py, line 34", ('h["learning_rate"] * m', 'h["lr"] * m')),
     fault("learning", "have not moved", ('h["learning_rate"] * m', "0 * m")),
+    fault("learning", "goes uphill", ('h["learning_rate"] * m', '-h["learning_rate"] * m')),
     fault("learning", "not finite", ('h["learning_rate"] * m', 'm / state["steps"]')),
     fault(
         "recompiling",
@@ -113,7 +114,7 @@ def write(folder, edits, space=None):
 
 def findings_of(path, name):
     """Stops at that check. Those before it must have no failure."""
-    for result in check(run_config(submission_path=path)):
+    for result in check(Options(submission_path=path)):
         if result.name == name:
             assert all(finding.fix for finding in result.findings)
             return [(finding.is_failure, finding.problem) for finding in result.findings]
@@ -136,7 +137,7 @@ def test_gives_the_warning(tmp_path, name, words, edits):
 @pytest.mark.parametrize(
     "space, is_failure, words",
     [
-        ('[{"learning_rate": 0.1,}]', True, "Remove the comma"),
+        ('[{"learning_rate": 0.1,}]', True, "no comma before"),
         ('[{"a": 1}, {"b": 1}]', True, "same keys"),
         ('{"a": {"feasible_points": 0.1}}', True, "put the value in [ ]"),
         ('{"a": {"min": 0.1, "max": 1, "scaling": "Log"}}', True, 'write "log"'),

@@ -6,7 +6,7 @@ import sys
 import pytest
 import yaml
 
-from algoperf_shim.runner.loading import builtin_names, hparams_dir, load_submission
+from algoperf_shim.runner.plan.loading import builtin_names, hparams_dir, load_submission
 
 from ..support import ROOT, Run, assert_close
 
@@ -66,9 +66,24 @@ def test_an_override_of_ones_own_eps_leaves_epsilon_alone(shim, tmp_path):
         source.replace("\n\n\ndef build", "\n    eps: float = 1\n\n\ndef build")
     )
     (tmp_path / "idea.json").write_text('[{"epsilon": 0.25}]')
+    assert "exactly 5" in shim("export", "idea.py", *EXTERNAL, status=2)
+    (tmp_path / "idea.json").write_text(json.dumps([{"epsilon": 0.25}] * 5))
     shim("export", "idea.py", *EXTERNAL, "--hparam=eps=0.5")
     written = tmp_path / "out/external_tuning/idea/tuning_search_space.json"
-    assert json.loads(written.read_text()) == [{"epsilon": 0.25, "eps": 0.5}]
+    assert json.loads(written.read_text()) == [{"epsilon": 0.25, "eps": 0.5}] * 5
+
+
+def test_an_entry_is_as_the_rules_want_it_and_says_that_it_was_tuned_on_short_runs(shim, tmp_path):
+    (tmp_path / "Idea.py").write_text(f"import tabulate, msgspec\n{EXAMPLE.read_text()}")
+    tuned = {"submission_path": "Idea.py", "tuning_seed": 100, "tuning_steps": 450}
+    (tmp_path / "shared.json").write_text(json.dumps(tuned))
+    authors = 'A: "B" \x7f\x85\u2028 \U0001f600 # c\nd'
+    assert "runs of 450 steps" in shim("export", "shared.json", *SELF, f"--authors={authors}")
+    folder = tmp_path / "out/self_tuning/idea"
+    info = (folder / "submission_info.yml").read_text("utf-8")
+    assert yaml.safe_load(info)["authors"] == authors and "runs of 450 steps" in info
+    comment, pin = (folder / "requirements.txt").read_text().splitlines()
+    assert comment.startswith("# ") and pin.startswith("msgspec==")
 
 
 def test_a_users_modules_come_along_however_they_are_imported(shim, tmp_path):

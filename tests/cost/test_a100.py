@@ -6,7 +6,7 @@ from algoperf_shim.cost import compiled, topology
 from algoperf_shim.cost.facts import official_facts
 from algoperf_shim.cost.memory import SPARE_BYTES, official_config
 from algoperf_shim.cost.stand_in import StandIn, empty_batch
-from algoperf_shim.runner.loading import load_submission
+from algoperf_shim.runner.plan.loading import load_submission
 
 from . import tied
 

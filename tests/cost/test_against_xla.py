@@ -13,7 +13,7 @@ import pytest
 from algoperf_shim.cost import estimate, facts, memory
 from algoperf_shim.cost.hlo import contents_of
 from algoperf_shim.cost.stand_in import empty_batch
-from algoperf_shim.runner.loading import load_submission
+from algoperf_shim.runner.plan.loading import load_submission
 from submissions.core import StepConfig, programs
 
 from ..support import python

@@ -18,7 +18,7 @@ from algoperf_shim.cost.estimate import estimate
 from algoperf_shim.cost.facts import official_facts
 from algoperf_shim.cost.memory import memory_of, official_trial
 from algoperf_shim.cost.timing import measure
-from algoperf_shim.runner.loading import LoadedSubmission, builtin_names, load_submission
+from algoperf_shim.runner.plan.loading import LoadedSubmission, builtin_names, load_submission
 from submissions.core import Settings, Submission
 
 from ..support import ROOT, read_csv

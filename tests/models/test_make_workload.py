@@ -14,7 +14,7 @@ from scipy.special import log_expit, log_softmax
 from algoperf_shim import param_utils, spec
 from algoperf_shim.errors import ShimError
 from algoperf_shim.workloads import load_workload, make_workload
-from algoperf_shim.workloads.own.sources import Stream
+from algoperf_shim.workloads.own.sources import Stream, fingerprints
 from submissions import nadamw
 from submissions.core import StepConfig
 from submissions.core.evaluation import add_statistics
@@ -150,7 +150,8 @@ def test_training_sees_all_but_the_held_out_examples_in_every_trial(data):
 def test_a_stream_is_cut_to_any_size(sizes, size, held_out):
     numbers = np.arange(sum(sizes) + 5)
     stream = Stream(((part, part) for part in np.split(numbers, np.cumsum(sizes, dtype=int))), "")
-    batches = itertools.islice(stream.batches(size, [0], held_out), 8)
+    first = dict.fromkeys(("inputs", "targets"), numbers[:held_out].astype(np.int32))
+    batches = itertools.islice(stream.batches(size, [0], set(fingerprints(first))), 8)
     expected = np.resize(numbers[held_out:], (8, size))
     np.testing.assert_array_equal([batch["targets"] for batch in batches], expected)
 

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from algoperf_shim.authoring.compiles import compiles
-from algoperf_shim.runner.loading import builtin_names
+from algoperf_shim.runner.plan.loading import builtin_names
 from submissions import optim
 from submissions.core import Settings, Submission
 from submissions.core.step_config import StepConfig

@@ -9,7 +9,7 @@ import pytest
 
 from algoperf_shim import workloads
 from algoperf_shim.authoring.compiles import compiles
-from algoperf_shim.runner.loading import builtin_names, hparams_dir
+from algoperf_shim.runner.plan.loading import builtin_names, hparams_dir
 from submissions import precision
 
 from ..support import TOY, Run, assert_close, distance, submission, training_part

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from algoperf_shim.runner import checkpoint
-from algoperf_shim.runner.slow_loader import SlowLoader
+from algoperf_shim.runner.store import checkpoint
+from algoperf_shim.runner.trial.slow_loader import SlowLoader
 from submissions.core import echo
 from submissions.core.echo import judge
 from submissions.core.echo import source as source_module

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from algoperf_shim.runner.config import run_config
-from algoperf_shim.runner.job import make_job
-from algoperf_shim.runner.loading import hparams_dir, load_submission
-from algoperf_shim.runner.loop import TrialLoop
-from algoperf_shim.runner.search_space import load_points
+from algoperf_shim.runner.plan.job import make_job
+from algoperf_shim.runner.plan.loading import hparams_dir, load_submission
+from algoperf_shim.runner.plan.options import Options
+from algoperf_shim.runner.plan.search_space import load_points
+from algoperf_shim.runner.trial.loop import TrialLoop
 from submissions.core import HyperparameterError
 
 from ..support import ROOT, TOY, TOY_FILE, Run, assert_close, distance, training_part
@@ -135,7 +135,7 @@ def test_a_run_that_keeps_pace_is_not_changed_by_the_clock():
 def test_values_laid_over_self_tuning_keep_its_longer_deadline(shim):
     def rate_at_the_external_deadline(ruleset):
         job = make_job(
-            run_config(workload=str(TOY_FILE), tuning_ruleset=ruleset), load_submission("nadamw")
+            Options(workload=str(TOY_FILE), tuning_ruleset=ruleset), load_submission("nadamw")
         )
         job = dataclasses.replace(job, seed=0)
         calls = TrialLoop(job, {"finish_by_clock": True, "warmup_steps": 0}, Path(), 0)._calls

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from algoperf_shim.runner import checkpoint
+from algoperf_shim.runner.store import checkpoint
 
 from ..lowered import flops_by_type
 from ..shim.test_resume import RUN, assert_same_run, trial

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import pytest
 
-from algoperf_shim.runner import checkpoint
-from algoperf_shim.runner.loading import load_submission
+from algoperf_shim.runner.plan.loading import load_submission
+from algoperf_shim.runner.store import checkpoint
 
 from ..full_rank import FullRank, make_batch
 from ..support import ROOT, Run, assert_close, read_csv, training_part

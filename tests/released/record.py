@@ -66,7 +66,7 @@ def record_case(case, archive):
     from flax import serialization
 
     from algoperf_shim.cli.main import run_command
-    from algoperf_shim.runner import checkpoint
+    from algoperf_shim.runner.store import checkpoint
 
     name, keys, _ = CASES[case]
     workload = (ODD_MODEL if case == "odd_model" else WORKLOAD).stem

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import serialization
 
-from algoperf_shim.runner import checkpoint
+from algoperf_shim.runner.store import checkpoint
 from algoperf_shim.workloads import load_workload
 
 from ..full_rank import FullRank, make_batch

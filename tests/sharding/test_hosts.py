@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algoperf_shim.errors import ShimError
-from algoperf_shim.runner import checkpoint
-from algoperf_shim.runner.cluster import Place, find_place, first_host
+from algoperf_shim.runner.launch.cluster import Place, find_place, first_host
+from algoperf_shim.runner.store import checkpoint
 
 from ..support import ROOT, TOY_FILE, assert_close, read_csv
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from algoperf_shim.runner.loading import builtin_names
+from algoperf_shim.runner.plan.loading import builtin_names
 from submissions.core import Gradient, init_state
 from submissions.core.programs import jitted
 from submissions.core.trial import Trial

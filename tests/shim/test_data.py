@@ -48,9 +48,27 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_do(file, tmp_path):
     with pytest.raises(ShimError, match=r"wrong checksum.*--data_dir"):
         file.read(None)
     (tmp_path / "served.gz").unlink()
-    with pytest.raises(ShimError, match=r"can't be saved.*--data_dir"):
+    with pytest.raises(ShimError, match=r"answers 404 .*--data_dir"):
         file.read(None)
     assert not list((tmp_path / "cache/set").iterdir())
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_server_is_asked_again_and_its_status_is_named(file, monkeypatch, status):
+    refusals, serve = [], http.server.SimpleHTTPRequestHandler.do_GET
+
+    def answer(handler):
+        if not refusals:
+            return serve(handler)
+        handler.send_response(refusals.pop())
+        handler.send_header("Retry-After", "0")
+        handler.end_headers()
+
+    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", answer)
+    refusals += [status] * 6
+    with pytest.raises(ShimError, match=f"answers {status} .* Try again"):
+        file.read(None)
+    assert len(refusals) == 2 and file.read(None) == CONTENT
 
 
 def test_the_users_folder_is_read_as_people_fill_it(file, tmp_path):

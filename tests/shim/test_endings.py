@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 from tensorboardX.record_writer import masked_crc32c
 
-from algoperf_shim.runner import checkpoint, clock
-from algoperf_shim.runner.config import run_config
-from algoperf_shim.runner.folders import claim
-from algoperf_shim.runner.loading import load_submission
-from algoperf_shim.runner.logger import MetricsLogger
-from algoperf_shim.runner.tuning import suited
+from algoperf_shim.runner.plan.loading import load_submission
+from algoperf_shim.runner.plan.options import Options
+from algoperf_shim.runner.plan.tuning import suited
+from algoperf_shim.runner.store import checkpoint
+from algoperf_shim.runner.store.folders import claim
+from algoperf_shim.runner.store.logger import MetricsLogger
+from algoperf_shim.runner.trial import clock
 
 from ..line import Line
 from ..support import ROOT, TOY_FILE, assert_close, read_csv
@@ -115,7 +116,7 @@ def test_a_shipped_dropout_rate_is_left_out_for_a_model_without_one(shim):
     "options", [{"hparams": {"dropout_rate": 0.1}}, {"tuning_search_space": "mine.json"}]
 )
 def test_the_users_own_dropout_rate_is_never_left_out(options):
-    point, config = {"dropout_rate": 0.1}, run_config(tuning_ruleset="external", **options)
+    point, config = {"dropout_rate": 0.1}, Options(tuning_ruleset="external", **options)
     assert suited(point, config, load_submission("nadamw"), Line()) == point
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 
-from algoperf_shim.runner import checkpoint
+from algoperf_shim.runner.store import checkpoint
 
 from ..support import ROOT, assert_close, read_csv
 from .test_run import tensorboard_steps

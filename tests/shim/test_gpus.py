@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from algoperf_shim.runner.cluster import find_place, tasks_by_node
-from algoperf_shim.runner.gpus import visible_gpus, worker_variables
+from algoperf_shim.runner.launch.cluster import find_place, tasks_by_node
+from algoperf_shim.runner.launch.gpus import visible_gpus, worker_variables
 
 from ..support import ROOT, python
 

@@ -208,7 +208,7 @@ def test_charts_and_tables_are_saved_for_a_paper(shim, tmp_path):
     flags = ("--show=_x$^$,b", "--output_dir=out", "--formats=pdf,svg,png,tex,md")
     shim("report", ".", "--baseline=b", "--profile_image=profile.pdf", *flags)
     charts = ("profile", "validation", "mnist-validation")
-    tables = ("scores", "speedups", "mnist-trials")
+    tables = ("scores", "seeds", "speedups", "mnist-trials")
     assert {path.name for path in Path("out").iterdir()} == {
         *(f"{name}.{kind}" for name in charts for kind in ("pdf", "svg", "png")),
         *(f"{name}.{kind}" for name in tables for kind in ("tex", "md")),

@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algoperf_shim.errors import ShimError
-from algoperf_shim.runner import checkpoint
-from algoperf_shim.runner.restore import restore
+from algoperf_shim.runner.store import checkpoint
+from algoperf_shim.runner.store.restore import restore
 
 from ..support import TOY_FILE, assert_close, read_csv
 from .test_run import tensorboard_steps

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
-from algoperf_shim.runner.folders import claim
+from algoperf_shim.runner.store.folders import claim
 
 from ..support import TOY_FILE, python, read_csv
 
@@ -126,7 +126,7 @@ def test_a_diverged_trial_says_so(shim):
         "--hparam=max_consecutive_skips=5",
     )
     printed = shim("run", *flags)
-    assert "stopped by the submission" in printed and "were all skipped" in printed
+    assert "diverged" in printed and "were all skipped" in printed
 
 
 @pytest.mark.slow

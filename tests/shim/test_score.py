@@ -54,12 +54,14 @@ def test_a_pool_worked_by_hand(shim, pool):
         "submission": "fast",
         "criteo1tb": "10.0",
         "fastmri": "inf",
+        "incomplete": "missing seeds: 3",
     }
     assert "2.50× (" in printed
     row = next(row for row in read_csv("out/speedups.csv") if row["submission"] == "fast")
     assert [float(row[key]) for key in ("speedup", "low", "high")] == [2.5, 1.25, 3.125]
     by_steps = score(read_logs(pool), "self", "steps")
     assert speedups(by_steps, "slow", "fast")[ALL_WORKLOADS][:4] == (2.5, 0, 2.5, 1)
+    assert speedups(by_steps, "fast", "slow")[ALL_WORKLOADS].verdict == "misses a target"
     shim("score", pool, "--strict", status=1)
 
 
@@ -148,46 +150,39 @@ def problems_of(root, ruleset=None):
 @pytest.mark.parametrize(
     ("rows", "seconds"),
     [
-        ("1;56;0,02|12.500;12.076;30,9", 12076),
-        ("1;56;2|12.500;12.076;31", 12076),  # Steps are whole, so the point groups digits.
         ("1;5;2,5|125;12,076;31", 12.076),
         ("1;5;2.5|125;12.076;31", 12.076),
-        ("1;5;2.5|125;12,076;31", 12076),
-        ("12'500;12'075.5;31", 12075.5),
-        ("12\u202f500;12 075,5;31", 12075.5),
         ("125;1,2076E+04;31", 12076),
-        ("125;12.076;31", None),
-        ("125;12,076;30,912", None),
-        ("1;5,5;2.5|125;12.076;31", None),
-        ("125;12.075.512.345;30.9", None),  # 12075.512345, opened where the point groups digits.
+        ("1;56;0,02|12.500;12.076;30,9", None),
+        ("1;56;2|12.500;12.076;31", None),  # Steps are whole, so the point groups digits.
+        ("1;5;2.5|125;12,076;31", None),
+        ("12'500;12'075.5;31", None),
+        ("12\u202f500;12 075,5;31", None),
     ],
 )
-def test_a_separator_is_read_by_what_the_file_proves_or_is_called_ambiguous(
-    tmp_path, rows, seconds
-):
+def test_a_decimal_comma_is_read_and_grouped_digits_are_named(tmp_path, rows, seconds):
     text = f"global_step;score;validation/bleu|{rows}|".replace("|", "\n")
     write_curve(tmp_path, "a", [], workload="wmt").joinpath("eval_measurements.csv").write_bytes(
         text.encode()
     )
     assert read_logs(tmp_path).trials[0].to_target("time") == (seconds or math.inf)
-    assert ("is ambiguous" in problems_of(tmp_path)) == (seconds is None)
+    assert ("without thousands separators" in problems_of(tmp_path)) == (seconds is None)
 
 
 @given(
     st.lists(st.integers(1, 10**9), min_size=1, max_size=4),
     st.sampled_from([0, 1, 3]),
-    st.sampled_from([(".", ""), (".", ","), (".", "'"), (",", ""), (",", "."), (",", "\xa0")]),
-    st.sampled_from(",;\t"),
+    st.sampled_from([(".", ","), (".", ";"), (".", "\t"), (",", ";"), (",", "\t")]),
 )
-def test_a_number_in_any_locale_is_read_right(tmp_path, units, digits, marks, between):
-    values, local = [u / 10**digits for u in units], str.maketrans({".": marks[0], ",": marks[1]})
+def test_a_number_in_any_locale_is_read_right(tmp_path, units, digits, marks):
+    values, local = [u / 10**digits for u in units], str.maketrans({".": marks[0]})
     rows = [("global_step", "score", "loss")]
     rows += [
-        (str(i), f"{v:,.{digits}f}".translate(local), "0.5".translate(local))
+        (str(i), f"{v:.{digits}f}".translate(local), "0.5".translate(local))
         for i, v in enumerate(values)
     ]
     with (tmp_path / "x.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, delimiter=between).writerows(rows)
+        csv.writer(file, delimiter=marks[1]).writerows(rows)
     assert read_columns(tmp_path / "x.csv", ["score"], pytest.fail) == {"score": values}
 
 
@@ -258,11 +253,36 @@ def test_warnings_of_one_kind_are_grouped(shim, tmp_path):
     assert shim("score", ".", "--all_warnings").count("Warning") == 51
 
 
-def test_a_held_out_variant_is_named(tmp_path):
-    folder = write_trial(tmp_path, "a", 0, 5, workload="criteo1tb_embed_init")
+@pytest.mark.parametrize(("variant", "points"), [(None, 0), (81, 0), (79, 1)])
+def test_a_held_out_variant_only_cancels_the_result_on_its_base(tmp_path, variant, points):
     facts = {"workload.target_metric_name": "loss", "workload.validation_target_value": 0.13}
+    for name, base, own in (("quick", 10, variant), ("steady", 20, 20)):
+        write_trial(tmp_path, name, 0, base)
+        folder = write_trial(tmp_path, name, 0, own, workload="criteo1tb_embed_init")
+        (folder / "meta_data_0.json").write_text(json.dumps(facts))
+    expected = {"quick": points, "steady": 2 / 3 if points else 1}
+    assert score(read_logs(tmp_path), None, "time").ranking() == pytest.approx(expected, abs=0.006)
+
+
+def test_the_logs_own_target_and_ruleset_count(shim, tmp_path):
+    facts = {"workload.target_metric_name": "accuracy", "workload.validation_target_value": 0.8}
+    for trial, seconds in ((1, 30), (2, 10)):
+        folder = write_curve(tmp_path, "a", [(10, seconds, 0.85)], trial=trial)
+        (folder / "meta_data_0.json").write_text(json.dumps(facts))
+        (folder / "flags_0.json").write_text('{"tuning_ruleset": "self"}')
+    assert score(read_logs(tmp_path), None, "time").time("a", "mnist") == 30
+    facts["workload.validation_target_value"] = 0.7
     (folder / "meta_data_0.json").write_text(json.dumps(facts))
-    assert re.search("criteo1tb_embed_init.*v0.5.*not applied", problems_of(tmp_path))
+    assert "Score them in folders of their own" in shim("score", ".", status=2)
+
+
+def test_an_incomplete_entry_is_marked_in_every_table_that_is_written(shim, tmp_path):
+    for name, study in (("whole", 0), ("whole", 1), ("short", 0)):
+        write_curve(tmp_path / "logs", name, [(10, 100, 0.99)], study=study)
+    shim("score", "logs", "--baseline=whole", "--output_dir=out")
+    shim("report", "logs", "--baseline=whole", "--output_dir=out", "--formats=md,tex")
+    files = [*(tmp_path / "out").iterdir(), tmp_path / "logs/report.html"]
+    assert len(files) > 8 and all("missing seeds: 1" in path.read_text("utf-8") for path in files)
 
 
 def test_a_study_takes_the_trial_with_the_earliest_evaluation(tmp_path):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algoperf_shim.errors import ShimError
-from algoperf_shim.runner.search_space import load_points, overridden
+from algoperf_shim.runner.plan.search_space import load_points, overridden
 
 SPACE = {
     "learning_rate": {"min": 1e-4, "max": 1e-1, "scaling": "log"},
@@ -80,7 +80,7 @@ def test_a_bare_string_is_not_split_into_letters(load, caplog):
     ("content", "message"),
     [
         ("", "is empty"),
-        ('{"a": 1,\n}', "line .*Remove the comma"),
+        ('{"a": 1,\n}', "line .*no comma before"),
         ('{"a": 1 // note\n}', "no comments"),
         ("{'a': 1}", "double quotes"),
         ('{"a": None}', "lower case"),

@@ -1,58 +1,113 @@
-"""A study through submitit, against stand-ins for Slurm's commands that run jobs here."""
+"""Studies on a real Slurm."""
 
-import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import submitit  # noqa: F401  It resets logging, which inside a test would close pytest's streams.
 
-from algoperf_shim.runner import launchers
+from algoperf_shim.runner.launch import slurm as launcher
 
-from .test_study import FICKLE, STUDY, endings
+from ..support import ROOT, read_csv
+from .cluster import ask, free_port, slurm, until  # noqa: F401
+from .test_study import FICKLE, INTERRUPTIBLE, STUDY, endings
 
-COMMANDS = {
-    "sbatch": """
-        if grep -q partition=nowhere "$1"; then echo "invalid partition" >&2; exit 1; fi
-        cat "$1" >> submitted
-        touch queue/$$
-        (SLURM_JOB_ID=$$ bash "$1"; rm queue/$$) > job.log 2>&1 &
-        echo "Submitted batch job $$"
-    """,
-    "srun": """
-        while [ "$2" != -u ]; do shift; done
-        exec "$@"
-    """,
-    "squeue": "ls queue",
-    "sacct": "",
-}
+pytestmark = [pytest.mark.slow, pytest.mark.once, pytest.mark.usefixtures("slurm")]
 
+# It waits at each step that has a file, until that file is gone.
+GATED = """
+import os, time
+from submissions import nadamw
+from submissions.nadamw import data_selection, get_batch_size
+from submissions.nadamw import init_optimizer_state, prepare_for_eval
 
-@pytest.fixture
-def slurm(tmp_path, monkeypatch):
-    (tmp_path / "queue").mkdir()
-    (tmp_path / "bin").mkdir()
-    for name, body in COMMANDS.items():
-        (tmp_path / "bin" / name).write_text(f"#!/usr/bin/env bash\n{body}")
-        (tmp_path / "bin" / name).chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
-    monkeypatch.setattr(launchers, "_SQUEUE_SECONDS", 0.1)
-    monkeypatch.setattr(launchers, "_RESULT_SECONDS", 1)
-    return (*STUDY, "--launcher=slurm", "--num_studies=1", "--max_global_steps=3")
+def update_params(global_step, **given):
+    while os.path.exists(f"gate_{global_step}"):
+        open(f"at_{global_step}", "w").close()
+        time.sleep(0.1)
+    return nadamw.update_params(global_step=global_step, **given)
+"""
+ON_LINE = (
+    *("study", "--submissions=gated.py", f"--workloads={ROOT / 'tests/line.py'}"),
+    "--num_studies=1",
+)
+QUICKLY = "from algoperf_shim.runner.launch import slurm; slurm._SQUEUE_SECONDS = 1\n"
 
 
-@pytest.mark.slow
-@pytest.mark.once
-def test_a_job_that_dies_is_recorded_and_its_other_trials_are_submitted_again(shim, slurm):
+def started(*flags):
+    Path("gated.py").write_text(GATED)
+    command = [sys.executable, "-c", QUICKLY + INTERRUPTIBLE, *ON_LINE, "--launcher=slurm", *flags]
+    return subprocess.Popen(command)
+
+
+def jobs(form="%i"):
+    return ask("squeue", "--all", "-h", "-o", form)
+
+
+def hashes(folder):
+    log = read_csv(f"{folder}/gated/study_0/line_jax/trial_1/eval_measurements.csv")
+    return [(row["global_step"], row["validation/hash"]) for row in log]
+
+
+def test_a_preemption_and_a_time_limit_are_no_crash_and_change_nothing(shim):
+    for step in (12, 27):
+        Path(f"gate_{step}").touch()
+    with started("--sbatch=partition=hidden", "--sbatch=t=1", "--sbatch=job-name=mine") as study:
+        try:
+            until(Path("at_12").exists)
+            ((first,), own) = jobs(), jobs("%j,%l")
+            assert own == ["mine,1:00"]
+            subprocess.run(
+                ["srun", "--partition=urgent", "-c", "2", "true"], check=True, timeout=90
+            )
+            Path("gate_12").unlink()
+            until(Path("at_27").exists)
+            (second,) = jobs()
+            subprocess.run(["scontrol", "update", f"job={second}", "EndTime=now+1"], check=True)
+            until(lambda: second not in jobs())
+            Path("gate_27").unlink()
+            assert study.wait(120) == 0
+        finally:
+            study.kill()
+    trial = Path("experiments/study/gated/study_0/line_jax/trial_1")
+    assert first and len(list(trial.glob("flags_*.json"))) == 3
+    shim(*ON_LINE, "--jobs=0", "--experiment_dir=unbroken")
+    assert hashes("experiments/study") == hashes("unbroken")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_no_job_outlives_the_command(shim, ending):
+    with started("--sbatch=begin=now+600", "--num_studies=2") as study:
+        until(lambda: len(jobs()) == 2 and not ask("sleep", "1"))
+        study.send_signal(ending)
+    until(lambda: not jobs(), 20)
+
+
+def test_a_job_that_dies_is_recorded_and_its_other_trials_are_submitted_again(shim, monkeypatch):
+    monkeypatch.setattr(launcher, "_SQUEUE_SECONDS", 0.5)
+    monkeypatch.setattr(launcher, "_RESULT_SECONDS", 3)
     Path("fickle.py").write_text(FICKLE)
     Path("fickle.json").write_text('[{"fate": "die"}, {"fate": "live"}]')
-    printed = shim(
-        *slurm, "--submissions=fickle.py", "--tuning_ruleset=external", "--sbatch=gpus=1"
-    )
-    assert "died" in printed
+    flags = "--launcher=slurm --num_studies=1 --max_global_steps=3 --tuning_ruleset=external"
+    assert "died as FAILED" in shim(*STUDY, "--submissions=fickle.py", *flags.split(), status=1)
     assert endings("fickle/study_0/digits_jax/*") == ["crashed", "step limit"]
-    assert Path("submitted").read_text().count("#SBATCH --gpus=1") == 2
 
 
-def test_a_refused_job_names_the_flag(shim, slurm):
-    printed = shim(*slurm, "--submissions=nadamw", "--sbatch=partition=nowhere", status=2)
-    assert "check --sbatch" in printed and "invalid partition" in printed
+@pytest.mark.parametrize(
+    ("option", "message"), [("partition=nowhere", "invalid partition"), ("mem=1\nls", "one line")]
+)
+def test_a_refused_job_names_the_flag(shim, option, message):
+    printed = shim(
+        *STUDY, "--submissions=nadamw", "--launcher=slurm", f"--sbatch={option}", status=2
+    )
+    assert "--sbatch" in printed and message in printed
+
+
+def test_two_tasks_of_srun_train_as_one_job(shim):
+    command = ["srun", "-n", "2", sys.executable, "-m", "algoperf_shim", "run"]
+    flags = [f"--coordinator_address=127.0.0.1:{free_port()}", "--max_global_steps=3"]
+    subprocess.run([*command, *flags], check=True, timeout=200)
+    (facts,) = Path("experiments").rglob("meta_data_0.json")
+    assert '"process_count": 2' in facts.read_text()

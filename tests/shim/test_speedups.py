@@ -17,7 +17,7 @@ from .logs import TARGETS, write_curve
 SEEDS = st.lists(st.floats(1, 1e4), min_size=2, max_size=6, unique_by=round)
 
 
-def compared(ours, theirs):
+def compared(ours, theirs, paired=False):
     """Each has a list of times for each workload. An evaluation comes just before each time."""
     trials = []
     for name, workloads in (("ours", ours), ("theirs", theirs)):
@@ -25,7 +25,8 @@ def compared(ours, theirs):
             for study, time in enumerate(times):
                 rows = [Evaluation(1, time * (1 - 1e-12), 0), Evaluation(2, time, 1)]
                 where = (name, str(study), str(workload), 1, None)
-                trials.append(Trial(*where, TARGETS["mnist"], rows, {}, "self", False))
+                facts = {"submission_name": name, "rng_seed": study} if paired else {}
+                trials.append(Trial(*where, TARGETS["mnist"], rows, {}, "self", False, facts))
     logs = types.SimpleNamespace(trials=trials, problems=[])
     return speedups(score(logs, "self", "time"), "ours", "theirs")
 
@@ -39,6 +40,15 @@ def test_the_interval_is_scipys_welch_interval_on_the_logarithms(ours, theirs):
     assert found.ratio == pytest.approx(ratio)
     assert found.interval == pytest.approx((min(low, ratio), max(high, ratio)))
     assert found.verdict == "within noise" or test.pvalue < 0.05
+
+
+@given(st.lists(st.tuples(st.floats(1, 1e4), st.floats(1, 1e4)), min_size=2, max_size=6))
+def test_runs_with_the_same_seeds_get_scipys_paired_interval(pairs):
+    ours, theirs = np.array(pairs).T
+    theirs += np.arange(len(pairs)) / 7  # Scipy has no interval for differences that are all equal.
+    found = compared([ours.tolist()], [theirs.tolist()], paired=True)["0"]
+    low, high = np.exp(stats.ttest_rel(np.log(theirs), np.log(ours)).confidence_interval(0.95))
+    assert found.interval == pytest.approx((min(low, found.ratio), max(high, found.ratio)))
 
 
 def test_the_mean_over_workloads_has_the_interval_worked_by_hand():

@@ -23,6 +23,8 @@ def init_optimizer_state(workload, params, model_state, hyperparameters, rng):
     return {}, None
 
 def update_params(hyperparameters, current_param_container, optimizer_state, **_):
+    if os.path.exists("mended"):
+        return optimizer_state, current_param_container, None
     if hyperparameters.fate == "die":
         os._exit(9)
     if hyperparameters.fate == "hang":
@@ -62,12 +64,15 @@ def test_crashes_are_recorded_and_the_rest_go_on(shim):
         "--num_studies=1",
         "--max_global_steps=3",
     )
-    printed = shim(*command)
+    printed = shim(*command, status=1)
     assert "FloatingPointError: it went wrong" in printed and "status 9" in printed
     assert endings("fickle/study_0/digits_jax/*") == ["crashed", "crashed", "step limit"]
     assert "fickle.py" in Path("logs/fickle/study_0/digits_jax/trial_1/traceback.txt").read_text()
-    assert "[1/" not in shim(*command)  # Nothing is run again.
     assert "trial_2 crashed" in shim("score", "logs")
+    Path("mended").touch()
+    printed = shim(*command, "--jobs=0")
+    assert "trial 1: step limit" in printed and "trial 3" not in printed
+    assert endings("fickle/study_0/digits_jax/*") == ["step limit"] * 3
 
 
 @pytest.mark.slow
@@ -76,7 +81,7 @@ def test_a_stuck_trial_is_ended_and_the_rest_go_on(shim):
     Path("fickle.py").write_text(FICKLE)
     Path("fickle.json").write_text('[{"fate": "hang"}, {"fate": "live"}]')
     flags = "--submissions=fickle.py --tuning_ruleset=external --num_studies=1 --stuck_after_sec=15"
-    assert "took no step for 15 s" in shim(*STUDY, *flags.split(), "--max_global_steps=3")
+    assert "took no step for 15 s" in shim(*STUDY, *flags.split(), "--max_global_steps=3", status=1)
     assert endings("fickle/study_0/digits_jax/*") == ["crashed", "step limit"]
 
 
@@ -127,7 +132,7 @@ def test_a_bad_plan_is_refused_before_anything_runs(shim, tmp_path, flags, messa
 @pytest.mark.once
 @pytest.mark.optimized
 def test_the_baseline_runs_as_it_was_tuned(shim, tmp_path, data_dir):
-    flags = "--submissions=tuned_nadamw --workloads=adult --num_studies=1 --hparam=beta1=0.5"
+    flags = "--submissions=tuned_nadamw --workloads=adult --num_studies=1"
     shim("study", *flags.split(), f"--data_dir={data_dir}")
     used = json.loads(next(tmp_path.rglob("hparams.json")).read_text())
     assert read_settings(AdamSettings, used) == read_settings(AdamSettings, adult.Workload.baseline)

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from algoperf_shim.cli import launching
 from algoperf_shim.errors import ShimError
-from algoperf_shim.runner.presets import read_preset
+from algoperf_shim.runner.launch import launchers
+from algoperf_shim.runner.plan.presets import read_preset
 
 from ..support import ROOT
 
@@ -24,17 +24,17 @@ SETTINGS = {
 
 def test_each_label_has_its_own_keys_and_size_and_reads_as_many_examples(shim, monkeypatch):
     planned = []
-    monkeypatch.setattr(launching, "run_tasks", lambda tasks, *_: planned.extend(tasks) or [])
+    monkeypatch.setattr(launchers, "run_tasks", lambda tasks, *_: planned.extend(tasks) or [])
     Path("mine.json").write_text(json.dumps(SETTINGS), "utf-16")
     flags = "--submissions=a=adamw,b=adamw,mine.json --hparam=beta1=0.1 --hparam=b:beta1=0.2"
     printed = shim(*STUDY, *flags.split(), "--batch_size=b:32", "--hparam=mine:weight_decay=1")
-    a, b, mine = (task.options for task in planned)
+    a, b, mine = (vars(task.options) for task in planned)
     assert (a["hparams"], b["hparams"]) == ({"beta1": 0.1}, {"beta1": 0.2})
-    wanted = {"learning_rate": 0.5, "one_minus_beta1": 0.2, "weight_decay": 1}
+    wanted = {"learning_rate": 0.5, "beta1": 0.1, "weight_decay": 1}
     assert {k: v for k, v in mine["hparams"].items() if v} == wanted
     keys = ("batch_size", "step_hint", "max_global_steps", "eval_period_steps")
     assert [[options.get(key) for key in keys] for options in (a, b, mine)] == [
-        [None, None, 40, None],
+        [16, None, 40, None],
         [32, 20, 20, 2],
         [8, 80, 80, 10],
     ]
@@ -48,7 +48,9 @@ def test_each_label_has_its_own_keys_and_size_and_reads_as_many_examples(shim, m
         ({}, "--batch_size=mine:1.5", "whole number"),
         ({"submission_path": None}, "--jobs=1", "not a settings file"),
         ({"hparam": {}}, "--jobs=1", "Did you mean hparams?"),
-        ({"batch_size": "8"}, "--jobs=1", "must be a whole number"),
+        ({"batch_size": "8"}, "--jobs=1", "got `str` - at `$.batch_size`"),
+        ({"workloads": {"Line": {}}}, "--jobs=1", "a point for 'Line'"),
+        ({}, "--tuning_ruleset=external", "already tuned runs one trial"),
         ({"hparams": {"beta2": 2}}, "--jobs=1", "'beta2' is 2"),
     ],
 )
@@ -73,4 +75,4 @@ def test_any_settings_file_is_read_or_refused(tmp_path, change):
     except ShimError as error:
         assert str(path) in str(error)
     else:
-        assert preset.general.hparams == ((SETTINGS | change)["hparams"] or {})
+        assert preset.hparams == (SETTINGS | change)["hparams"]

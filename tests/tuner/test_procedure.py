@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algoperf_shim.results.targets import SUITE_FILE
-from algoperf_shim.runner.loading import builtin_names, load_submission
-from algoperf_shim.runner.search_space import Choice
+from algoperf_shim.runner.plan.loading import builtin_names, load_submission
+from algoperf_shim.runner.plan.search_space import Choice, Range, SearchSpace
 from algoperf_shim.tuner import verdict
 from algoperf_shim.tuner.procedure import Result, best_of, edges, explore, is_hopeless
-from algoperf_shim.tuner.ranges import BATCH_SIZE, Interval, Space, around_defaults, space_of
+from algoperf_shim.tuner.ranges import BATCH_SIZE, around_defaults, space_of
 
 RANGES = around_defaults(load_submission("nadamw"), 600)
 
@@ -37,13 +37,13 @@ def test_it_tries_the_points_that_the_stored_baseline_came_from(name):
 
 
 def test_it_follows_an_optimum_out_of_the_default_range_but_not_out_of_the_users():
-    best, tried = search({"rate": Interval(0.001, 0.1)}, {"rate": 0.25})
+    best, tried = search({"rate": Range(0.001, 0.1)}, {"rate": 0.25})
     assert best["rate"] == pytest.approx(0.25, rel=0.1) and not edges(best, tried)
     assert 24 < len(tried) <= 48
-    best, tried = search({"rate": Interval(0.001, 0.1, True, 0.001, 0.1)}, {"rate": 0.25})
+    best, tried = search({"rate": Range(0.001, 0.1, True, 0.001, 0.1)}, {"rate": 0.25})
     assert best == {"rate": 0.1} and edges(best, tried) == [("rate", "highest")]
     assert len(tried) == 24
-    best, tried = search({"rate": Interval(0.001, 0.1)}, {"rate": 1e9})
+    best, tried = search({"rate": Range(0.001, 0.1)}, {"rate": 1e9})
     assert len(tried) == 48 and edges(best, tried) == [("rate", "highest")]
 
 
@@ -54,7 +54,7 @@ def test_zero_and_text_are_no_edges():
 
 @given(st.floats(1e-12, 1e6), st.floats(1.0001, 1e6), st.booleans(), st.integers(1, 30))
 def test_a_budget_is_spent_on_distinct_points_within_the_range(low, ratio, log, budget):
-    axis = Interval(low, low * ratio, log, low, low * ratio)
+    axis = Range(low, low * ratio, log, low, low * ratio)
     values = [point["x"] for point in search({"x": axis}, {"x": low}, budget)[1]]
     assert len(set(values)) == len(values) == budget
     assert all(low <= value <= low * ratio for value in values)
@@ -73,7 +73,7 @@ def test_a_grid_tries_each_combination_once():
 @pytest.mark.parametrize("name", builtin_names())
 def test_the_default_ranges_hold_the_default_rate_and_stay_valid_however_far_they_extend(name):
     submission = load_submission(name)
-    space = Space(around_defaults(submission, 600))
+    space = SearchSpace(around_defaults(submission, 600))
     rate = submission.definition.settings().for_horizon(600).learning_rate
     assert space.axes["learning_rate"].low < rate < space.axes["learning_rate"].high
     assert len(space.varied) >= 4
@@ -106,6 +106,6 @@ def test_five_points_hold_each_workloads_best_and_then_its_second():
 
 
 def test_the_middle_of_the_best_points_is_a_candidate():
-    space = Space({"rate": Interval(1e-4, 1)})
+    space = SearchSpace({"rate": Range(1e-4, 1)})
     searches = [[Result({"rate": rate}, 0, 0)] for rate in (0.001, 0.1)]
     assert [p["rate"] for p in verdict.candidates(space, searches)] == [0.001, 0.1, 0.01]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,13 +12,10 @@ from pathlib import Path
 import pytest
 
 from algoperf_shim.authoring.compiles import compiles
-from algoperf_shim.cli import launching
-from algoperf_shim.runner.job import set_fact
-from algoperf_shim.runner.loading import load_submission
-from algoperf_shim.runner.tasks import run_tasks
+from algoperf_shim.runner.plan.job import set_fact
+from algoperf_shim.runner.plan.loading import load_submission
 
 from ..line import Line
-from ..shim.test_slurm import slurm  # noqa: F401
 from ..support import ROOT, read_csv
 
 LINE = ROOT / "tests" / "line.py"
@@ -41,17 +39,9 @@ class Near(Line):
 
 
 @pytest.fixture
-def here(shim, monkeypatch):
+def here(shim):
     """The command line, with every task run in this process."""
-
-    def run_here(tasks, launcher, on_poll, stuck_after_sec):
-        for task in tasks:
-            task.run(lambda step, result: None)
-        on_poll(list(tasks))
-        return []
-
-    monkeypatch.setattr(launching, "run_tasks", run_here)
-    return shim
+    return lambda *argv, **keys: shim(*argv, *["--jobs=0"] * (argv[0] in ("tune", "study")), **keys)
 
 
 def read(path):
@@ -89,10 +79,39 @@ def test_a_grid_shares_a_compile_stops_hopeless_trials_and_names_an_edge(here):
     assert "edge" not in printed and "[6/6" in printed
 
     assert "[" not in here(*TUNE, "--grid", space).partition("Final")[0]  # Nothing runs again.
-    assert "differs from this one in the seed" in here(*TUNE, space, "--rng_seed=1", status=2)
-    space = write_choices(learning_rate=[0.01, 0.02])
-    assert "in the search space" in here(*TUNE, space, status=2)
-    assert "it has the highest learning_rate" in here(*TUNE, space, "--experiment_name=two")
+    # Nothing stops the point 0.001 among these rivals, so it alone runs again.
+    printed = here(*TUNE, write_choices(weight_decay=[0.0], learning_rate=[0.02, 0.001, 0.01]))
+    assert "it has the highest learning_rate" in printed
+    assert [(p["learning_rate"], log[-1][0]) for p, log in trials(FOUND)[6:]] == [(0.001, "30")]
+    assert read(FOUND / "tuned.json")["hparams"]["learning_rate"] == 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_a_search_gains_a_workload_and_a_seed_and_runs_nothing_again(here):
+    Path("near.py").write_text(NEAR)
+    space = write_choices(learning_rate=[0.006, 0.1])
+    here(*TUNE, space)
+    before = {path: path.stat().st_mtime_ns for path in FOUND.rglob("outcome.json")}
+    here("tune", f"--workloads=near.py,{LINE}", space, "--num_seeds=2")
+    assert {path: path.stat().st_mtime_ns for path in before} == before
+    assert len(before) == 2 and len(list(FOUND.rglob("outcome.json"))) == 8
+    assert read(FOUND / "tuned.json")["workloads"]["line"]["tuning_trials"] == 4
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_the_best_point_was_run_whatever_became_of_the_folders_or_the_keys_order(here):
+    ends = {"min": 0.001, "max": 1, "scaling": "log"}
+    Path("a.json").write_text(json.dumps({"weight_decay": ends, "learning_rate": ends}))
+    Path("b.json").write_text(json.dumps({"learning_rate": ends, "weight_decay": ends}))
+    here(*TUNE, "--tuning_search_space=a.json", "--num_tuning_trials=6")
+    best, folder = read(FOUND / "tuned.json")["hparams"], FOUND / "study_0/line_jax"
+    shutil.rmtree(folder / "trial_1")
+    (folder / "trial_6").rename(folder / "trial_1")
+    here(*TUNE, "--tuning_search_space=b.json", "--num_tuning_trials=6")
+    assert read(FOUND / "tuned.json")["hparams"] == best
+    assert best in [point for point, _ in trials(FOUND)] and len(trials(FOUND)) == 6
 
 
 def test_a_diverged_trial_ends_at_its_next_evaluation(here):
@@ -106,7 +125,7 @@ def test_a_diverged_trial_ends_at_its_next_evaluation(here):
 def test_each_workload_gets_its_point_and_study_and_export_take_them(here):
     Path("near.py").write_text(NEAR)
     workloads = f"--workloads={LINE},near.py"
-    here("tune", workloads, write_choices(learning_rate=[0.0003, 0.006, 0.1]))
+    here("tune", workloads, write_choices(learning_rate=[0.0003, 0.0004, 0.0005, 0.006, 0.1]))
     steps = {read(path)["steps"] for path in FOUND.rglob("outcome.json")}
     assert steps == {30}  # Near meets its target at once, and that ends no trial.
     here("study", workloads, f"--submissions={FOUND}/tuned.json", "--num_studies=1")
@@ -141,7 +160,7 @@ def test_every_batch_size_reads_as_many_examples_and_run_repeats_a_trial(here):
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_a_search_that_is_killed_goes_on_to_the_same_trials_on_slurm(here, slurm, monkeypatch):  # noqa: F811
+def test_a_search_that_is_killed_goes_on_to_the_same_trials(here):
     command = (*TUNE, "--num_tuning_trials=12")
     here(*command, "--experiment_name=whole")
     with subprocess.Popen(
@@ -151,9 +170,8 @@ def test_a_search_that_is_killed_goes_on_to_the_same_trials_on_slurm(here, slurm
             time.sleep(0.002)
         os.killpg(process.pid, signal.SIGKILL)
     assert not (FOUND / "tuned.json").exists()
-    monkeypatch.setattr(launching, "run_tasks", run_tasks)
-    here(*command, "--launcher=slurm")
-    assert Path("submitted").exists() and len(trials(FOUND)) == 12
+    here(*command)
+    assert len(trials(FOUND)) == 12
     assert trials(FOUND) == trials("experiments/tune/whole")
 
 

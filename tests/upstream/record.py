@@ -14,7 +14,7 @@ import jax
 from flax.training import checkpoints
 from jax.flatten_util import ravel_pytree
 
-from algoperf_shim.runner.loading import hparams_dir
+from algoperf_shim.runner.plan.loading import hparams_dir
 
 from ..full_rank import FullRank
 from ..reference import spy

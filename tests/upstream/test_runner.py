@@ -14,8 +14,8 @@ import pytest
 from absl.testing import flagsaver
 from flax.training import checkpoints
 
-from algoperf_shim.runner.loading import builtin_names, hparams_dir
-from algoperf_shim.runner.slow_loader import SlowLoader
+from algoperf_shim.runner.plan.loading import builtin_names, hparams_dir
+from algoperf_shim.runner.trial.slow_loader import SlowLoader
 from algoperf_shim.workloads import mnist
 from submissions.core import diagnostics, evaluation, programs
 from submissions.core.echo import judge

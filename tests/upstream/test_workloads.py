@@ -6,7 +6,7 @@ import pytest
 
 from algoperf_shim import spec
 from algoperf_shim.authoring.explain import size_in_bytes
-from algoperf_shim.runner.loading import builtin_names
+from algoperf_shim.runner.plan.loading import builtin_names
 from submissions import nadamw
 from submissions.core import init_state
 from submissions.core.evaluation import add_statistics, evaluates_other_weights, has_statistics

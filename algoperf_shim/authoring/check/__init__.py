@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from ml_collections import ConfigDict
-
 from ...errors import ShimError, summary
 from ...old_api import changes_needed
-from ...runner.loading import find_submission
-from ...runner.tuning import default_ruleset, search_space_of
+from ...runner.plan.loading import find_submission
+from ...runner.plan.options import Options
+from ...runner.plan.tuning import default_ruleset, search_space_of
 from . import devices, fitting, interface, own_workload, saving, training
 from .findings import Finding, Findings, Skipped, Subject
 
@@ -45,31 +44,31 @@ class Result:
 
 
 def check(
-    config: ConfigDict, workload: str | None = None, submission_too: bool = True
+    options: Options, workload: str | None = None, submission_too: bool = True
 ) -> Iterator[Result]:
     """Yields each check's result as it ends. Those on `workload` come first."""
     try:
-        submission = find_submission(config.submission_path)
+        submission = find_submission(options.submission_path)
     except Exception as error:
-        if not Path(config.submission_path).expanduser().exists():
+        if not Path(options.submission_path).expanduser().exists():
             raise
         problem = str(error) if isinstance(error, ShimError) else f"{summary(error)}."
         yield Result("import", [Finding(problem, "Make it import on the runner's versions.")])
         return
     space = None
-    if (config.tuning_ruleset or default_ruleset(config, submission)) == "external":
-        space = search_space_of(config, submission)
+    if (options.tuning_ruleset or default_ruleset(options, submission)) == "external":
+        space = search_space_of(options, submission)
         if space is None or not space.is_file():
             raise ShimError(
                 f"There is no search space {space or 'beside the submission'}. Pass "
                 "--tuning_search_space=FILE, or --tuning_ruleset=self."
             )
-    elif config.tuning_search_space:
+    elif options.tuning_search_space:
         raise ShimError("Self-tuning reads no search space. Remove --tuning_search_space.")
 
-    subject, blocked = Subject(submission, space), ""
+    subject, blocked = Subject(submission, space, options.hparams), ""
     if workload is not None:
-        yield from _on_workload(own_workload.OnWorkload(subject, workload, config.data_dir))
+        yield from _on_workload(own_workload.OnWorkload(subject, workload, options.data_dir))
     if not submission_too:
         return
     plain = training.Plain(subject)

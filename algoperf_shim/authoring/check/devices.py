@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ...runner.loading import load_submission
+from ...runner.plan.loading import load_submission
 from .findings import Finding, Findings, Subject
 from .probe import Probe, ProbeTrial, flat
 from .training import Plain

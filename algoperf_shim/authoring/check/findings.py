@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import ShimError, summary
-from ...runner.loading import LoadedSubmission
-from ...runner.search_space import Point, read_search_space
+from ...runner.plan.loading import LoadedSubmission
+from ...runner.plan.search_space import Point, read_search_space
+from ...runner.plan.tuning import self_tuning_point
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +32,13 @@ class Subject:
 
     submission: LoadedSubmission
     search_space: Path | None
+    tuned: Point = dataclasses.field(default_factory=dict)  # A settings file's point.
 
     @functools.cached_property
     def point(self) -> Point | None:
         """The one that the checks train with."""
         if self.search_space is None:
-            return None
+            return self_tuning_point(self.submission, self.tuned) if self.tuned else None
         try:
             (point,) = read_search_space(self.search_space).points(1, 0)
             self.submission.check(point, str(self.search_space))

@@ -7,7 +7,7 @@ import numbers
 from ...errors import ShimError
 from ...old_api import changes_needed
 from ...results.targets import OFFICIAL
-from ...runner.search_space import read_search_space
+from ...runner.plan.search_space import read_search_space
 from .findings import Finding, Findings, Skipped, Subject
 
 TRIALS = 5  # In a study of the external ruleset.

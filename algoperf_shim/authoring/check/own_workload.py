@@ -8,10 +8,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ...runner import checkpoint
-from ...runner.calls import Calls
-from ...runner.progress import Progress
-from ...runner.restore import restore
+from ...runner.store import checkpoint
+from ...runner.store.restore import restore
+from ...runner.trial.calls import Calls
+from ...runner.trial.progress import Progress
 from ...workloads import load_workload, prepare_data
 from ...workloads.batches import Batch
 from ..compiles import compiles

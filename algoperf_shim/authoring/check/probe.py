@@ -12,9 +12,9 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ... import spec
-from ...runner.calls import Calls
-from ...runner.progress import Progress
-from ...runner.search_space import Point
+from ...runner.plan.search_space import Point
+from ...runner.trial.calls import Calls
+from ...runner.trial.progress import Progress
 from ...workloads.base import SmallWorkload
 from ...workloads.batches import Batch
 

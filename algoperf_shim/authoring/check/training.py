@@ -6,8 +6,10 @@ from types import ModuleType
 import jax
 import numpy as np
 
-from submissions.core.hyperparameters import as_mapping
+from submissions.harness import as_mapping
 
+from ... import spec
+from ...workloads.batches import Batch
 from ..compiles import compiles
 from .findings import Finding, Findings, Subject
 from .probe import Probe, ProbeTrial, batch_at, flat
@@ -26,7 +28,7 @@ class Plain:
     def run(self, steps: int) -> None:
         self.steps, trial = steps, self.new_trial()
         self.start, self.first_statistics = flat(trial.params), flat(trial.model_state)
-        self.compiled = []
+        self.compiled, self.form = [], jax.device_get((trial.params, trial.model_state))
         for _ in range(steps):
             with compiles() as names:
                 trial.train(1)
@@ -60,6 +62,28 @@ def learning(plain: Plain) -> Findings:
             f"The weights have not moved after {plain.steps} steps.",
             "Return the updated parameters from update_params, and check the rate.",
         )
+    elif _climbs(plain):
+        yield Finding(
+            "It goes uphill: its steps point along the gradient, and not against it.",
+            "Check the update's sign. `descend` and `optax.scale_by_learning_rate` both flip it.",
+        )
+
+
+def _climbs(plain: Plain) -> bool:
+    """A warm-up hardly moves the loss, but the direction of the way so far shows all the same."""
+    probe, (params, state) = Probe(), plain.form
+
+    @jax.jit
+    def gradient(batch: Batch) -> spec.ParameterContainer:
+        def loss(weights: spec.ParameterContainer) -> jax.Array:
+            how = spec.ForwardPassMode.TRAIN, jax.random.PRNGKey(0), True
+            logits, _ = probe.model_fn(weights, batch, state, *how)
+            return probe.loss_fn(batch["targets"], logits, batch["weights"])["summed"]
+
+        return jax.grad(loss)(params)
+
+    uphill = sum(flat(gradient(batch_at(step))) for step in range(plain.steps))
+    return bool(np.dot(uphill, plain.trained - plain.start) > 0)
 
 
 def repeatability(plain: Plain) -> Findings:

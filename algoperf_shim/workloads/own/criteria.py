@@ -1,8 +1,9 @@
 """A user's loss and metric: their shapes, their label smoothing and their defaults."""
 
+import contextlib
 import dataclasses
-import logging
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +18,6 @@ from .calling import parameters_of
 
 Measure = Callable[..., jax.Array]  # Of a batch's outputs and targets, for each example.
 
-_LOG = logging.getLogger(__name__)
 _ON_INTEGERS = optax.softmax_cross_entropy_with_integer_labels
 _ON_ONE_HOT = optax.softmax_cross_entropy
 _BINARY = optax.sigmoid_binary_cross_entropy
@@ -47,6 +47,7 @@ class Criteria:
     metrics: dict[str, Measure]  # Those that are logged besides the loss.
     target_metric: str
     higher_is_better: bool
+    smooths: bool  # Whether `label_smoothing` reaches the loss.
 
 
 def summed(values: jax.Array, weights: jax.Array | None) -> dict[str, jax.Array]:
@@ -85,7 +86,8 @@ def criteria_of(
     if not callable(loss):
         raise ShimError(f"The loss is {loss!r}. Give a function of outputs and targets.")
     accuracy = _accuracy(loss, outputs, batch["targets"])
-    smoothed = _with_smoothing(loss, warn=accuracy is not None)
+    smoothed = _with_smoothing(loss) or (lambda outputs, targets, amount: loss(outputs, targets))
+    _check_labels_shape(loss, outputs, batch["targets"])
     _check_shape(lambda o, t: smoothed(o, t, 0.0), "loss", outputs, batch)
     metrics = {"accuracy": accuracy} if accuracy else {}
     if callable(metric):
@@ -106,29 +108,85 @@ def criteria_of(
     if loss is _BINARY:
         loss_type = spec.LossType.SIGMOID_CROSS_ENTROPY
     higher = name != "loss" if higher_is_better is None else higher_is_better
-    return Criteria(smoothed, loss_type, metrics, name, higher)
+    return Criteria(smoothed, loss_type, metrics, name, higher, _with_smoothing(loss) is not None)
 
 
-def check_labels(loss: Measure, outputs: spec.Tensor, splits: Iterable[Split]) -> None:
-    """JAX would wrap a label that is out of range, or make its loss NaN."""
-    for split in splits if loss is _ON_INTEGERS else ():
-        labels, classes = split["targets"], outputs.shape[-1]
-        labels = labels[split["weights"] != 0] if "weights" in split else labels
-        if np.any((labels < 0) | (labels >= classes)):
+def check_labels(loss: Measure, outputs: spec.Tensor, split: Split) -> None:
+    """JAX would wrap a label that is out of range, or give a loss that means nothing."""
+    labels, weights = split["targets"], split.get("weights")
+    if weights is not None and (weights < 0).any():
+        raise ShimError("Some weights are below 0. Give padding a weight of 0, and the rest more.")
+    rows = len(jax.tree.leaves(outputs)[0])
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), labels)
+    if not _accuracy(loss, outputs, shapes):
+        return
+    is_by_label = weights is not None and weights.shape == labels.shape[: weights.ndim]
+    if not (labels := labels[weights != 0] if is_by_label else labels).size:
+        return
+    span, classes = f"The labels run from {labels.min()} to {labels.max()}", outputs.shape[-1]
+    if loss is _BINARY or loss is _ON_ONE_HOT:
+        if labels.min() < 0 or labels.max() > 1:
+            raise ShimError(f"{span}, and this loss takes them between 0 and 1. Convert them.")
+        if loss is _ON_ONE_HOT and not np.allclose(labels.sum(-1), 1, atol=0.01):
             raise ShimError(
-                f"The labels run from {labels.min()} to {labels.max()}, and the model has "
-                f"{classes} outputs. Number the classes from 0, and give padding a weight of 0."
+                "softmax_cross_entropy takes labels that sum to 1 for each example. Make them "
+                "one-hot, and give padding a weight of 0."
             )
+    elif labels.min() < 0 or labels.max() >= classes:
+        raise ShimError(
+            f"{span}, and the model has {classes} outputs. Number the classes from 0, and give "
+            "padding a weight of 0."
+        )
 
 
-def _with_smoothing(loss: Measure, warn: bool) -> Measure:
+def _check_labels_shape(loss: Measure, outputs: Any, targets: Any) -> None:
+    """Class numbers in a column would be taken for one weight on every class."""
+    if (
+        not (hasattr(outputs, "shape") and hasattr(targets, "shape"))
+        or outputs.shape == targets.shape
+    ):
+        return
+    is_dense = loss is _BINARY or loss is _ON_ONE_HOT
+    is_column = targets.shape == (*outputs.shape[:-1], 1) and jnp.issubdtype(
+        targets.dtype, jnp.integer
+    )
+    if is_column and not is_dense:
+        logits = np.random.RandomState(0).randn(2, *outputs.shape[1:]).astype(np.float32)
+        labels = jnp.ones((2, *targets.shape[1:]), targets.dtype)
+        with contextlib.suppress(TypeError, ValueError, AssertionError, IndexError):  # Named later.
+            turned = (loss(jnp.roll(logits, turn, -1), labels) for turn in (0, 1))
+            is_dense = outputs.shape[-1] > 1 and np.allclose(next(turned), next(turned))
+    if is_dense:
+        raise ShimError(
+            f"This loss needs targets of the outputs' shape, {outputs.shape[1:]} for an example, "
+            f"and they have {targets.shape[1:]}. Give both the same shape. Class numbers take no "
+            "axis of their own, and softmax_cross_entropy_with_integer_labels."
+        )
+
+
+def _with_smoothing(loss: Measure) -> Measure | None:
     if known := next((smoothed for plain, smoothed in _SMOOTHED if plain is loss), None):
         return known
     if "label_smoothing" in parameters_of(loss):
         return lambda outputs, targets, amount: loss(outputs, targets, label_smoothing=amount)
-    if warn:
-        _LOG.warning("The loss has no argument label_smoothing, so that key has no effect.")
-    return lambda outputs, targets, amount: loss(outputs, targets)
+    return None
+
+
+def _pairs_all(measure: Measure, outputs: Any, targets: Any) -> bool:
+    """Whether an axis of size 1 on one side makes it compare each value with many targets."""
+    if not (hasattr(outputs, "shape") and hasattr(targets, "shape")):
+        return False
+    own, other = ([size for size in x.shape if size != 1] for x in (outputs, targets))
+    if outputs.shape == targets.shape or own != other:
+        return False
+    steps = jax.make_jaxpr(measure)(outputs, targets).jaxpr
+    return _largest(steps) >= math.prod(own) * min(own) > math.prod(own)
+
+
+def _largest(jaxpr: Any) -> int:
+    inner = (_largest(x) for step in jaxpr.eqns for x in step.params.values() if hasattr(x, "eqns"))
+    sizes = (getattr(x.aval, "size", 0) for step in jaxpr.eqns for x in step.outvars)
+    return max([0, *inner, *sizes])
 
 
 def _accuracy(loss: Measure, outputs: Any, targets: Any) -> Measure | None:
@@ -164,7 +222,7 @@ def _check_shape(measure: Measure, what: str, outputs: spec.Tensor, batch: Split
                 f"{given} {what} does not give a value for each example. Return an array whose "
                 "first axis is the batch's, without taking its mean."
             )
-        if size in shape[1:]:
+        if size in shape[1:] or _pairs_all(measure, widened(outputs), batch["targets"]):
             raise ShimError(
                 f"{given} {what} pairs every example with every other. Give both the same shape."
             )

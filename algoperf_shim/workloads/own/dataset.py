@@ -3,54 +3,97 @@
 import dataclasses
 import logging
 import numbers
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 
-from ...errors import ShimError
+from ...errors import ShimError, summary
 from ..batches import Split, shuffled, size_of, take
-from .sources import Stream, as_split, check_alike, is_arrays, whole
+from .sources import Stream, as_split, check_alike, fingerprints, is_arrays, whole
 
 _LOG = logging.getLogger(__name__)
-_HEAD_EXAMPLES, _HEAD_BYTES = 10_000, 2**28  # How much of a stream is read ahead.
+_HEAD_EXAMPLES, _HEAD_BYTES = 10_000, 2**28  # How much of a stream is kept, and held out at most.
+_MOST_EXAMPLES, _MOST_BYTES = 10**6, 2**31  # A stream that goes on past these may never end.
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     splits: dict[str, Split]  # Of a stream, "train" holds only the start.
+    length: (
+        int  # Of the training data. Of a stream that was not read to its end, that of its start.
+    )
     stream: Stream | None = None
-    held_out: int = 0  # The examples at the start of the stream that are for validation.
+    held_out: frozenset[int] = frozenset()  # The fingerprints of a stream's validation examples.
     batch_size: int | None = None  # The stream's own.
 
 
-def read_dataset(data: object, validation: object, test: object) -> Dataset:
-    stream, batch_size, held_out = None, None, 0
+def _pass(stream: Stream, seed: int, fix: str) -> Iterator[Split]:
+    """Reads a stream to its end, or refuses one that does not seem to have any."""
+    examples = size = 0
+    try:
+        for batch in stream.one_pass(seed):
+            examples += size_of(batch)
+            size += sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
+            if not stream.is_finite and (examples > _MOST_EXAMPLES or size > _MOST_BYTES):
+                raise ShimError(f"data goes on past a million examples or 2 GB. {fix}")
+            yield batch
+    except ShimError:
+        raise
+    except Exception as error:
+        raise ShimError(f"data fails after {examples} examples, with {summary(error)}.") from error
+
+
+def _held_out(stream: Stream, share: float, most: int) -> tuple[Split, frozenset[int], int]:
+    """Chooses by fingerprint from the whole stream. Also returns how many examples remain."""
+    fix = "Pass validation data of its own, and `steps`."
+    first = [x for batch in _pass(stream, 0, fix) for x in fingerprints(batch)]
+    count = _count(share, len(first))
+    chosen = frozenset(sorted(first)[: min(count, most) if share < 1 else count])
+    parts, seen = [], []
+    for batch in _pass(stream, 1, fix):
+        seen.append(own := fingerprints(batch))
+        parts.append(take(batch, np.array([x in chosen for x in own], bool)))
+    second = [x for own in seen for x in own]
+    # A loader that drops its last batch leaves out other examples in each pass.
+    if not second or len(set(second) - set(first)) > min(max(map(len, seen)), len(first) // 2):
+        raise ShimError(
+            "data gives other examples each time that it is read, as augmentation does, so none "
+            "can be kept from training. Pass validation data of its own."
+        )
+    found = jax.tree.map(lambda *own: np.concatenate(own), *parts)
+    order = np.argsort(np.array([x for x in second if x in chosen], np.uint64), kind="stable")
+    return take(found, order), chosen, sum(x not in chosen for x in first)
+
+
+def read_dataset(data: object, validation: object, test: object, needs_length: bool) -> Dataset:
+    stream, batch_size, held_out = None, None, frozenset[int]()
     if is_arrays(data):
         examples = as_split(data, "data")
     else:
         stream = Stream(data, "data")
         examples, batch_size, _ = stream.head(_HEAD_EXAMPLES, _HEAD_BYTES)
-    if isinstance(validation, numbers.Real):
-        held_out = _count(float(validation), size_of(examples))
-        if stream:
-            _LOG.warning(
-                "The first %d examples of data are held out. If it shuffles or repeats them, they "
-                "are trained on too; pass validation= to be sure.",
-                held_out,
-            )
-        else:
-            examples = shuffled(examples)
-        splits = {
-            "train": take(examples, slice(held_out, None)),
-            "validation": take(examples, slice(held_out)),
-        }
-    else:
+    length = size_of(examples)
+    if not isinstance(validation, numbers.Real):
         splits = {"train": examples, "validation": whole(validation, "validation")}
+        if stream and needs_length:
+            length = sum(map(size_of, _pass(stream, 0, "Pass `steps`, the length of a run.")))
+    elif stream:
+        kept, held_out, length = _held_out(stream, float(validation), length)
+        rest = np.array([x not in held_out for x in fingerprints(examples)])
+        splits = {"train": take(examples, rest), "validation": kept}
+    else:
+        examples, count = shuffled(examples), _count(float(validation), length)
+        splits = {
+            "train": take(examples, slice(count, None)),
+            "validation": take(examples, slice(count)),
+        }
+        length -= count
     if test is not None:
         splits["test"] = whole(test, "test")
     for name, split in splits.items():
         _check(split, examples, name)
-    return Dataset(splits, stream, held_out, batch_size)
+    return Dataset(splits, length, stream, held_out, batch_size)
 
 
 def _count(validation: float, size: int) -> int:

@@ -1,5 +1,6 @@
 """`make_workload`, and the workload that it makes."""
 
+import functools
 import math
 import numbers
 from collections.abc import Iterator, Mapping
@@ -70,12 +71,15 @@ def make_workload(
     if target is not None and not (isinstance(target, numbers.Real) and math.isfinite(target)):
         raise ShimError(f"target is {target!r}. Give a value of the metric, or None.")
 
-    dataset = read_dataset(data, validation, test)
+    dataset = read_dataset(data, validation, test, needs_length=steps is None)
     train = dataset.splits["train"]
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_ODD_SIZE, *x.shape[1:]), x.dtype), train)
     init, apply, outputs = _traced(model, take(train, np.zeros(2, int))["inputs"], batch["inputs"])
     criteria = criteria_of(loss, metric, higher_is_better, outputs, batch)
-    check_labels(loss, outputs, dataset.splits.values())
+    for split in dataset.splits.values():
+        check_labels(loss, outputs, split)
+    if dataset.stream:
+        dataset.stream.check = functools.partial(check_labels, loss, outputs)
 
     workload = MadeWorkload(init, apply, criteria, dataset, target)
     workload.chosen_batch_size = batch_size or dataset.batch_size
@@ -83,7 +87,7 @@ def make_workload(
         workload.chosen_batch_size or _BATCH_SIZE
     )
     workload.step_hint = workload.max_global_steps = hint = int(
-        steps or max(_EPOCHS * size_of(train) // size, _FEWEST_STEPS)
+        steps or max(_EPOCHS * dataset.length // size, _FEWEST_STEPS)
     )
     workload.eval_period_steps = int(eval_period_steps or max(hint // _EVALUATIONS, 1))
     workload.max_allowed_runtime_sec = float(seconds)
@@ -128,13 +132,18 @@ class MadeWorkload(SmallWorkload):
         self.traces_rates = False  # The model and the loss are the user's.
         self._new_model, self._apply = init, apply
         self._criteria, self._dataset = criteria, dataset
+        self.smooths_labels = criteria.smooths
+        # A stream may shuffle as it likes, so only what is held out shows which data it has.
+        self.examples = {
+            k: x for k, x in dataset.splits.items() if k != "train" or not dataset.stream
+        }
         self.loss_type, self.target_metric_name = criteria.loss_type, criteria.target_metric
         self.higher_is_better = criteria.higher_is_better
         never = math.inf if self.higher_is_better else -math.inf
         self.validation_target_value = never if target is None else float(target)
         self.test_target_value = self.validation_target_value
         sizes = {name: size_of(split) for name, split in dataset.splits.items()}
-        self.num_train_examples, self.num_validation_examples = sizes["train"], sizes["validation"]
+        self.num_train_examples, self.num_validation_examples = dataset.length, sizes["validation"]
         self.num_eval_train_examples = min(sizes["train"], sizes["validation"])
         self.num_test_examples = sizes.get("test")
 

@@ -1,8 +1,9 @@
 """Reads a user's arrays or batches, in the forms that people keep them in."""
 
 import copy
+import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import jax
@@ -94,12 +95,21 @@ def _joined(parts: list[Split]) -> Split:
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
 
+def fingerprints(batch: Split) -> list[int]:
+    """A number for each example, by which it is known however its source shuffles."""
+    leaves = [np.ascontiguousarray(x).reshape(len(x), x[:1].size) for x in jax.tree.leaves(batch)]
+    rows = np.hstack([leaf.view(np.uint8) for leaf in leaves])
+    return [int.from_bytes(hashlib.blake2b(row.data, digest_size=8).digest()) for row in rows]
+
+
 class Stream:
     """Batches from an iterator, an iterable or a function that returns one, readable many times."""
 
     def __init__(self, source: Any, what: str) -> None:
         self._source, self._what = source, what
         self._first: Split | None = None
+        self.check: Callable[[Split], None] = lambda batch: None  # It sees each training batch.
+        self.is_finite = isinstance(source, Sized)
         # An iterator can be read only once, so this keeps what it has given for the next trial.
         self._kept = itertools.tee(self._read(source))[0] if isinstance(source, Iterator) else None
 
@@ -111,7 +121,7 @@ class Stream:
             check_alike(batch, self._first, f"A batch of {self._what}")
             yield batch
 
-    def _one_pass(self, seed: int) -> Iterator[Split]:
+    def one_pass(self, seed: int) -> Iterator[Split]:
         if self._kept is not None:
             return copy.copy(self._kept)
         if isinstance(self._source, Iterable) or not callable(self._source):
@@ -121,7 +131,7 @@ class Stream:
     def head(self, examples: float, size_in_bytes: float) -> tuple[Split, int, bool]:
         """Reads up to either limit. Returns that, the first batch's size, and whether it ended."""
         parts, ended = [], True
-        for batch in self._one_pass(0):
+        for batch in self.one_pass(0):
             parts.append(batch)
             examples -= size_of(batch)
             size_in_bytes -= sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
@@ -132,20 +142,24 @@ class Stream:
             raise ShimError(f"{self._what} gives no batch. Pass an iterator that is not used up.")
         return _joined(parts), size_of(parts[0]), ended
 
-    def batches(self, size: int, seed: list[int], held_out: int) -> Iterator[Batch]:
-        """Endless batches of one size. Each pass leaves out its first `held_out` examples."""
+    def batches(self, size: int, seed: list[int], held_out: Container[int]) -> Iterator[Batch]:
+        """Endless batches of one size, without the examples whose fingerprints are held out."""
         waiting: list[Split] = []
         for number in itertools.count():
-            position = 0
-            for batch in self._one_pass(np.random.RandomState([*seed, number]).randint(2**31 - 1)):
-                if position + size_of(batch) > held_out:
-                    waiting.append(take(batch, slice(max(held_out - position, 0), None)))
-                position += size_of(batch)
+            count = 0
+            for batch in self.one_pass(np.random.RandomState([*seed, number]).randint(2**31 - 1)):
+                if held_out:
+                    batch = take(
+                        batch, np.array([x not in held_out for x in fingerprints(batch)], bool)
+                    )
+                self.check(batch)
+                waiting.append(batch)
+                count += size_of(batch)
                 while sum(map(size_of, waiting)) >= size:
                     ready = _joined(waiting)
                     waiting = [take(ready, slice(size, None))] if size_of(ready) > size else []
                     yield take(ready, slice(size))
-            if position <= held_out:
+            if not count:
                 raise ShimError(
                     f"{self._what} gives nothing more when it is read again. Pass a function "
                     "that makes a new iterator at each call."

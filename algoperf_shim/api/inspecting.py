@@ -1,0 +1,194 @@
+"""The functions that look at a submission, or fetch or write for it, without a trial."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from submissions.harness import fields_of
+
+from .. import workloads as builtin
+from ..authoring import check as checking
+from ..authoring import explain as explaining
+from ..authoring import export as exporting
+from ..cost import account
+from ..errors import ShimError, did_you_mean
+from ..runner.plan.loading import builtin_names, load_submission
+from ..runner.plan.options import Options, Ruleset
+from ..runner.plan.presets import is_preset, preset_of
+from .frames import PathLike, Rows, listed
+from .running import with_preset
+
+
+def _for_all_workloads(options: Options) -> Options:
+    if not is_preset(options.submission_path):
+        return options
+    return preset_of(options.submission_path, None, None).for_entry(options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checks(Rows):
+    """It has a row for each finding, and for each check that has none."""
+
+    failures: int
+    warnings: int
+
+
+def check(
+    submission: PathLike | None = None,
+    *,
+    workload: PathLike | None = None,
+    tuning_ruleset: Ruleset | None = None,
+    tuning_search_space: PathLike | None = None,
+    data_dir: PathLike | None = None,
+    on_result: Callable[[checking.Result], None] = lambda result: None,
+) -> Checks:
+    """Trains on a tiny workload, and on `workload` if there is one, and looks for faults."""
+    given = {"tuning_ruleset": tuning_ruleset, "tuning_search_space": tuning_search_space}
+    options = Options().but(
+        submission_path=submission, workload=workload, data_dir=data_dir, **given
+    )
+    if is_preset(options.submission_path):
+        options = (
+            with_preset(options)
+            if workload
+            else _for_all_workloads(options.but(tuning_ruleset=tuning_ruleset or "self"))
+        )
+    rows = []
+    for result in checking.check(
+        options, options.workload if workload else None, submission is not None or not workload
+    ):
+        on_result(result)
+        found = [
+            ("failure" if x.is_failure else "warning", x.problem, x.fix) for x in result.findings
+        ]
+        for cells in found or [("skipped" if result.skipped else "ok", result.skipped, "")]:
+            rows.append(
+                dict(zip(("check", "status", "problem", "fix"), (result.name, *cells), strict=True))
+            )
+    statuses = [row["status"] for row in rows]
+    return Checks(rows, statuses.count("failure"), statuses.count("warning"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Explained(Rows):
+    """It has a row for each parameter."""
+
+    explanation: explaining.Explanation = dataclasses.field(repr=False)
+
+
+def explain(
+    submission: PathLike = "nadamw",
+    workload: PathLike = "digits",
+    *,
+    hparams: Mapping[str, Any] | None = None,
+    tuning_search_space: PathLike | None = None,
+    batch_size: int | None = None,
+    data_dir: PathLike | None = None,
+) -> Explained:
+    """Works out what a submission would do on a workload in its first trial."""
+    options = Options(hparams=dict(hparams or {})).but(
+        submission_path=submission, workload=workload
+    )
+    options = options.but(
+        tuning_search_space=tuning_search_space, batch_size=batch_size, data_dir=data_dir
+    )
+    found = explaining.explain(with_preset(options))
+    return Explained([vars(p) | {"role": p.role.spelled} for p in found.parameters], found)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost(Rows):
+    """It has a row for each official workload."""
+
+    name: str
+    programs: Rows  # Those that XLA compiled.
+    obstacle: str | None  # Why it could not.
+
+
+def cost(
+    submission: PathLike,
+    workloads: str | Sequence[str] = (),
+    *,
+    hparams: Mapping[str, Any] | None = None,
+    compile: bool | None = None,
+    measure: bool = False,
+    track: Callable[[list[Any]], Iterable[Any]] = iter,
+) -> Cost:
+    """Memory and added time on four A100s. By default it compiles if it can, for all nine."""
+    options = Options(submission_path=os.fspath(submission), hparams=dict(hparams or {}))
+    options = _for_all_workloads(options)
+    loaded = load_submission(options.submission_path)
+    rows, programs, obstacle = account.account(
+        loaded, options.hparams, listed(workloads), compile, measure, track
+    )
+    return Cost(rows, loaded.name, Rows(programs), obstacle)
+
+
+@dataclasses.dataclass(frozen=True)
+class Export(Rows):
+    """It has a row for each file."""
+
+    folder: Path
+
+
+def export(
+    submission: PathLike,
+    tuning_ruleset: Ruleset,
+    output_dir: PathLike,
+    *,
+    hparams: Mapping[str, Any] | None = None,
+    tuning_search_space: PathLike | None = None,
+    name: str | None = None,
+    authors: str = "",
+    affiliations: str = "",
+    overwrite: bool = False,
+) -> Export:
+    """Writes a submission as a leaderboard entry that stands on its own."""
+    options = Options(
+        hparams=dict(hparams or {}), tuning_ruleset=tuning_ruleset, overwrite=overwrite
+    )
+    options = options.but(submission_path=submission, tuning_search_space=tuning_search_space)
+    entry = exporting.Entry(name, authors, affiliations, exporting.tuning_caveat(options))
+    folder = exporting.export(_for_all_workloads(options), entry, Path(output_dir).expanduser())
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return Export([{"file": str(path), "bytes": path.stat().st_size} for path in files], folder)
+
+
+def fetch(workloads: str | Sequence[str] = (), *, data_dir: PathLike | None = None) -> Rows:
+    """Downloads and verifies data. A file that fails has its error in its row."""
+    names, rows = builtin.expanded(listed(workloads)), []
+    for name in set(names) - set(builtin.NAMES):
+        raise ShimError(f"There is no workload {name!r}.{did_you_mean(name, builtin.NAMES)}")
+    classes = map(builtin.builtin_class, names or builtin.NAMES)
+    for file in dict.fromkeys(
+        file for cls in classes for file in getattr(cls, "source", cls).files
+    ):
+        rows.append({"file": f"{file.folder}/{file.name}", "error": ""})
+        try:
+            file.ensure(os.fspath(data_dir) if data_dir else None)
+        except ShimError as error:
+            rows[-1]["error"] = str(error)
+    return Rows(rows)
+
+
+def catalogue(submissions: PathLike | Sequence[PathLike] = ()) -> Rows:
+    """For `list`: a row for each key of each submission, by default of all built-in ones."""
+    rows = []
+    for reference in listed(submissions) or builtin_names():
+        options = _for_all_workloads(Options(submission_path=reference))
+        submission = load_submission(options.submission_path)
+        if (settings := submission.check(options.hparams, reference)) is None:
+            raise ShimError(
+                f"{submission.name} is not built on `Submission`, so its hyperparameters are not "
+                "declared. Read its source or its search space."
+            )
+        for key, field in fields_of(type(settings)).items():
+            described = {
+                "default": getattr(settings, key),
+                "allowed": field.allowed,
+                "meaning": field.doc,
+            }
+            rows.append({"submission": submission.name, "key": key, **described})
+    return Rows(rows)

@@ -1,0 +1,161 @@
+"""The functions that read logs: `score`, `compare` and `report`."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from ..errors import ShimError
+from ..files import atomic_write
+from ..results import scoring, summary, typeset
+from ..results.finals import finals, finals_table
+from ..results.logs import Logs, read_logs
+from ..results.speedups import speedups
+from .frames import PathLike, Plot, Rows
+
+if TYPE_CHECKING:
+    from ..results.gallery import Gallery
+
+By = Literal["time", "steps"]
+TABLES = {"tex": typeset.latex, "md": typeset.markdown}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring(Rows):
+    """It has a row for each submission and workload."""
+
+    logs: Logs = dataclasses.field(repr=False)
+    scores: scoring.Scores = dataclasses.field(repr=False)
+    baseline: str | None
+
+    def write(self, folder: PathLike) -> None:
+        """Writes the scores, the times and the speed-ups as CSV files."""
+        summary.write_tables(self.scores, self.baseline, Path(folder).expanduser())
+
+
+def score(
+    folder: PathLike,
+    *,
+    by: By = "time",
+    baseline: str | None = None,
+    tuning_ruleset: str | None = None,
+) -> Scoring:
+    """Scores logs as the leaderboard does. The ruleset is needed only if they don't record one."""
+    if by not in ("time", "steps"):
+        raise ShimError(f'by is {by!r}. Give "time" or "steps".')
+    logs = read_logs(Path(folder).expanduser())
+    scores, rows = scoring.score(logs, tuning_ruleset, by), []
+    for name, points in scores.ranking().items():
+        gains = speedups(scores, name, baseline) if baseline else {}
+        for workload in scores.workloads:
+            times, gain = list(scores.by_study(name, workload).values()), gains.get(workload)
+            low, high = (gain and gain.interval) or (None, None)
+            rows.append(
+                {"submission": name, "workload": workload, "score": points}
+                | {f"{by}_to_target": scores.time(name, workload), "seeds": len(times)}
+                | {"least": min(times, default=None), "most": max(times, default=None)}
+                | {"speedup": gain and gain.ratio, "interval_low": low, "interval_high": high}
+                | {"tuning_trials": scores.tuning_trials(name, workload)}
+                | {"incomplete": scores.incomplete.get(name, "")}
+            )
+    return Scoring(rows, logs, scores, baseline)
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison(Rows):
+    """It has a row for each workload and submission."""
+
+    table: typeset.Table = dataclasses.field(repr=False)
+
+    def write(self, folder: PathLike) -> None:
+        """Writes finals.csv, and the same table for LaTeX and Markdown."""
+        self.to_csv(Path(folder, "finals.csv"))
+        for kind, spell in TABLES.items():
+            write_file(Path(folder, f"finals.{kind}"), spell(self.table).encode())
+
+
+def compare(folder: PathLike, *, baseline: str | None = None) -> Comparison:
+    """The final validation loss at an equal budget, and how it differs from a baseline's."""
+    return comparison_of(Path(folder).expanduser(), baseline)
+
+
+def comparison_of(root: Path, baseline: str | None, only: Collection[str] = ()) -> Comparison:
+    """`only` names the folders of the trials that count, if not all do."""
+    logs = read_logs(root)
+    logs.trials = [trial for trial in logs.trials if not only or str(trial.folder) in only]
+    found = finals(scoring.score(logs, None, "steps"), baseline)
+    return Comparison([row._asdict() for row in found], finals_table(found, baseline))
+
+
+@dataclasses.dataclass(frozen=True)
+class Report(Scoring):
+    gallery: "Gallery" = dataclasses.field(repr=False)
+
+    @property
+    def charts(self) -> list[str]:
+        return [chart.name for chart in self.gallery.charts()]
+
+    def plot(self, name: str) -> Plot:
+        """Returns one of the `charts`."""
+        from ..results.pictures import finished
+
+        for chart in (chart for chart in self.gallery.charts() if chart.name == name):
+            return Plot(finished(chart, self.gallery.legend), Rows(chart.numbers()).to_frame())
+        raise ShimError(f"There is no chart {name!r}. The charts are {', '.join(self.charts)}.")
+
+    def write_page(self, path: PathLike) -> None:
+        from ..results.report import render
+
+        write_file(Path(path), render(self.gallery).encode(errors="replace"), "--output")
+
+    def write_chart(self, name: str, path: PathLike, flag: str = "path") -> None:
+        from ..results.pictures import standalone
+
+        kind = Path(path).suffix[1:].lower()
+        chart = next(chart for chart in self.gallery.charts() if chart.name == name)
+        write_file(Path(path), standalone(chart, self.gallery.legend, [kind])[kind], flag)
+
+    def save(self, folder: PathLike, formats: Sequence[str] = ("pdf", "tex", "md")) -> int:
+        """Writes every chart and table, and returns the number of files."""
+        from ..results.pictures import standalone
+
+        files, tables = dict[str, bytes](), self.gallery.tables.items()
+        for kind in TABLES.keys() & formats:
+            files |= {f"{name}.{kind}": TABLES[kind](table).encode() for name, table in tables}
+        kinds = [kind for kind in formats if kind not in TABLES]
+        for chart in self.gallery.charts() if kinds else ():
+            drawn = standalone(chart, self.gallery.legend, kinds)
+            files |= {f"{chart.name}.{kind}": content for kind, content in drawn.items()}
+        for name, content in files.items():
+            write_file(Path(folder, name), content)
+        return len(files)
+
+
+def report(
+    folder: PathLike,
+    *,
+    by: By = "time",
+    baseline: str | None = None,
+    tuning_ruleset: str | None = None,
+    show: Sequence[str] | None = None,
+) -> Report:
+    """As `score`, with charts and tables of the submissions in `show`, by default all."""
+    from ..results.gallery import Gallery
+
+    found = score(folder, by=by, baseline=baseline, tuning_ruleset=tuning_ruleset)
+    for name in show or ():
+        found.scores.require(name)
+    names = [name for name in found.scores.ranking() if name in (show or [name])]
+    gallery = Gallery(found.logs, found.scores, names, baseline)
+    return Report(found.rows, found.logs, found.scores, baseline, gallery)
+
+
+def write_file(path: Path, content: bytes, flag: str = "--output_dir") -> None:
+    try:
+        (path := path.expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(content)
+    except OSError as error:
+        raise ShimError(
+            f"{path} can't be written: {error.strerror}. Choose another {flag}."
+        ) from None

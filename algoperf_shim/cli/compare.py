@@ -1,0 +1,34 @@
+"""Usage: algoperf-shim compare DIR [flags]
+
+Shows each submission's final validation loss at an equal budget, with its 95% interval over the
+seeds. DIR holds a study that was run with --nostop_at_target.
+"""
+
+from collections.abc import Sequence
+
+from absl import flags
+
+from ..api.judging import Comparison, compare
+from .console import output, print_table
+from .score import one_folder
+
+
+def define_output(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("output_dir", None, "Also write the results into this folder.", values)
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("baseline", None, "Show differences from this submission, by seed.", values)
+    define_output(values)
+
+
+def show(found: Comparison, folder: str | None) -> None:
+    if folder:  # Before printing, which a closed pipe may cut short.
+        found.write(folder)
+    print_table("Final validation results, with 95% intervals over the seeds", *found.table)
+    if folder:
+        output.print(f"\nWritten to {folder}.", soft_wrap=True)
+
+
+def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    show(compare(one_folder(arguments), baseline=values.baseline), values.output_dir)

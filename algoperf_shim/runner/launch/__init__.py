@@ -1,0 +1,1 @@
+"""Many trials, and where they run."""

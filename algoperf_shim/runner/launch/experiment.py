@@ -1,0 +1,228 @@
+"""Runs the trials of one submission on one workload."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import shutil
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+
+from submissions.core import HyperparameterError
+
+from ... import hosts
+from ...errors import ShimError, is_disk_full, summary
+from ...files import append, read_json
+from ...old_api import old_api_notice
+from ...workloads import workload_name
+from ..plan.job import Job, make_job
+from ..plan.loading import LoadedSubmission, load_submission
+from ..plan.options import Options
+from ..plan.search_space import Point
+from ..plan.tuning import default_ruleset, self_tuning_point, suited, trial_points
+from ..store import identity as store
+from ..store import records
+from ..store.dashboard import Dashboard, require_wandb
+from ..store.folders import claim, discard, workload_folder
+from ..store.identity import Identity, Planned
+from ..store.versions import Version, version_of, workload_digest
+from ..trial.loop import OnStep, TrialLoop
+from ..trial.progress import CRASHED, SCHEDULE_OVER, STEP_LIMIT, Outcome, crashed
+
+_PATHS = ("submission_path", "workload", "data_dir")  # These may differ from host to host.
+
+# Called as each trial starts, with its number.
+OnTrial = Callable[[Job, int], OnStep]
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    job: Job
+    folder: Path
+    trials: dict[int, tuple[Point | None, Outcome]]
+
+
+def silent(job: Job, number: int) -> OnStep:
+    return lambda step, result: None
+
+
+def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
+    """Checks all that it can before it writes anything. It fills in the undecided options."""
+    if options.use_wandb:
+        require_wandb()
+    submission = load_submission(options.submission_path)
+    overrides, subject = dict(options.hparams), (submission.name, workload_name(options.workload))
+    first_subject, first, folder, points = hosts.on_first(_plan, options, submission)
+    if subject != first_subject:
+        raise ShimError(
+            f"This process was given {' on '.join(subject)}, and the first one "
+            f"{' on '.join(first_subject)}. Give them all the same flags."
+        )
+    options = first.but(**{name: getattr(options, name) for name in _PATHS})
+    job = make_job(options, submission)
+    version = version_of(submission, workload_digest(options.workload, job.workload))
+    options.batch_size = job.batch_size
+    points = {n: suited(point, options, submission, job.workload) for n, point in points.items()}
+    self_tuned = None
+    if submission.definition is not None:
+        self_tuned = suited(self_tuning_point(submission, {}), options, submission, job.workload)
+
+    with contextlib.ExitStack() as stack:
+        hosts.on_first(
+            stack.enter_context, claim(folder, options.resume_last_run, options.overwrite)
+        )
+        folders, replace = {n: folder / f"trial_{n}" for n in points}, options.overwrite
+        if not replace:
+            hosts.on_first(_refuse_edits, folder, version)
+            resumed = functools.partial(hosts.on_first, records.resumed_point)
+            points = {n: resumed(folders[n], self_tuned, p, overrides) for n, p in points.items()}
+        trials, has_run = {}, False
+        for number, point in points.items():
+            outcome = None if replace else hosts.on_first(store.read_outcome, folders[number])
+            if (
+                not outcome
+                or outcome.ending == CRASHED
+                or not is_finished(outcome, job.max_global_steps)
+            ):
+                if has_run:
+                    jax.clear_caches()  # Each trial pays for its compile, whatever its turn is.
+                trial = store.planned(version, submission, options, point)
+                outcome = run_trial(
+                    job, trial, folders[number], options, on_trial(job, number), replace
+                )
+                has_run = True
+            trials[number], replace = (point, outcome), False
+    return Experiment(job, folder, trials)
+
+
+def replayed(checkpoint: Path, options: Options) -> Options:
+    """Copies a trial, as it was at a checkpoint, into a new experiment. The result resumes that."""
+    if not (checkpoint.is_file() and (checkpoint.parent / "flags_0.json").is_file()):
+        raise ShimError(f"{checkpoint} is no checkpoint in a trial's folder. Check the path.")
+    if options.resume_last_run or options.overwrite:
+        raise ShimError("--replay_from makes a new experiment. Give it without the other flag.")
+    flags, number = read_json(checkpoint.parent / "flags_0.json"), int(checkpoint.parent.name[6:])
+    options = options.but(submission_path=flags["submission_path"], workload=flags["workload"])
+    folder = workload_folder(options, flags["submission_name"], workload_name(options.workload))
+    others = shutil.ignore_patterns("checkpoint_*", "outcome.json", "wandb")
+    with claim(folder, resume=False, overwrite=False):
+        shutil.copy(
+            checkpoint,
+            shutil.copytree(checkpoint.parent, folder / f"trial_{number}", ignore=others),
+        )
+    if flags["tuning_ruleset"] == "external":
+        options = options.but(hparam_start_index=number - 1, hparam_end_index=number)
+    name = options.experiment_name or folder.parent.name
+    return options.but(experiment_name=name, resume_last_run=True)
+
+
+def _refuse_edits(folder: Path, version: Version) -> None:
+    """A trial that an error interrupted may go on with mended code. One that has ended may not."""
+    for trial in store.stored_in(folder):
+        old = trial.identity.version if trial.identity and trial.is_result else None
+        if old and not (
+            old.code.endswith(version.code) and old.workload.endswith(version.workload)
+        ):
+            raise ShimError(
+                f"{trial.folder} ran another version of the submission or the workload. Start "
+                "afresh with --overwrite, or under another --experiment_name."
+            )
+
+
+def _plan(
+    options: Options, submission: LoadedSubmission
+) -> tuple[tuple[str, str], Options, Path, dict[int, Point | None]]:
+    """What is run, with which options, where, and with which hyperparameters."""
+    subject = submission.name, workload_name(options.workload)
+    folder = workload_folder(options, *subject)
+    if options.resume_last_run:
+        records.inherit_flags(options, folder, submission)
+    options.rng_seed = options.rng_seed or 0
+    options.tuning_ruleset = options.tuning_ruleset or default_ruleset(options, submission)
+    return subject, options, folder, trial_points(options, submission)
+
+
+def is_finished(outcome: Outcome, max_global_steps: int | None) -> bool:
+    """A trial that a step limit or its schedule ended goes on under a higher limit."""
+    if outcome.ending == SCHEDULE_OVER:
+        return outcome.steps >= (max_global_steps or 0)
+    return outcome.ending != STEP_LIMIT or outcome.steps >= (max_global_steps or math.inf)
+
+
+@contextlib.contextmanager
+def crash_recorded(folder: Path, identity: Identity) -> Iterator[None]:
+    """Makes an exception the trial's outcome, unless the user can mend its cause and go on."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ShimError) or is_disk_full(error):
+            raise
+        record_crash(folder, identity, summary(error))
+        append(folder / "traceback.txt", traceback.format_exc().encode(errors="replace"))
+
+
+def record_crash(folder: Path, identity: Identity, reason: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if store.read_identity(folder) is None:
+        identity.write(folder)
+    store.write_outcome(folder, crashed(reason))
+
+
+def _write_identity(folder: Path, new: Identity) -> None:
+    """A trial that goes on under another version is of neither. One that had none gets none."""
+    if (old := store.read_identity(folder)) is None:
+        new.write(folder)
+    elif old.version and new.version:
+        pairs = zip(old.version, new.version, strict=True)
+        both = Version(*(a if a.endswith(b) else f"{a}+{b}" for a, b in pairs))
+        dataclasses.replace(new, version=both).write(folder)
+
+
+def run_trial(
+    job: Job,
+    trial: Planned,
+    folder: Path,
+    options: Options,
+    on_step: OnStep,
+    replace: bool = False,
+) -> Outcome:
+    """With `replace`, the experiment that `folder` is part of is removed after the first step."""
+    point = trial.point
+
+    def begin() -> None:
+        if replace:
+            discard(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _write_identity(folder, trial.identity)
+        records.write_start(folder, job, point, options)
+
+    has_stepped = False
+
+    def after_step(step: int, result: dict[str, float] | None) -> None:
+        nonlocal has_stepped
+        has_stepped = True
+        on_step(step, result)
+
+    try:
+        if replace:
+            loop = TrialLoop(job, point, folder, 0, lambda: hosts.on_first(begin))
+        else:
+            hosts.on_first(lambda: folder.mkdir(exist_ok=True))
+            loop = TrialLoop(job, point, folder, hosts.on_first(records.times_started, folder))
+            hosts.on_first(begin)
+        with (
+            Dashboard(job, point, options) if options.use_wandb else contextlib.nullcontext() as to
+        ):
+            outcome = loop.run(after_step, to)
+    except HyperparameterError as error:  # Some show only beside a batch.
+        raise ShimError(str(error)) from None
+    except Exception as error:
+        is_its_own = not (has_stepped or isinstance(error, (ShimError, OSError)))
+        if is_its_own and (notice := old_api_notice(job.submission.path, error)):
+            raise ShimError(f"{notice} Its first step stops with {summary(error)}.") from None
+        raise
+    hosts.on_first(store.write_outcome, folder, outcome)
+    return outcome

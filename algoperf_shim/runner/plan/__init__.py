@@ -1,0 +1,1 @@
+"""What to run: submissions, their settings and their search spaces."""

@@ -1,0 +1,150 @@
+"""A settings file: a submission with its hyperparameters and batch size, as `tune` writes it."""
+
+import logging
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from submissions.harness import field_name, fields_of
+
+from ... import spec
+from ...errors import ShimError, did_you_mean
+from ...workloads import NAMES
+from .json_file import read_user_json
+from .loading import LoadedSubmission, load_submission
+from .options import Options
+from .search_space import Point, check_keys, overridden
+
+BASELINE = "tuned_nadamw"
+TUNING_SEED = 100  # Studies count from 0, so theirs are fresh.
+CLOCK_KEY = "finish_by_clock"  # Tuning has no clock, so an entry keeps its protection.
+
+_LOG = logging.getLogger(__name__)
+
+
+class Setting(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
+    hparams: dict[str, Any] | None = None
+    batch_size: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    tuning_trials: int | None = None  # How many trials chose it, and the most steps that one took.
+    tuning_steps: int | None = None
+
+
+class Preset(Setting, kw_only=True):
+    """Its own setting is for a workload that `workloads` lacks, and lies under the others."""
+
+    submission_path: str
+    name: str | None = None
+    workloads: dict[str, Setting] | None = None
+    tuning_seed: int | None = None
+    tuning_search_space: str | None = None
+
+    def under(self, options: Options, workload: str | None) -> Options:
+        """Returns the options of its one trial on a workload. What `options` give stays on top."""
+        submission = load_submission(self.submission_path)
+        own, point = (self.workloads or {}).get(workload or "", Setting()), _untuned(submission)
+        for layer in (self.hparams, own.hparams, options.hparams):
+            point = overridden(point, layer or {}, submission.field_names)
+        if self.tuning_seed is not None and self.tuning_seed == options.rng_seed:
+            _LOG.warning(
+                "%s was tuned on seed %d, so that study flatters it. Choose another --rng_seed.",
+                self.name,
+                self.tuning_seed,
+            )
+        return options.but(
+            submission_path=self.submission_path,
+            hparams=point,
+            batch_size=options.batch_size or own.batch_size or self.batch_size,
+            tuned_with=own.tuning_trials or self.tuning_trials,
+        )
+
+    def check_workloads(self, asked: Collection[str]) -> None:
+        """A point that goes unused, while a workload lacks one, is a misspelled name."""
+        named = (self.workloads or {}).keys()
+        if (lacking := set(asked) - named) and (unused := named - {*asked, *NAMES}):
+            raise ShimError(
+                f"{self.name} has a point for {min(unused)!r}, which is not among the workloads, "
+                f"and none for {min(lacking)}.{did_you_mean(min(unused), lacking)} Correct the "
+                "name, or take a file without `workloads`, such as shared.json."
+            )
+
+    def for_entry(self, options: Options) -> Options:
+        """An entry has one point, or one search space, for all workloads."""
+        if any(s.hparams not in (None, self.hparams) for s in (self.workloads or {}).values()):
+            raise ShimError(
+                f"{self.name} has a point for each workload, which an entry can't have. Take the "
+                "shared.json beside it."
+            )
+        if self.batch_size:
+            raise ShimError(
+                f"The values of {self.name} go with a batch size of {self.batch_size}, and an "
+                "entry has the sizes of its get_batch_size. Set them there, and tune again."
+            )
+        if options.tuning_ruleset == "external" and not options.tuning_search_space:
+            space = self.tuning_search_space
+            if space:
+                return options.but(submission_path=self.submission_path, tuning_search_space=space)
+        found = self.under(options, None)
+        if CLOCK_KEY not in {*(self.hparams or {}), *options.hparams}:
+            found.hparams.pop(CLOCK_KEY, None)
+        if options.tuning_ruleset == "external":  # A search space's own values stay.
+            own = load_submission(self.submission_path).field_names
+            found.hparams = overridden(self.hparams or {}, options.hparams, own)
+        return found
+
+
+def _untuned(submission: LoadedSubmission) -> Point:
+    """The plain defaults of the keys that self-tuning would set, such as dropout."""
+    if submission.definition is None:
+        return {}
+    settings = submission.definition.settings
+    changed = {field_name(key, submission.field_names) for key in settings.SELF_TUNING}
+    return {name: field.default for name, field in fields_of(settings).items() if name in changed}
+
+
+def is_preset(reference: str) -> bool:
+    return reference == BASELINE or reference.lower().endswith(".json")
+
+
+def preset_of(reference: str, name: str | None, workload: spec.Workload | None) -> Preset:
+    """The baseline's point is the workload's own."""
+    if reference != BASELINE:
+        return read_preset(reference)
+    if not (point := getattr(workload, "baseline", None)):
+        raise ShimError(
+            f"{BASELINE} has settings for the suite and the zoo, but not for "
+            f"{name or 'the official workloads'}. Run `algoperf-shim tune` for nadamw, and name "
+            "the file that it writes."
+        )
+    trials = getattr(workload, "baseline_trials", None)
+    facts: Any = {"name": BASELINE, "tuning_seed": TUNING_SEED, "tuning_trials": trials}
+    return Preset(submission_path="nadamw", hparams=point, **facts)
+
+
+def read_preset(reference: str) -> Preset:
+    """Paths in the file start from its folder."""
+    path = Path(reference).expanduser()
+    content = read_user_json(path)
+    if not (isinstance(content, dict) and content.get("submission_path")):
+        raise ShimError(
+            f"{path} is not a settings file: it has no submission_path. Name the tuned.json or "
+            "shared.json that `tune` wrote. A search space goes to --tuning_search_space."
+        )
+    try:
+        preset = msgspec.convert(content, Preset)
+    except msgspec.ValidationError as error:
+        unknown = re.search("unknown field `(.*?)`", str(error))
+        hint = did_you_mean(unknown[1], Preset.__struct_fields__) if unknown else ""
+        raise ShimError(f"{path}: {error}.{hint}") from None
+    for setting in (preset, *(preset.workloads or {}).values()):
+        check_keys(setting.hparams or {}, str(path))
+    source, space = preset.submission_path, preset.tuning_search_space
+    beside = path.parent / Path(source).expanduser()
+    preset.submission_path = str(beside.resolve()) if source.endswith(".py") else source
+    preset.name, preset.tuning_search_space = (
+        preset.name or path.stem,
+        space and str(path.parent / space),
+    )
+    return preset

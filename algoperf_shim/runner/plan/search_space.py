@@ -1,0 +1,239 @@
+"""Turns a search-space file into the hyperparameters of each trial."""
+
+import collections
+import dataclasses
+import keyword
+import logging
+import math
+import sys
+from collections.abc import Callable, Container, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from submissions.harness import is_number, same_setting
+
+from ...errors import ShimError, did_you_mean
+from .json_file import read_user_json
+
+Point = dict[str, Any]
+
+_LOG = logging.getLogger(__name__)
+MOST_VALUES = 1_000_000  # Over all sampled points.
+_RANGE = ("min", "max", "scaling")
+_WORDS = (*_RANGE, "feasible_points")
+_FORMS = '{"min": 0.1, "max": 1, "scaling": "log"} or {"feasible_points": [0.1, 1]}'
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    values: list[object]
+
+    def at(self, u: float) -> object:
+        return self.values[int(u * len(self.values))]
+
+    def as_json(self) -> dict[str, object]:
+        return {"feasible_points": self.values}
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """`tune` starts between `low` and `high`, and may go on to `floor` and `ceiling`."""
+
+    low: float
+    high: float
+    log: bool = True
+    floor: float = 0.0
+    ceiling: float = math.inf
+
+    def at(self, u: float) -> float:
+        low, high = (math.log(self.low), math.log(self.high)) if self.log else (self.low, self.high)
+        value = (1 - u) * low + u * high
+        return min(max(math.exp(value) if self.log else value, self.floor), self.ceiling)
+
+    def rounded(self, value: float) -> float:
+        """To the three or so digits that tell it from its neighbours, and into the limits."""
+        scale = min(value, self.high - self.low) if self.log else self.high / 10 - self.low / 10
+        digits = 2 - math.floor(math.log10(scale)) if scale > 0 else sys.float_info.max_10_exp
+        return min(max(round(value, digits), self.floor), self.ceiling)
+
+    def as_json(self) -> dict[str, object]:
+        return {"min": self.low, "max": self.high, "scaling": "log" if self.log else "linear"}
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchSpace:
+    content: list[Point] | dict[str, Choice | Range]
+    quirks: Sequence[str] = ()  # What the official runner would misread, each with its fix.
+
+    @property
+    def listed(self) -> list[Point] | None:
+        return self.content if isinstance(self.content, list) else None
+
+    @property
+    def axes(self) -> dict[str, Choice | Range]:
+        return {} if isinstance(self.content, list) else self.content
+
+    @property
+    def varied(self) -> list[str]:
+        return [k for k, a in self.axes.items() if isinstance(a, Range) or len(a.values) > 1]
+
+    def at(self, unit: Sequence[float]) -> Point:
+        """Takes a coordinate for each varied key, and rounds. One beyond 0 to 1 goes further."""
+        point, places = dict[str, Any](), dict(zip(self.varied, unit, strict=True))
+        for key, axis in self.axes.items():
+            u = float(places.get(key, 0))
+            point[key] = (
+                axis.rounded(axis.at(u))
+                if isinstance(axis, Range)
+                else axis.at(min(max(u, 0), 1 - 1e-9))
+            )
+        return point
+
+    def points(self, count: int, seed: int) -> list[Point]:
+        """Up to `count` points. A larger count keeps the earlier points and adds to them."""
+        if isinstance(self.content, list):
+            return self.content[:count]
+        return _sample(self.content, count, seed)
+
+    def official_form(self, overrides: Point, own: Container[str] = ()) -> object:
+        """As JSON that has no quirks."""
+        if isinstance(self.content, list):
+            return [overridden(point, overrides, own) for point in self.content]
+        fixed = {key: Choice([value]) for key, value in overrides.items()}
+        return {key: rule.as_json() for key, rule in overridden(self.content, fixed, own).items()}
+
+
+def read_search_space(path: Path) -> SearchSpace:
+    space, quirks = read_user_json(path), list[str]()
+
+    def note(what: str, fix: str) -> None:
+        quirks.append(f"{path} {what}. The official runner would not read that right: {fix}.")
+
+    if isinstance(space, list):
+        return SearchSpace(_listed(path, space), quirks)
+    if not isinstance(space, dict):
+        raise ShimError(f"{path} must hold a list of points, or an object of hyperparameters.")
+    check_keys(space, str(path))
+    if not any(_is_dimension(value) for value in space.values()):
+        note("is a single point", "put it in [ ]")
+        return SearchSpace([space], quirks)
+    return SearchSpace({k: _dimension(path, k, rule, note) for k, rule in space.items()}, quirks)
+
+
+def load_points(path: Path, count: int, seed: int) -> list[Point]:
+    space = read_search_space(path)
+    for quirk in space.quirks:
+        _LOG.warning("%s", quirk)
+    return space.points(count, seed)
+
+
+def overridden(point: Point, overrides: Mapping[str, object], own: Container[str] = ()) -> Point:
+    """An override replaces its key under any spelling: `beta1` displaces `one_minus_beta1`.
+
+    The names in `own` are the submission's fields, and none is a spelling of another.
+    """
+    kept = {k: v for k, v in point.items() if not any(same_setting(k, o, own) for o in overrides)}
+    return {**kept, **overrides}
+
+
+def as_namedtuple(point: Point | None, self_tuning: bool = False) -> tuple[object, ...] | None:
+    """Returns the form in which the official runner passes hyperparameters.
+
+    That runner passes `None` when self-tuning. Values that a user lays over that are marked, so
+    that the plugin still plans for self-tuning's longer budget.
+    """
+    if point is None:
+        return None
+    fields = collections.namedtuple("Hyperparameters", point)  # type: ignore[misc]
+    return type("Hyperparameters", (fields,), {"SELF_TUNED": self_tuning})(**point)
+
+
+def check_keys(point: Mapping[str, object], source: str) -> None:
+    for key in point:
+        if not key.isidentifier() or keyword.iskeyword(key) or key.startswith("_"):
+            raise ShimError(
+                f"{source}: {key!r} can't name a hyperparameter. Use letters, digits and "
+                "underscores, begin with a letter, and avoid Python's keywords."
+            )
+
+
+def _listed(path: Path, points: list[Point]) -> list[Point]:
+    if not points:
+        raise ShimError(f'{path}: the list is empty. Add a point: [{{"learning_rate": 0.001}}].')
+    for number, point in enumerate(points, 1):
+        source = f"{path}, point {number}"
+        if not isinstance(point, dict):
+            raise ShimError(f'{source} must be an object, such as {{"learning_rate": 0.001}}.')
+        check_keys(point, source)
+        if odd := sorted(point.keys() ^ points[0].keys()):
+            raise ShimError(
+                f"{source} and point 1 differ in {', '.join(map(repr, odd))}. "
+                "Give every point the same keys, as the official runner requires."
+            )
+        if ranged := [key for key, value in point.items() if _is_dimension(value)]:
+            raise ShimError(
+                f"{source}, key {ranged[0]!r}: a point takes one value. To sample, remove the "
+                "[ ] around the object."
+            )
+    return points
+
+
+def _is_dimension(value: object) -> bool:
+    """Tells a range, even a misspelled one, from a value that is itself a mapping."""
+    if not isinstance(value, dict):
+        return False
+    return not value or any(key in _WORDS or did_you_mean(key, _WORDS) for key in value)
+
+
+def _dimension(path: Path, key: str, rule: Any, note: Callable[[str, str], None]) -> Choice | Range:
+    def refuse(problem: str) -> NoReturn:
+        raise ShimError(f"{path}, key {key!r}: {problem}")
+
+    if isinstance(rule, list):
+        refuse('a bare list is ambiguous. Write {"feasible_points": [...]} to choose from it.')
+    if not _is_dimension(rule):
+        note(f"gives {key!r} a bare value", 'write {"feasible_points": [value]}')
+        return Choice([rule])
+    for word in rule:
+        if word not in _WORDS:
+            refuse(f"{word!r} is not known.{did_you_mean(word, _WORDS)} Write {_FORMS}.")
+    if "feasible_points" in rule:
+        values = rule["feasible_points"]
+        if len(rule) > 1:
+            refuse("it has both feasible_points and a range. Keep one.")
+        if values == []:
+            refuse("feasible_points is empty. List at least one value.")
+        if not isinstance(values, list):
+            note(f"gives {key!r} a bare feasible_points", "put the value in [ ]")
+        return Choice(values if isinstance(values, list) else [values])
+    if missing := [word for word in _RANGE if word not in rule]:
+        refuse(f"{', '.join(missing)} missing. Write {_FORMS}.")
+    low, high, scaling = rule["min"], rule["max"], str(rule["scaling"]).strip().lower()
+    if not all(is_number(end) and abs(end) <= sys.float_info.max for end in (low, high)):
+        refuse(f"min and max must be numbers, without quotes, not {low!r} and {high!r}.")
+    if scaling not in ("log", "linear"):
+        refuse(f'scaling is {rule["scaling"]!r}. Write "log" or "linear".')
+    if low > high:
+        refuse(f"min ({low}) is above max ({high}). Swap them.")
+    if scaling == "log" and low <= 0:
+        refuse(f'log scaling needs a min above 0, not {low}. Raise it, or use "linear".')
+    if scaling == "log" and rule["scaling"] != "log":
+        note(f"spells the scaling of {key!r} {rule['scaling']!r}", 'write "log"')
+    return Range(float(low), float(high), scaling == "log", float(low), float(high))
+
+
+def _sample(dimensions: dict[str, Choice | Range], count: int, seed: int) -> list[Point]:
+    if count * len(dimensions) > MOST_VALUES:
+        raise ShimError(
+            f"{count:,} trials of the search space's {len(dimensions):,} keys are over the limit "
+            f"of {MOST_VALUES:,} values. Run fewer trials, or move fixed keys into the submission."
+        )
+    from scipy.stats import qmc
+
+    # Fixed keys and the order of the keys have no effect on the samples.
+    varying = sorted(SearchSpace(dimensions).varied)
+    if len(varying) > 100:
+        raise ShimError(f"The search space varies {len(varying)} keys; the limit is 100.")
+    rows = qmc.Halton(max(len(varying), 1), scramble=True, rng=seed).random(count).tolist()
+    units = (dict(zip(varying, row, strict=False)) for row in rows)
+    return [{key: d.at(unit.get(key, 0.0)) for key, d in dimensions.items()} for unit in units]

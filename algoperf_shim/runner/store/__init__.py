@@ -1,0 +1,1 @@
+"""What is stored: folders, logs, checkpoints, and what each trial ran."""

@@ -1,0 +1,133 @@
+"""The checkpoint file: a zip of a JSON manifest and raw arrays. docs/shim.md gives the format."""
+
+import dataclasses
+import json
+import logging
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from submissions.harness import leaves_by_path, saved
+
+from ...errors import ShimError
+from ...files import JsonObject, atomic_write
+
+FORMAT_VERSION = saved.VERSION
+
+LeafPath = tuple[str, ...]
+Leaves = dict[LeafPath, Any]  # Arrays, Python numbers and strings; `None` for a function.
+Trees = dict[str, Any]  # The parameters, the model's state and the optimizer's, by name.
+
+_LOG = logging.getLogger(__name__)
+_KEPT = 2  # The newest, and one to fall back to.
+_MANIFEST = "manifest.json"
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    LookupError,
+    ValueError,
+    TypeError,
+    RuntimeError,
+    OSError,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    progress: JsonObject
+    leaves: Leaves
+
+
+def save(
+    folder: Path, step: int, trees: Trees, progress: JsonObject, keep_all: bool = False
+) -> None:
+    entries = []
+    with atomic_write(folder / f"checkpoint_{step}.zip") as file, zipfile.ZipFile(file, "w") as zf:
+        for number, (path, leaf) in enumerate(leaves_by_path(trees).items()):
+            entry, data = _encode(leaf)
+            entries.append({"path": path, **entry})
+            if data is not None:
+                zf.writestr(f"leaves/{number}", data)
+        manifest = {"format_version": FORMAT_VERSION, "progress": progress, "leaves": entries}
+        zf.writestr(_MANIFEST, json.dumps(manifest))
+    for old in [path for at, path in _saved(folder) if at <= step and not keep_all][_KEPT:]:
+        old.unlink()
+
+
+def load_latest(folder: Path) -> Checkpoint | None:
+    """The newest checkpoint that is whole, or `None` if the folder has none at all."""
+    damaged: list[Path] = []
+    for _, path in _saved(folder):
+        try:
+            checkpoint = load(path)
+        except _DAMAGE as error:
+            _LOG.warning("%s is damaged (%s); falling back to the one before.", path, error)
+            damaged.append(path)
+            continue
+        for bad in damaged:  # Kept for inspection, but never again counted as a fallback.
+            bad.replace(bad.with_suffix(".damaged"))
+        return checkpoint
+    if damaged:
+        raise ShimError(
+            f"Every checkpoint in {folder} is damaged. Restore one from a copy, or remove them to "
+            "start this trial again."
+        )
+    return None
+
+
+def load(path: Path) -> Checkpoint:
+    with zipfile.ZipFile(path) as zf:  # Reading a member verifies its CRC.
+        manifest = json.loads(zf.read(_MANIFEST))
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise ShimError(
+                f"{path} has format version {manifest['format_version']}, and this release reads "
+                f"up to {FORMAT_VERSION}. Upgrade algoperf-submissions."
+            )
+        leaves = {
+            tuple(entry["path"]): _decode(entry, zf, f"leaves/{number}")
+            for number, entry in enumerate(manifest["leaves"])
+        }
+    return Checkpoint(path, manifest["progress"], leaves)
+
+
+def _saved(folder: Path) -> list[tuple[int, Path]]:
+    """Newest first."""
+    matches = ((re.fullmatch(r"checkpoint_(\d+)\.zip", p.name), p) for p in folder.iterdir())
+    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+
+def _encode(leaf: object) -> tuple[JsonObject, bytes | None]:
+    if isinstance(leaf, (jax.Array, np.ndarray, np.generic)):
+        entry = {"kind": "jax" if isinstance(leaf, jax.Array) else "numpy"}
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            entry = {"kind": "key", "impl": str(jax.random.key_impl(leaf))}
+            leaf = jax.random.key_data(leaf)
+        array = np.asarray(leaf)
+        if array.dtype.kind not in "OSU":
+            return {**entry, "dtype": array.dtype.name, "shape": array.shape}, array.tobytes()
+    elif isinstance(leaf, (bool, int, float, str)):
+        return {"kind": "value", "value": leaf}, None
+    elif callable(leaf):
+        return {"kind": "fresh"}, None
+    raise ShimError(
+        f"A {type(leaf).__name__} in the optimizer or model state can't be saved. Keep arrays and "
+        "numbers there, move it to the second item of the pair, or pass --nosave_checkpoints."
+    )
+
+
+def _decode(entry: JsonObject, zf: zipfile.ZipFile, member: str) -> object:
+    """Gives `None` for a function, which comes from a fresh state."""
+    if entry["kind"] in ("value", "fresh"):
+        return entry.get("value")
+    array = np.frombuffer(zf.read(member), jnp.dtype(entry["dtype"])).reshape(entry["shape"])
+    if entry["kind"] == "key":
+        return jax.random.wrap_key_data(jnp.array(array), impl=entry["impl"])
+    return jnp.array(array) if entry["kind"] == "jax" else array.copy()

@@ -1,0 +1,50 @@
+"""Sends a trial's measurements to Weights & Biases, as the official runner's --use_wandb does."""
+
+import contextlib
+import importlib.util
+from pathlib import Path
+
+from ...errors import ShimError, summary
+from ...files import JsonObject
+from ..plan.job import Job
+from ..plan.options import Options
+from ..plan.search_space import Point
+
+
+def require_wandb() -> None:
+    if importlib.util.find_spec("wandb") is None:
+        raise ShimError(
+            "--use_wandb needs the extra `wandb`. In the project's folder, run: "
+            "pip install '.[wandb]'"
+        )
+
+
+class Dashboard(contextlib.ExitStack):
+    """One W&B run, which ends with the `with` block. W&B's own variables say where it goes."""
+
+    def __init__(self, job: Job, point: Point | None, options: Options) -> None:
+        super().__init__()
+        self._tags = [job.workload_name, options.framework]
+        self._config = {**vars(options), "batch_size": job.batch_size, **(point or {})}
+
+    def start(self, folder: Path) -> None:
+        import wandb
+
+        name = "/".join(filter(None, (self._config["experiment_name"], *folder.parts[-2:])))
+        try:
+            self._run = wandb.init(
+                dir=folder,
+                name=name,
+                tags=self._tags,
+                config=self._config,
+                settings=wandb.Settings(console="off"),  # It would capture the progress bars.
+            )
+        except wandb.Error as error:
+            raise ShimError(
+                f"Weights & Biases did not start ({summary(error)}). Run `wandb login`, or set "
+                "WANDB_MODE=offline."
+            ) from None
+        self.push(lambda kind, *_: self._run.finish(exit_code=int(kind is not None)))
+
+    def log(self, values: JsonObject) -> None:
+        self._run.log(dict(values))  # It adds keys to what it is given.

@@ -1,0 +1,1 @@
+"""One trial: the timed loop, and its calls to the submission."""

@@ -1,0 +1,42 @@
+"""Holds a queue's batches back, as a pool of workers that can't keep up would."""
+
+import collections
+import time
+from collections.abc import Callable, Iterator
+
+from ...workloads.batches import Batch
+
+# As in the official speech workloads.
+WORKERS, READY = 4, 40
+
+
+class SlowLoader(Iterator[Batch]):
+    """Delivers a batch every `seconds` on average, in bursts. It needs no threads.
+
+    Its workers go on for as long as `clock` runs, until their buffer is full. The shim gives it
+    the submission's clock, or else its frequent, untimed evaluations would hide the waits.
+    """
+
+    def __init__(
+        self,
+        queue: Iterator[Batch],
+        seconds: float,
+        clock: Callable[[], float] = time.perf_counter,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self._queue, self._seconds, self._clock, self._sleep = queue, seconds, clock, sleep
+        self._due: collections.deque[float] = collections.deque()  # When each batch is ready.
+
+    def __next__(self) -> Batch:
+        if not self._due:
+            for _ in range(READY):
+                self._order()
+        batch = next(self._queue)
+        self._sleep(max(self._due.popleft() - self._clock(), 0))
+        self._order()
+        return batch
+
+    def _order(self) -> None:
+        """The workers take the orders in turn, and each starts its next one when it is free."""
+        free = self._due[-WORKERS] if len(self._due) >= WORKERS else 0.0
+        self._due.append(max(free, self._clock()) + WORKERS * self._seconds)

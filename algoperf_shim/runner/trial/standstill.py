@@ -1,0 +1,69 @@
+"""Notices when a trial's schedule is over and more steps would change nothing."""
+
+import hashlib
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from submissions.harness import learning_rate, timeline_of
+
+from ... import hosts
+from ...files import JsonObject
+from ..plan.job import Job
+from .calls import Calls
+
+_FIRST_GAP = 10  # Longer than the period of an optimizer such as Lookahead.
+
+
+class Standstill:
+    """Once the rate has fallen to 0, it compares the evaluated weights at doubling intervals.
+
+    The rate alone does not tell: an average of the weights goes on moving for a while, and an
+    optimizer may have a rate of its own. A trial with a step limit runs on to that.
+
+    Attributes:
+        state: What a checkpoint must hold for a resumed run to end at the same step.
+    """
+
+    def __init__(self, job: Job, calls: Calls, state: JsonObject) -> None:
+        self._calls, self.state = calls, state
+        self._end = math.inf
+        if calls.trial is not None and job.max_global_steps is None:
+            settings = calls.trial.settings
+            timeline = timeline_of(settings, job.workload)
+            self._end = timeline.warmup + timeline.stable + timeline.decay
+            self._last_rate = jax.jit(lambda: learning_rate(settings, timeline, jnp.int32(2**30)))
+
+    @property
+    def reason(self) -> str | None:
+        """Why the trial is over, if it is."""
+        if not self.state.get("unchanged") or self._end == math.inf:
+            return None
+        return (
+            f"The learning rate is 0 from step {self._end} on, and the weights no longer change. "
+            "To train for longer, raise step_hint_factor or end_factor."
+        )
+
+    def is_due(self, global_step: int) -> bool:
+        """Whether it needs an evaluation at this step."""
+        if global_step < self.state.get("next_step", 0) or global_step < self._end:
+            return False
+        if self._last_rate() != 0:
+            self._end = math.inf
+            return False
+        return int(self._calls.optimizer_state[0]["step"]) >= self._end  # Skips don't count.
+
+    def look(self, global_step: int) -> None:
+        """Call at an evaluation that was due."""
+        digest = hashlib.sha256()
+        for leaf in jax.tree.leaves(hosts.gathered(self._calls.params)):
+            digest.update(np.asarray(leaf).tobytes())
+        gap = 2 * self.state.get("gap", _FIRST_GAP // 2)
+        self.state = {
+            "unchanged": digest.hexdigest() == self.state.get("digest"),
+            "digest": digest.hexdigest(),
+            "gap": gap,
+            "next_step": global_step + gap,
+        }

@@ -1,0 +1,132 @@
+"""The cases that sprint's rules were developed on."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ..batches import Batch
+from . import kinds
+from .networks import Mlp, PostNormDecoder, scaled
+
+
+class Plain(kinds.Clothes):
+    """A ReLU network without normalisation, for one pass."""
+
+    model = Mlp((64, 64))
+
+
+class TinyBatch(kinds.Digits):
+    """A GELU network on batches of 4."""
+
+    model, chosen_batch_size, step_hint = Mlp((48, 48), activation=nn.gelu), 4, 1200
+
+
+class Deep(kinds.Digits):
+    """Twelve ReLU layers of width 24, with He's initialisation and no shortcuts."""
+
+    model = Mlp((24,) * 12, gain=2**0.5)
+
+
+class LargeInit(kinds.Clothes):
+    """A tanh network whose weights start four times as large as usual, on batches of 256."""
+
+    model, chosen_batch_size = Mlp((48, 48, 48), activation=nn.tanh, gain=4), 256
+
+
+class ManyEpochs(kinds.Clothes):
+    """A layer-norm network on 2,000 pictures, for 19 epochs. It is judged by its accuracy."""
+
+    model, num_train_examples = Mlp((64, 64), normalised=True), 2000
+    target_metric_name, higher_is_better = "accuracy", True
+    validation_target_value = test_target_value = 2.0
+
+
+class Autoencoder(kinds.Pictures):
+    """A tanh autoencoder with a code of 8 numbers."""
+
+    model = Mlp((64, 32, 8, 32, 64), (kinds.SIDE, kinds.SIDE), nn.tanh)
+
+
+class PostNorm(kinds.Characters):
+    """A post-norm decoder with a small initialisation."""
+
+    model, chosen_batch_size = PostNormDecoder(), 16
+
+
+class _Lstm(nn.Module):
+    @nn.compact
+    def __call__(self, batch: Batch, *_: object) -> jax.Array:
+        x = nn.RNN(nn.OptimizedLSTMCell(48))(nn.Embed(kinds.SYMBOLS, 24)(batch["inputs"]))
+        return nn.Dense(kinds.SYMBOLS, name="head")(x)
+
+
+class Lstm(kinds.Characters):
+    """A recurrent model of characters."""
+
+    model, chosen_batch_size = _Lstm(), 16
+
+
+class _NextWord(nn.Module):
+    @nn.compact
+    def __call__(self, batch: Batch, *_: object) -> jax.Array:
+        x = nn.Embed(kinds.WORDS, 16, embedding_init=nn.initializers.normal(1))(batch["inputs"])
+        x = nn.relu(nn.Dense(48)(x.reshape(len(x), -1)))
+        return nn.Dense(kinds.COMMON_WORDS, name="head")(x)
+
+
+class LargeTable(kinds.Words):
+    """A table of 8,192 words that starts with a deviation of 1, as PyTorch's does."""
+
+    model, chosen_batch_size = _NextWord(), 256
+
+
+class _Siren(nn.Module):
+    @nn.compact
+    def __call__(self, batch: Batch, *_: object) -> jax.Array:
+        x, small = jnp.sin(30 * nn.Dense(48, kernel_init=scaled(0.4))(batch["inputs"])), 2**0.5 / 30
+        for _layer in range(2):
+            x = jnp.sin(30 * nn.Dense(48, kernel_init=scaled(small))(x))
+        return nn.Dense(3, kernel_init=scaled(small), name="head")(x)
+
+
+class Siren(kinds.Voxels):
+    """Sine layers that multiply their tiny weights by 30 (arXiv 2006.09661), on batches of 512."""
+
+    model, chosen_batch_size = _Siren(), 512
+
+
+class _Tabular(nn.Module):
+    @nn.compact
+    def __call__(self, batch: Batch, *_: object) -> jax.Array:
+        x = nn.Embed(256, 8, embedding_init=nn.initializers.normal(0.01))(batch["inputs"])
+        return Mlp((48, 48), (2,), gain=0.3)({"inputs": x})
+
+
+class RawTargets(kinds.Census):
+    """Small weights that must grow, since the targets are near 40."""
+
+    model = _Tabular()
+
+
+class Wide(kinds.Digits):
+    """Two ReLU layers of width 256, on batches of 128."""
+
+    model, chosen_batch_size, step_hint = Mlp((256, 256), gain=2**0.5), 128, 480
+
+
+class Student(kinds.Teacher):
+    """A tanh network that can fit its teacher exactly, so that its loss falls towards 0."""
+
+    model = Mlp((48, 48), (4,), nn.tanh)
+
+
+class PostNormLong(PostNorm):
+    """The post-norm decoder, for ten times as many steps."""
+
+    step_hint = 6000
+
+
+class AutoencoderLong(Autoencoder):
+    """The autoencoder, for ten times as many steps."""
+
+    step_hint = 6000
