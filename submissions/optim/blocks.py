@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .padding import SCALARS, stored_size
+from .padding import SCALARS, stored_size, tolerated
 from .role import Role, Shape
 from .trees import Updates, matrix_leaves
 
@@ -61,7 +61,8 @@ def block_sides(roles: Sequence[Role], state_factor: float) -> BlockSize:
             for r, c in itertools.product(*_spans(fold, side(*limits, fold))):
                 copies = size // math.prod(fold)
                 counts[tuple(sorted((r.size, c.size)))] += r.blocks * c.blocks * copies
-        if sum(stored_size(count, *block) for block, count in counts.items()) <= room:
+        stored = sum(stored_size(count, *block) for block, count in counts.items())
+        if stored <= (tolerated(room) if limits == (1024, 1024) else room):
             break
     return functools.partial(side, *limits)
 

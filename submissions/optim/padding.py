@@ -11,6 +11,11 @@ from .spread import Spread
 SCALARS = 24  # A whole optimizer's state has no more counts and running means than these.
 
 
+def tolerated(room: float) -> float:
+    """A state under 4 MB may have twice its room, since finer cuts would cost it only steps."""
+    return max(room, min(2 * room, 2**20))
+
+
 def even_count(count: int) -> int:
     """Adds at most an eighth, for a multiple of the largest power of two that this allows."""
     return count + -count % 2 ** max(count.bit_length() - 4, 0)

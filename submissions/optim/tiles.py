@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .blocks import join
-from .padding import even_count, stored_size
+from .padding import even_count, stored_size, tolerated
 from .trees import Updates, matrix_leaves
 
 Shape = tuple[int, ...]
@@ -31,7 +31,7 @@ def tile_count(shapes: Sequence[Shape], tile: Shape) -> int:
 def tile_shape(shapes: Sequence[Shape], side: float, room: float = math.inf) -> Shape:
     """The shape that gives the fewest tiles, for no more work than unpadded squares of `side`.
 
-    The tiles' state has at most `room` numbers, unless even tiles of one entry need more.
+    The tiles' state has at most `room` numbers, or what is `tolerated` in their place.
     """
     distinct, copies = np.unique(shapes, axis=0, return_counts=True)
     budget = max(side, 1) * sum(map(math.prod, shapes))
@@ -47,11 +47,13 @@ def tile_shape(shapes: Sequence[Shape], side: float, room: float = math.inf) -> 
         r, c, count = r[fits], c[fits], count[fits]
         return (((int(r[n]), int(c[n])), int(count[n])) for n in np.lexsort((work[fits], count)))
 
+    tile, count = next(ranked(lengths(0), lengths(1), math.inf))
+    if stored_size(even_count(count), *tile) <= tolerated(room):
+        return tile
     # Thin matrices fit only in tiles that are about square, whatever their long side is.
     both = np.union1d(lengths(0), lengths(1))
-    best = itertools.islice(ranked(lengths(0), lengths(1), math.inf), 1)
-    tried = itertools.chain(best, ranked(both, both, room) if room < math.inf else ())
-    return next((tile for tile, n in tried if stored_size(even_count(n), *tile) <= room), (1, 1))
+    fitting = (x for x, n in ranked(both, both, room) if stored_size(even_count(n), *x) <= room)
+    return next(fitting, (1, 1))
 
 
 def to_tiles(matrices: Updates, shape: Shape) -> jax.Array:

@@ -24,9 +24,10 @@ def size(tree):
 @example([(4096, 8), (8, 4096)])
 @example([(1025, 1025)])
 @given(st.lists(st.tuples(sides, st.integers(16, 5000)), min_size=1, max_size=3))
-def test_the_state_is_at_most_eight_times_the_weights(name, shapes):
+def test_the_state_is_at_most_eight_times_the_weights_unless_it_is_small(name, shapes):
     params = {f"part_{n}": jax.ShapeDtypeStruct(shape, "f") for n, shape in enumerate(shapes)}
-    assert size(jax.eval_shape(getattr(optim, name)(1000).init, params)) <= 8 * size(params)
+    found = size(jax.eval_shape(getattr(optim, name)(1000).init, params))
+    assert found <= 8 * size(params) or found <= min(16 * size(params), 2**20 + 3 * size(params))
 
 
 @pytest.mark.slow

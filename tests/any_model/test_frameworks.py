@@ -20,7 +20,6 @@ from .transformers import KINDS, MODELS, SHAPES, WEIGHTS, make_batch
 
 pytestmark = pytest.mark.usefixtures("other_peoples_code")
 STEPS, HORIZON = 12, Plain.step_hint
-UNLIMITED = {"max_state_factor": 1000}  # The submission's tiles have no such limit by default.
 KEYS = {"muon": {"newton_schulz_dtype": "float32"}, "sprint": {}}
 
 
@@ -122,7 +121,7 @@ LOOPS = {"scanned": in_train_state, "nnx": in_nnx, "equinox": in_equinox}
 @pytest.mark.parametrize("library", LOOPS)
 def test_sprint_in_a_plain_loop_follows_the_submission(library):
     model = MODELS[library]()
-    params, state = LOOPS[library](model, optim.sprint(HORIZON, **UNLIMITED))
+    params, state = LOOPS[library](model, optim.sprint(HORIZON))
     training, evaluated = submitted("sprint", "linen")
     assert_same_steps(model.weights(params), training, "sprint")
     assert_same_steps(model.weights(optim.averaged_params(state, params)), evaluated, "sprint")

@@ -1,6 +1,7 @@
 """Cases that fine-tune. Each first trains its model on a larger task made of the same data."""
 
 import re
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -19,9 +20,11 @@ class _FineTuned(kinds.Case):
 
     chosen_batch_size, step_hint = 16, 120
     has_new_head = False
-    _trained: spec.ParameterContainer = None
+    _trained: ClassVar[spec.ParameterContainer] = None  # Each class trains once in a process.
 
     def _pretrain(self, examples: Split) -> None:
+        if self._trained:
+            return
         optimizer = optax.adamw(
             optax.warmup_cosine_decay_schedule(0, _RATE, 100, _STEPS), 0.9, 0.99
         )
@@ -37,7 +40,7 @@ class _FineTuned(kinds.Case):
         rows = np.random.RandomState(0).randint(size_of(examples), size=(_STEPS, _BATCH_SIZE))
         params = self._init(jax.random.PRNGKey(0))["params"]
         trained, _ = jax.lax.scan(step, (params, optimizer.init(params)), take(examples, rows))
-        self._trained = jax.device_get(trained[0])
+        type(self)._trained = jax.device_get(trained[0])
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
         params, state = super().init_model_fn(rng)
