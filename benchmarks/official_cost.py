@@ -1,4 +1,4 @@
-"""The table of docs/cost.md: what XLA says of submissions on four A100s, and the quick answer.
+"""A table of docs/results.md: what XLA says of submissions on four A100s, and the quick answer.
 
 It needs the extra a100 and an importable `algoperf`. Each compile is kept in `--log_dir`, so it can
 be stopped and started again. Remove that folder after a change to the code.

@@ -10,8 +10,8 @@ from submissions.core import Context, Settings, Submission, setting
 @dataclass(frozen=True, kw_only=True)
 class MySettings(Settings):
     learning_rate: float = 2e-3
-    beta1: float = setting(0.9, "Decay of the gradient's average.", at_least=0, below=1)
-    beta2: float = setting(0.995, "Decay of the average surprise.", at_least=0, below=1)
+    beta1: float = setting(0.9, "The momentum's decay.", at_least=0, below=1, search=True)
+    beta2: float = setting(0.995, "The surprise's decay.", at_least=0, below=1, search=True)
 
 
 def build(s: MySettings, context: Context) -> optax.GradientTransformation:

@@ -41,7 +41,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def test_files():
     if not os.environ.get("ALGOPERF_TEST_FILES"):
-        pytest.skip("ALGOPERF_TEST_FILES is not set; see docs/architecture.md")
+        pytest.skip("ALGOPERF_TEST_FILES is not set; see docs/contributing.md")
     return Path(os.environ["ALGOPERF_TEST_FILES"])
 
 
@@ -75,5 +75,5 @@ def other_peoples_code():
 @pytest.fixture
 def leaderboard(other_peoples_code):
     if not os.environ.get("ALGOPERF_LEADERBOARD"):
-        pytest.skip("ALGOPERF_LEADERBOARD is not set; see docs/architecture.md")
+        pytest.skip("ALGOPERF_LEADERBOARD is not set; see docs/contributing.md")
     return Path(os.environ["ALGOPERF_LEADERBOARD"])

@@ -64,7 +64,7 @@ def test_each_file_of_the_core_names_its_job():
     for path in (PLUGIN / "core").glob("[a-z]*"):
         file, name = (path / "__init__.py", f"{path.name}/") if path.is_dir() else (path, path.name)
         assert ast.get_docstring(ast.parse(file.read_text())).startswith(jobs), path
-        assert f"`{name}`" in (ROOT / "docs" / "architecture.md").read_text("utf-8"), path
+        assert f"`{name}`" in (ROOT / "docs" / "contributing.md").read_text("utf-8"), path
 
 
 def test_no_two_modules_share_a_name():

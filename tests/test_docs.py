@@ -15,9 +15,8 @@ DOCS = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "docs").
 
 
 def test_the_table_of_hyperparameters_is_the_codes():
-    rows = re.findall(
-        r"^\| `(\w+)` \| `(.*?)` \| (.*) \|$", DOCS["hyperparameters.md"], re.MULTILINE
-    )
+    table = DOCS["reference.md"].split("## Shared keys")[1].split("\n#")[0]
+    rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \| (.*) \|$", table, re.MULTILINE)
     assert rows == [(f.name, json.dumps(f.default), f.doc) for f in fields_of(Settings).values()]
 
 
@@ -30,7 +29,7 @@ def test_every_exported_name_and_every_key_is_in_the_manual():
 
 
 def test_every_submission_is_described():
-    assert [name for name in builtin_names() if f"`{name}`" not in DOCS["algorithms.md"]] == []
+    assert [name for name in builtin_names() if f"`{name}`" not in DOCS["quick-start.md"]] == []
 
 
 def examples_of(page):
@@ -50,7 +49,19 @@ def test_the_examples_run_and_their_submissions_train(page):
 
 
 def test_the_example_of_an_optimizers_own_numbers_logs_them():
-    (names,) = examples_of("diagnostics.md")
+    (names,) = (names for names in examples_of("writing.md") if "metrics" in names)
     run = Run(names["SUBMISSION"], {}).train(3).prepare_for_eval()
     largest = max(abs(mu).max() for mu in jax.tree.leaves(run.state["optimizer"][0].mu))
     assert run.log.rows[2]["optimizer/largest_momentum"] == largest > 0
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], file

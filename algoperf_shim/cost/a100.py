@@ -1,4 +1,4 @@
-"""How long each kind of work takes on one of four A100s. docs/cost.md gives the sources."""
+"""How long each kind of work takes on one of four A100s. See docs/official-runner.md."""
 
 # Peak rates, and the shares of them that a well-shaped kernel is assumed to reach.
 _FLOPS = {"half": 312e12 * 2 / 3, "tf32": 156e12 * 2 / 3, "exact": 19.5e12 * 2 / 3}

@@ -1,4 +1,4 @@
-"""What is known of the official workloads without their code or data. docs/cost.md has sources."""
+"""Facts of the official workloads that need no code or data. See docs/official-runner.md."""
 
 import dataclasses
 import functools

@@ -86,6 +86,8 @@ def test_an_entry_is_as_the_rules_want_it_and_says_that_it_was_tuned_on_short_ru
     assert comment.startswith("# ") and pin.startswith("msgspec==")
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_a_users_modules_come_along_however_they_are_imported(shim, tmp_path):
     sources = {
         "idea.py": "import math, rich, helper as h  # é\r\n"

@@ -52,6 +52,8 @@ def test_sprint_turns_by_kernels_that_a_gpu_batches(accelerator):
 
 @pytest.mark.devices
 @pytest.mark.parametrize("name", PERIODIC)
+@pytest.mark.slow
+@pytest.mark.once
 def test_leaving_the_branch_out_changes_nothing_through_skips_and_resumes(name, monkeypatch):
     keys, due = PERIODIC[name]
     skipped = (2, 8, 27, 28, 33)  # Some would have been due, and some lie in a steady stretch.

@@ -98,6 +98,8 @@ def test_evaluation_and_resume_change_nothing(name):
     assert_close(training_part(run.step().snapshot()), training_part(expected))
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_one_compile_serves_five_trials(name):
     points, workload = json.loads((hparams_dir() / f"{name}.json").read_text()), Toy()
     points[1]["grad_clip"] = 0.5

@@ -77,6 +77,8 @@ def test_batch_norm_statistics_belong_to_the_evaluated_weights(name, keys):
 
 
 @pytest.mark.parametrize("name", ["momentum", "sam"])
+@pytest.mark.slow
+@pytest.mark.once
 def test_accumulation_equals_the_large_batch_under_uneven_masks(name):
     def batches(step):
         batch = make_batch(step)

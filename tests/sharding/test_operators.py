@@ -132,5 +132,7 @@ def test_only_the_first_process_prints(monkeypatch, capsys, index, printed):
 
 
 @pytest.mark.skipif(jax.device_count() > 1, reason="this run has several devices already")
+@pytest.mark.slow
+@pytest.mark.once
 def test_all_of_this_on_eight_devices():
     assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, devices=8)

@@ -45,6 +45,8 @@ def assert_same_run(name, expected):
 
 
 @pytest.mark.parametrize("workload", ["digits", TOY_FILE], ids=["seekable", "generator"])
+@pytest.mark.slow
+@pytest.mark.once
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(shim, workload):
     command = (*RUN, f"--workload={workload}")
     shim(*command, "--experiment_name=whole", "--max_global_steps=40")

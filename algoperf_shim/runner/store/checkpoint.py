@@ -1,4 +1,4 @@
-"""The checkpoint file: a zip of a JSON manifest and raw arrays. docs/shim.md gives the format."""
+"""The checkpoint file: a zip of a JSON manifest and raw arrays. docs/reference.md has more."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""Today's form of the state that the runner holds and saves. docs/shim.md describes it."""
+"""Today's form of the state that the runner holds and saves. docs/reference.md has it."""
 
 import json
 from typing import Any, NamedTuple, TypeAlias
