@@ -54,9 +54,8 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     for row in done.rows:
         endings[row["submission"]][row["ending"]] += 1
     kinds = list(dict.fromkeys(kind for counts in endings.values() for kind in counts))
-    print_table(
-        "Trials", ["submission", *kinds], ([s, *(n[k] for k in kinds)] for s, n in endings.items())
-    )
+    if rows := [[name, *(counts[kind] for kind in kinds)] for name, counts in endings.items()]:
+        print_table("Trials", ["submission", *kinds], rows)
     output.print(
         f"\nLogs: {done.folder}. Next: `algoperf-shim score` or `report` on it.", soft_wrap=True
     )

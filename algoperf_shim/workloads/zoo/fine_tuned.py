@@ -71,8 +71,8 @@ class NewStyle(_FineTuned, kinds.Characters):
 
         def pieces(part: bytes) -> Split:
             tokens = np.searchsorted(alphabet, np.frombuffer(part, np.uint8)).astype(np.int32)
-            rows = tokens[: len(tokens) // (kinds.CONTEXT + 1) * (kinds.CONTEXT + 1)]
-            rows = rows.reshape(-1, kinds.CONTEXT + 1)
+            length = kinds.CONTEXT + 1
+            rows = tokens[: len(tokens) // length * length].reshape(-1, length)
             return shuffled({"inputs": rows[:, :-1], "targets": rows[:, 1:]})
 
         self._pretrain(pieces(text[:1_000_000]))
