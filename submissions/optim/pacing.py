@@ -1,5 +1,6 @@
 """Sprint's links that let the run itself set how far a step goes, and which weights it decays."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -166,10 +167,16 @@ def scale_by_paced_rate(
 def _stake(grads: Updates, params: Params, roles: Roles) -> jax.Array:
     """Without a head, as where a table is tied, it is the largest of any matrix, or else vector."""
     leaves = list(zip(*map(jax.tree.leaves, (grads, params, roles)), strict=True))
-    heads = [leaf for leaf in leaves if leaf[2].kind == "head"]
+    # A last layer that is as wide as a table may be a block's, with that table for the real head.
+    widths = {role.shape[-1] for *_, role in leaves if role.kind == "embedding" and role.shape}
+    heads = [leaf for leaf in leaves if leaf[2].kind == "head" and _fan_out(leaf[2]) not in widths]
     chosen = heads or [leaf for leaf in leaves if leaf[2].is_matrix] or leaves
     dots = [_dots(grad, weights, own_axes(role)).ravel() for grad, weights, role in chosen]
     return jnp.max(jnp.abs(jnp.concatenate([jnp.zeros(1, "f"), *dots])))
+
+
+def _fan_out(head: Role) -> int:
+    return (dataclasses.replace(head, kind="hidden").fold or (0, 0))[1]
 
 
 @functools.partial(jax.jit, static_argnums=2)

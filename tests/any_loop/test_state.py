@@ -1,6 +1,7 @@
 """The size of a whole optimizer's state, and the mistakes that it can tell."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -77,3 +78,14 @@ def test_a_rate_that_is_changed_by_hand_ends_the_schedule_where_it_stands():
         state = optimizer.update(params, state, params)[1]
         rates.append(float(optim.applied_rate(state)))
     assert rates == pytest.approx([*(1 + np.cos(np.pi * np.arange(5) / 10)) / 2, *[0.05] * 3], 1e-5)
+
+
+def test_a_blocks_last_layer_does_not_set_the_rate_of_a_model_with_a_tied_table():
+    """Its g·w is 0 here, and the table's is large."""
+    params = {"Embed_0": {"embedding": jnp.ones((20, 4))}}
+    params |= {"Dense_0": {"kernel": jnp.eye(4, 8)}, "Dense_1": {"kernel": jnp.eye(8, 4)}}
+    grads = jax.tree.map(jnp.zeros_like, params) | {"Embed_0": params["Embed_0"]}
+    assert optim.find_roles(params)["Dense_1"]["kernel"].kind == "head"
+    optimizer = optim.sprint(700, optax.constant_schedule(0.01), fine_tuning=False)
+    _, state = optimizer.update(grads, optimizer.init(params), params)
+    assert optim.applied_rate(state) == pytest.approx(0.02)  # The factor's upper bound is 2.

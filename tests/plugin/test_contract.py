@@ -45,7 +45,7 @@ def test_has_the_five_functions(name):
         "train_state",
     ]
     assert module.data_selection(None, iter("ab"), None, None, None, None, 0, None) == "a"
-    for workload in workloads.NAMES:
+    for workload in ("digits", "mnist", *workloads.SUITE):  # The zoo's bring their own sizes.
         assert (
             module.get_batch_size(workload) == workloads.builtin_class(workload).default_batch_size
         )

@@ -220,7 +220,8 @@ def test_charts_and_tables_are_saved_for_a_paper(shim, tmp_path):
     assert ElementTree.fromstring(svg).tag.endswith("svg")
     assert "_x$^$" in svg and "hidden" not in svg
     # Twice the fastest time is within the factor on two thirds of the range from 1 to 4.
-    assert r"| \_x\$^\$ | 0.6717 | 1/1 | 10.0 |" in Path("out/scores.md").read_text("utf-8")
+    table = " ".join(Path("out/scores.md").read_text("utf-8").split())
+    assert r"| \_x\$^\$ | 0.6717 | 1/1 | 10.0 |" in table
     assert "Warning" not in shim("score", ".", "--strict")
 
 
