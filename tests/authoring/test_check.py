@@ -193,6 +193,8 @@ def test_finds_the_faults_of_the_leaderboards_schedule_free(shim, leaderboard):
 
 
 @pytest.mark.parametrize(("mode", "warned"), [("replicated", True), ("optimizer_state", False)])
+@pytest.mark.slow
+@pytest.mark.once
 def test_state_that_crowds_an_official_card_gets_a_warning(mode, warned, tmp_path):
     (space := tmp_path / "space.json").write_text(json.dumps([{"sharding": mode}]))
     findings = list(fitting.memory(Plain(Subject(load_submission("sprint"), space))))

@@ -51,6 +51,8 @@ def test_has_the_five_functions(name):
         )
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_learns_with_no_hyperparameters(name, monkeypatch):
     monkeypatch.setattr(TOY, "step_hint", 1000)  # The horizon is traced, so this costs no compile.
     run = Run(name)

@@ -134,6 +134,8 @@ def test_a_run_that_keeps_pace_is_not_changed_by_the_clock():
     assert_close(rates({"finish_by_clock": True}, 8.9, 1000), rates({}, 8.9, 1000), rtol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.once
 def test_values_laid_over_self_tuning_keep_its_longer_deadline(shim):
     def rate_at_the_external_deadline(ruleset):
         job = make_job(
