@@ -92,9 +92,10 @@ def weights(trial):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_job_that_is_killed_and_resized_equals_one_process(tmp_path):
     flags = [f"--workload={TOY_FILE}", "--submission_path=schedule_free", "--eval_period_steps=20"]
-    flags += ["--hparam=sharding=full", "--max_global_steps=200"]
+    flags += ["--max_global_steps=200", "--hparam=sharding=full"]
     finish(start(tmp_path / "one", 1, *flags))
     one, two = (tmp_path / name / "run" / "toy_jax" / "trial_1" for name in ("one", "two"))
 
@@ -109,7 +110,7 @@ def test_a_job_that_is_killed_and_resized_equals_one_process(tmp_path):
     flags.append("--resume_last_run")
     printed = finish(start(tmp_path / "two", 2, *flags, "--max_global_steps=160", devices=2))
     assert "step limit" in printed[0] and printed[1].strip() == ""
-    finish(start(tmp_path / "two", 1, *flags, "--hparam=sharding=replicated"))
+    finish(start(tmp_path / "two", 1, *(x.replace("=full", "=replicated") for x in flags)))
 
     assert_close(weights(two), weights(one), atol=1e-5)
     steps = (
