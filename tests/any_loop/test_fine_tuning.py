@@ -42,7 +42,7 @@ def test_weights_with_a_learnt_part_do_and_so_do_adapters():
 @pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.optimized
-def test_sprint_fine_tunes_as_well_as_a_tuned_nadamw(data_dir, tmp_path):
+def test_sprint_fine_tunes_as_well_as_a_tuned_nadamw(data_dir, tmp_path, other_peoples_code):
     keys = {"data_dir": data_dir, "experiment_dir": tmp_path, "eval_period_steps": 120}
     rivals, here = ["sprint", "tuned_nadamw"], api.Launch(jobs=0)
     done = api.study(
