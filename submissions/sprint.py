@@ -1,6 +1,7 @@
 """Sprint, the one that we recommend. `optim/recipe.py` has its rules and its chain."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import optax
@@ -97,6 +98,11 @@ class SprintSettings(Settings):
         return dataclasses.replace(
             self, **values, learning_rate_factor=1.0, weight_decay_factor=1.0
         )
+
+    def for_start(self, is_trained: Callable[[], bool]) -> Self:
+        """Once this is known, a run from random weights saves a pass over them in each step."""
+        is_open = self.fine_tuning is None and self.adaptive_rate
+        return dataclasses.replace(self, fine_tuning=is_trained()) if is_open else self
 
 
 def links(s: SprintSettings, context: Context) -> dict[str, optax.GradientTransformation]:

@@ -72,6 +72,7 @@ def official_config(
             f"{submission.name} has a step of its own. Build it on `Submission` to see its cost."
         )
     settings = trial_settings(algorithm, workload, as_namedtuple(point))
+    settings = settings.for_start(lambda: False)  # Every official model starts at random.
     return configure(algorithm, workload, settings, layout_of(settings.sharding, params, mesh))
 
 

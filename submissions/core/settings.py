@@ -1,6 +1,6 @@
 """Authoring: the hyperparameters that every submission has, and those that families share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
@@ -167,6 +167,10 @@ class Settings:
 
     def for_horizon(self, horizon: int) -> Self:
         """Subclasses fill in here whatever follows from the number of steps in the schedule."""
+        return self
+
+    def for_start(self, is_trained: Callable[[], bool]) -> Self:
+        """Subclasses fill in here whatever follows from whether the first weights are trained."""
         return self
 
     @classmethod

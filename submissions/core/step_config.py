@@ -11,6 +11,7 @@ import optax
 
 from ..optim.chains import taking_any_extras
 from ..optim.dtypes import is_half, refuse_complex
+from ..optim.pretrained import is_fine_tuning
 from ..optim.role import Role
 from .algorithm import Algorithm, Context
 from .fields import HyperparameterError, fields_of
@@ -118,6 +119,18 @@ def trial_settings(
             "argument. Add the argument there, or remove the key."
         )
     return dataclasses.replace(settings, dropout_rate=None)
+
+
+def for_weights(settings: Settings, workload: Workload, params: Params) -> Settings:
+    """Fills in what follows from a trial's first weights. Mere shapes count as random weights."""
+
+    def is_trained() -> bool:
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
+            return False
+        roles = roles_of(workload, params, settings.roles or ())
+        return bool(jax.jit(lambda weights: is_fine_tuning(weights, roles))(params))
+
+    return settings.for_start(is_trained)
 
 
 def takes_dropout_rate(workload: Workload) -> bool:

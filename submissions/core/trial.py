@@ -20,7 +20,7 @@ from .monitor import Monitor
 from .programs import Programs
 from .settings import Settings
 from .state import Carry, Weights
-from .step_config import configure, trial_settings
+from .step_config import configure, for_weights, trial_settings
 from .workload import Batch, Hyperparameters, ModelState, Params, Workload
 
 SELF_TUNING_BUDGET = 1.5  # Times the workload's `max_allowed_runtime_sec`.
@@ -46,7 +46,7 @@ class Trial:
         settings = trial_settings(algorithm, workload, hyperparameters)
         self._layout = layout_of(settings.sharding, params)
         self._truths = jax.device_put((np.False_, np.True_), self._layout.replicated)
-        self._use(settings)
+        self._use(for_weights(settings, workload, params))
 
     def _use(self, settings: Settings) -> None:
         algorithm, workload, _ = self._asked

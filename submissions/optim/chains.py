@@ -53,22 +53,29 @@ def add_decay(decay: Scalar, mask: DecayMask, roles: Roles) -> optax.GradientTra
 
 def sparing_frozen(
     decay: optax.GradientTransformation, roles: Roles
-) -> optax.GradientTransformation:
-    """Applies a stateless decay, but not to a parameter whose direction is zero throughout.
+) -> optax.GradientTransformationExtraArgs:
+    """Applies a stateless decay, but not to a parameter whose gradient `grad` is zero throughout.
 
-    Such a one has had no gradient, as a fixed table has none. Each slice of a stack counts alone.
+    Each slice of a stack counts alone. Looking at the gradient, and not at the direction, lets
+    XLA do this in the pass that takes the gradient's norm.
     """
 
-    def update(updates: Updates, params: Params | None) -> Updates:
-        exposed = jax.tree.map(_if_moving, updates, params, roles)
-        return decay.update(updates, optax.EmptyState(), exposed)[0]
+    def update(
+        updates: Updates,
+        state: optax.OptState,
+        params: Params | None = None,
+        *,
+        grad: Updates,
+        **_: object,
+    ) -> tuple[Updates, optax.OptState]:
+        return decay.update(updates, state, jax.tree.map(_if_trained, grad, params, roles))
 
-    return optax.stateless(update)
+    return optax.GradientTransformationExtraArgs(optax.identity().init, update)
 
 
 @functools.partial(jax.jit, static_argnums=2)  # Layers of one shape are then traced once.
-def _if_moving(update: jax.Array, weights: jax.Array, role: Role) -> jax.Array:
-    return jnp.where(jnp.any(update != 0, own_axes(role), keepdims=True), weights, 0)
+def _if_trained(grad: jax.Array, weights: jax.Array, role: Role) -> jax.Array:
+    return jnp.where(jnp.any(grad != 0, own_axes(role), keepdims=True), weights, 0)
 
 
 def own_axes(role: Role) -> tuple[int, ...] | None:

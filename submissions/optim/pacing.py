@@ -128,10 +128,11 @@ def scale_by_paced_rate(
         fine_tuning: If `None`, the first weights show whether they were trained.
         by_loss: Takes the rule that older checkpoints began with, whose stake is `value`.
     """
+    may_be_trained = fine_tuning is not False
 
     def init(params: Params) -> PacedRateState:
         found = is_fine_tuning(params, roles) if fine_tuning is None else fine_tuning
-        flags = as_float(found), as_float(has_new_head(params, roles))
+        flags = as_float(found), as_float(may_be_trained and has_new_head(params, roles))
         return PacedRateState._make([*jnp.zeros(4, "f"), *flags, as_float(0)])
 
     def update(
@@ -144,13 +145,15 @@ def scale_by_paced_rate(
         **_: object,
     ) -> tuple[Updates, PacedRateState]:
         stake = jnp.abs(as_float(value)) if by_loss else _stake(grad, params, roles)
-        slope = jnp.abs(sum(jax.tree.leaves(jax.tree.map(_dots, grad, updates)), as_float(0)))
+        dots = jax.tree.leaves(jax.tree.map(_dots, grad, updates)) if may_be_trained else []
+        slope = jnp.abs(sum(dots, as_float(0)))
         seen = as_float(1), stake, global_norm(grad), slope
         _weight, stake, norm, slope = means = ema(state[:4], seen, _MEMORY)
         distance = stake / (norm + _TINY)
         factor = distance ** (1 / 3) if by_loss else _PACE * distance**_PACE_POWER
         free = as_float(rate * jnp.clip(factor, *bounds))
-        limit = jnp.where(state.is_fine_tuning > 0, reach * norm / (slope + _TINY), free)
+        is_limited = may_be_trained and state.is_fine_tuning > 0
+        limit = jnp.where(is_limited, reach * norm / (slope + _TINY), free)
         applied = jnp.minimum(free, limit)
         for_head = jnp.minimum(free, limit * jnp.where(state.has_new_head > 0, _NEW_HEAD, 1))
 
@@ -171,8 +174,10 @@ def _stake(grads: Updates, params: Params, roles: Roles) -> jax.Array:
     widths = {role.shape[-1] for *_, role in leaves if role.kind == "embedding" and role.shape}
     heads = [leaf for leaf in leaves if leaf[2].kind == "head" and _fan_out(leaf[2]) not in widths]
     chosen = heads or [leaf for leaf in leaves if leaf[2].is_matrix] or leaves
-    dots = [_dots(grad, weights, own_axes(role)).ravel() for grad, weights, role in chosen]
-    return jnp.max(jnp.abs(jnp.concatenate([jnp.zeros(1, "f"), *dots])))
+    dots = (jnp.abs(_dots(grad, weights, own_axes(role))) for grad, weights, role in chosen)
+    # Arithmetic on scalars joins the update's kernels, where a concatenation would hold them up.
+    largest = (jnp.max(x, initial=0) if x.ndim else x for x in dots)
+    return functools.reduce(jnp.maximum, largest, as_float(0))
 
 
 def _fan_out(head: Role) -> int:

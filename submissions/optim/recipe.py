@@ -119,7 +119,7 @@ def links(
         "direction": on_matrices(soap, scale_by_qhadam(*moments), jax.tree.map(_tiled, roles)),
         "width": pacing.scale_by_fan_in(roles, r.width_power),
         "size": pacing.scale_by_weight_size(roles),
-        "decay": pacing.cautious_decay(sparing_frozen(decay, roles), share),
+        "decay": sparing_frozen(pacing.cautious_decay(decay, share), roles),
         "rate": pacing.scale_by_paced_rate(*pace, by_loss=by_loss),
     }
     if not r.adaptive_rate:
