@@ -14,6 +14,7 @@ from submissions.optim import recipe, tiles
 
 from ..described import Described
 from ..support import ROOT, Run, assert_close
+from ..toy import Toy
 from .test_numerics import matrix
 from .test_references import follows, in_optax, in_torch, needs
 
@@ -94,6 +95,18 @@ def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
     assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.066 * 0.1**0.38))
     assert found.adaptive_rate and found.adaptive_decay
     assert trial_settings(sprint.SUBMISSION, workload, found) == found  # It applies them once.
+
+
+def test_the_first_weights_decide_on_fine_tuning_for_the_whole_trial():
+    class Trained(Toy):
+        def init_model_fn(self, rng):
+            params, state = super().init_model_fn(rng)
+            return jax.tree.map(lambda p: p + p[..., :1] * p[:1] * 9, params), state
+
+    drawn, trained = Run("sprint", {}), Run("sprint", {}, Trained())
+    assert (drawn.rest.settings.fine_tuning, trained.rest.settings.fine_tuning) == (False, True)
+    drawn.step().workload = trained.workload
+    assert drawn.resumed().step().rest.settings.fine_tuning is False
 
 
 def test_giving_the_rules_own_numbers_changes_nothing():
