@@ -90,7 +90,7 @@ def test_an_entry_is_as_the_rules_want_it_and_says_that_it_was_tuned_on_short_ru
 @pytest.mark.once
 def test_a_users_modules_come_along_however_they_are_imported(shim, tmp_path):
     sources = {
-        "idea.py": "import math, rich, helper as h  # é\r\n"
+        "idea.py": "import math, rich, msgspec, helper as h  # é\r\n"
         "import submissions.optim as o\r\n"
         "from algoperf_shim import spec\r\n"
         "from parts.deep import (\r\n    B,\r\n)\r\n"
@@ -107,7 +107,8 @@ def test_a_users_modules_come_along_however_they_are_imported(shim, tmp_path):
     shim("export", "idea.py", *SELF)
     folder = tmp_path / "out" / "self_tuning" / "idea"
     assert "unused.py" not in files_in(folder)
-    assert (folder / "requirements.txt").read_text().startswith("rich==")
+    pins = [line for line in (folder / "requirements.txt").read_text().split() if "==" in line]
+    assert [pin.split("==")[0] for pin in pins] == ["msgspec"]  # The runner's flax brings rich.
     code = (
         "import sys, types; sys.modules.update(submissions=None, helper=None, parts=None, "
         "algoperf_shim=None, algoperf=types.SimpleNamespace(spec=0))\n"
