@@ -164,3 +164,5 @@ def test_the_shim_keeps_a_trials_settings_through_an_edit(shim, tmp_path):
     rows = read_csv(next(tmp_path.rglob("measurements.csv")))
     rates = [float(row["learning_rate"]) for row in rows if row["learning_rate"]]
     assert len(rates) == 27 and rates[25] == pytest.approx(rates[24], rel=0.02)
+    ended = shim("run", "--submission_path=before/opt.py", *flags, status=2)
+    assert "another version" in ended  # With no step left, its result would pass for this code's.

@@ -76,7 +76,7 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
         )
         folders, replace = {n: folder / f"trial_{n}" for n in points}, options.overwrite
         if not replace:
-            hosts.on_first(_refuse_edits, folder, version)
+            hosts.on_first(_refuse_edits, folder, version, job.max_global_steps)
             resumed = functools.partial(hosts.on_first, records.resumed_point)
             points = {n: resumed(folders[n], self_tuned, p, overrides) for n, p in points.items()}
         trials, has_run = {}, False
@@ -119,13 +119,14 @@ def replayed(checkpoint: Path, options: Options) -> Options:
     return options.but(experiment_name=name, resume_last_run=True)
 
 
-def _refuse_edits(folder: Path, version: Version) -> None:
-    """A trial that an error interrupted may go on with mended code. One that has ended may not."""
+def _refuse_edits(folder: Path, version: Version, max_global_steps: int | None) -> None:
+    """A trial that has steps left may go on with edited code. One that is over may not."""
     for trial in store.stored_in(folder):
-        old = trial.identity.version if trial.identity and trial.is_result else None
-        if old and not (
-            old.code.endswith(version.code) and old.workload.endswith(version.workload)
-        ):
+        if not (trial.is_result and trial.outcome and trial.identity and trial.identity.version):
+            continue
+        old, goes_on = trial.identity.version, not is_finished(trial.outcome, max_global_steps)
+        is_same_code = old.code.endswith(version.code)
+        if not (old.workload.endswith(version.workload) and (is_same_code or goes_on)):
             raise ShimError(
                 f"{trial.folder} ran another version of the submission or the workload. Start "
                 "afresh with --overwrite, or under another --experiment_name."
