@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from algoperf_shim.importing import import_file
+from algoperf_shim.runner.trial.compiles import forget_compiles
 from algoperf_shim.workloads import mnist
 from algoperf_shim.workloads.layers import TransformerBlock
 from submissions import muon, shampoo
@@ -101,7 +102,7 @@ def compile_times(found: dict[str, Any]) -> None:
     times = {}
     for name, (module, keys) in found.items():
         driver = Driver(module, Vit(), 8, keys)
-        jax.clear_caches()
+        forget_compiles()
         times[name] = seconds(lambda driver=driver: driver.traced().lower().compile())
         print(
             f"Compile on ViT, {name}: {times[name] / times['nadamw']:.2f} ({times[name]:.1f} s)",

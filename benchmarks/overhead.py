@@ -8,6 +8,7 @@ from types import ModuleType
 
 import jax
 
+from algoperf_shim.runner.trial.compiles import forget_compiles
 from algoperf_shim.workloads import SUITE, builtin_class
 from algoperf_shim.workloads.base import SmallWorkload
 from submissions import nadamw, sprint
@@ -20,7 +21,7 @@ _EARLY_STEPS = 20  # Sprint turns its bases at each of these.
 
 def first_calls(module: ModuleType, workload: SmallWorkload, batch: object) -> tuple[Driver, float]:
     """Times the first step and the first preparation to evaluate, which both compile."""
-    jax.clear_caches()
+    forget_compiles()
     driver = Driver(module, workload, None, {})
     driver.batch = batch
     step = seconds(functools.partial(driver.run, 1))

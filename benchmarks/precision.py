@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from algoperf_shim.runner.trial.compiles import forget_compiles
 from submissions import nadamw, precision
 from submissions.core.gradients import Objective
 
@@ -32,7 +33,7 @@ def kept_for_backward(driver: Driver, mode: str) -> int:
 
 
 def trace_afresh(driver: Driver) -> None:
-    jax.clear_caches()
+    forget_compiles()
     driver.traced()
 
 

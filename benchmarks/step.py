@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 
-from algoperf_shim.authoring.compiles import compiles
 from algoperf_shim.importing import import_file
 from algoperf_shim.runner.plan.loading import hparams_dir
+from algoperf_shim.runner.trial.compiles import compiles
 from algoperf_shim.workloads import mnist, shakespeare
 from submissions import nadamw, sharding
 

@@ -7,8 +7,8 @@ import numpy as np
 import optax
 import pytest
 
-from algoperf_shim.authoring.compiles import compiles
 from algoperf_shim.runner.plan.loading import builtin_names
+from algoperf_shim.runner.trial.compiles import compiles
 from submissions import optim
 from submissions.core import Settings, Submission
 from submissions.core.step_config import StepConfig

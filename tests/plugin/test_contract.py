@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from algoperf_shim import workloads
-from algoperf_shim.authoring.compiles import compiles
 from algoperf_shim.runner.plan.loading import builtin_names, hparams_dir
+from algoperf_shim.runner.trial.compiles import compiles
 from submissions import precision
 
 from ..support import TOY, Run, assert_close, distance, submission, training_part

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from algoperf_shim.authoring.compiles import compiles
+from algoperf_shim.runner.trial.compiles import compiles
 from submissions import momentum
 
 from ..any_model.plain import Plain, squared_error

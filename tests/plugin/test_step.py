@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from algoperf_shim import spec
-from algoperf_shim.authoring.compiles import compiles
+from algoperf_shim.runner.trial.compiles import compiles
 from submissions import nadamw
 from submissions.core import HyperparameterError, Settings, StepConfig, init_state, train_step
 from submissions.core.diagnostics import Readings

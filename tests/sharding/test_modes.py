@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from algoperf_shim.authoring.compiles import compiles
 from algoperf_shim.runner.plan.loading import builtin_names
+from algoperf_shim.runner.trial.compiles import compiles
 from algoperf_shim.workloads import load_workload
 
 from .. import full_rank

@@ -13,12 +13,12 @@ import pytest
 from scipy import stats
 
 from algoperf_shim import api
-from algoperf_shim.authoring.compiles import compiles
 from algoperf_shim.errors import ShimError
 from algoperf_shim.runner.plan.loading import load_submission
+from algoperf_shim.runner.trial.compiles import compiles
 from algoperf_shim.tuner.ranges import around_defaults, left_alone, space_of
 
-from ..support import ROOT, read_csv
+from ..support import ROOT, python, read_csv
 from .logs import write_curve
 
 LINE, HERE = ROOT / "tests" / "line.py", api.Launch(jobs=0)
@@ -86,6 +86,21 @@ def test_each_trial_pays_for_its_compile(shim):
     with compiles() as compiled:
         study("nadamw", tuning_ruleset="external", num_tuning_trials=2, max_global_steps=2)
     assert sum("train_step" in name for name in compiled) == 2
+
+
+def test_forgetting_the_compiles_survives_a_function_that_only_they_kept_alive():
+    code = """
+import weakref, jax
+from algoperf_shim.runner.trial.compiles import forget_compiles
+kept = weakref.WeakKeyDictionary()
+for key in [lambda: 0 for _ in range(20)]:
+    kept[key] = jax.jit(lambda _: 0, static_argnums=0)
+    kept[key](key)
+del key
+forget_compiles()
+print(len(kept))
+"""
+    assert python("-c", code).strip() == "0"
 
 
 @pytest.mark.slow

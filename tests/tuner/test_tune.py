@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from algoperf_shim.authoring.compiles import compiles
 from algoperf_shim.runner.plan.job import set_fact
 from algoperf_shim.runner.plan.loading import load_submission
+from algoperf_shim.runner.trial.compiles import compiles
 
 from ..line import Line
 from ..support import ROOT, read_csv

@@ -15,6 +15,7 @@ from absl.testing import flagsaver
 from flax.training import checkpoints
 
 from algoperf_shim.runner.plan.loading import builtin_names, hparams_dir
+from algoperf_shim.runner.trial.compiles import forget_compiles
 from algoperf_shim.runner.trial.slow_loader import SlowLoader
 from algoperf_shim.workloads import mnist
 from submissions.core import diagnostics, evaluation, programs
@@ -67,7 +68,7 @@ def run(splits, tmp_path, monkeypatch):
         # Compiled functions keep their workload alive, and each workload holds copies of the data.
         for cache in (programs._jitted, evaluation.jitted, diagnostics._jitted):
             cache.cache_clear()
-        jax.clear_caches()
+        forget_compiles()
         jax._src.api_util.donation_vector.cache_clear()  # `clear_caches` leaves this one full.
         gc.collect()
         folder = tmp_path / name / "mnist_jax" / "trial_1"

@@ -11,10 +11,10 @@ import numpy as np
 from ...runner.store import checkpoint
 from ...runner.store.restore import restore
 from ...runner.trial.calls import Calls
+from ...runner.trial.compiles import compiles
 from ...runner.trial.progress import Progress
 from ...workloads import load_workload, prepare_data
 from ...workloads.batches import Batch
-from ..compiles import compiles
 from .findings import Finding, Findings, Subject
 
 _STEPS, _SAVED_AT = 8, 4

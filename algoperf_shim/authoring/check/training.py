@@ -9,8 +9,8 @@ import numpy as np
 from submissions.harness import as_mapping
 
 from ... import spec
+from ...runner.trial.compiles import compiles
 from ...workloads.batches import Batch
-from ..compiles import compiles
 from .findings import Finding, Findings, Subject
 from .probe import Probe, ProbeTrial, batch_at, flat
 

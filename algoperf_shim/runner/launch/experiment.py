@@ -9,8 +9,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import jax
-
 from submissions.core import HyperparameterError
 
 from ... import hosts
@@ -29,6 +27,7 @@ from ..store.dashboard import Dashboard, require_wandb
 from ..store.folders import claim, discard, workload_folder
 from ..store.identity import Identity, Planned
 from ..store.versions import Version, version_of, workload_digest
+from ..trial.compiles import forget_compiles
 from ..trial.loop import OnStep, TrialLoop
 from ..trial.progress import CRASHED, SCHEDULE_OVER, STEP_LIMIT, Outcome, crashed
 
@@ -88,7 +87,7 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
                 or not is_finished(outcome, job.max_global_steps)
             ):
                 if has_run:
-                    jax.clear_caches()  # Each trial pays for its compile, whatever its turn is.
+                    forget_compiles()
                 trial = store.planned(version, submission, options, point)
                 outcome = run_trial(
                     job, trial, folders[number], options, on_trial(job, number), replace

@@ -18,6 +18,7 @@ from unittest import mock
 import jax
 
 from ...errors import ShimError
+from ..trial.compiles import forget_compiles
 from .gpus import equal_share, visible_gpus, worker_variables
 from .slurm import SlurmLauncher
 from .tasks import Complaint, Handle, Launcher, Task, run_tasks, work
@@ -126,7 +127,7 @@ class InProcess:
     slots, poll_seconds = 1, 0.0
 
     def start(self, task: Task, slot: int) -> Handle:
-        jax.clear_caches()  # It pays for its compile, as it would in a process of its own.
+        forget_compiles()
         return _Finished(work(task))
 
 

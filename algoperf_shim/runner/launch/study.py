@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
-
 from ... import spec
 from ...errors import ShimError
 from ...workloads import expanded, load_workload, prepare_data, workload_name
@@ -21,6 +19,7 @@ from ..store import identity as store
 from ..store.folders import claim
 from ..store.identity import Planned, Stored
 from ..store.versions import Version, version_of, workload_digest
+from ..trial.compiles import forget_compiles
 from ..trial.loop import OnStep
 from ..trial.progress import Outcome
 from .experiment import crash_recorded, is_finished, record_crash, run_trial
@@ -68,7 +67,7 @@ class StudyTask:
         with claim(self.folder, resume=True, overwrite=False):
             for turn, number in enumerate(sorted(self.trials.keys() - self.outcomes().keys())):
                 if turn:
-                    jax.clear_caches()  # Each trial pays for its compile, whatever its turn is.
+                    forget_compiles()
                 folder, trial = self.folder / f"trial_{number}", self.trials[number]
                 with crash_recorded(folder, trial.identity):
                     run_trial(job, trial, folder, self.options, on_step)

@@ -4,7 +4,7 @@ import collections
 import time
 from collections.abc import Callable
 
-from ...authoring.compiles import compiles
+from .compiles import compiles
 
 _RECOMPILES = 4  # The step may have two programs, and averaged weights are swapped in and out.
 

@@ -1,5 +1,6 @@
-"""Notes what XLA compiles."""
+"""Notes what XLA compiles, and forgets it, so that each trial pays for its own compile."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,3 +25,11 @@ def compiles() -> Iterator[list[str]]:
     names: list[str] = []
     yield names
     names += _compiles[start:]
+
+
+def forget_compiles() -> None:
+    # jaxlib 0.7.0 crashes if a jitted function dies while the caches are being cleared
+    # (jax-ml/jax, issue 30517). So every object is held until that is over.
+    held = gc.get_objects()
+    jax.clear_caches()
+    held.clear()
