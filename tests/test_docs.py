@@ -39,6 +39,7 @@ def examples_of(page):
         yield names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [name for name, text in DOCS.items() if "```python" in text])
 def test_the_examples_run_and_their_submissions_train(page):
     for names in examples_of(page):

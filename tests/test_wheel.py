@@ -6,6 +6,7 @@ from .support import ROOT, python
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_the_wheel_runs_the_main_job_from_another_folder(tmp_path):
     python("-m", "build", "--outdir", tmp_path / "dist", ROOT)  # By way of the source archive.
     (wheel,) = (tmp_path / "dist").glob("*.whl")

@@ -6,7 +6,7 @@ import pytest
 from algoperf_shim.authoring.check import check, fitting
 from algoperf_shim.authoring.check.findings import Subject
 from algoperf_shim.authoring.check.training import Plain
-from algoperf_shim.runner.plan.loading import builtin_names, load_submission
+from algoperf_shim.runner.plan.loading import load_submission
 from algoperf_shim.runner.plan.options import Options
 
 from ..support import ROOT
@@ -179,8 +179,12 @@ def test_a_correct_submission_passes_and_warnings_have_their_own_status(shim, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*builtin_names(), ROOT / "examples" / "my_optimizer.py"])
-def test_all_of_ours_pass(shim, name):
+@pytest.mark.parametrize(
+    "name",
+    ["sprint", "muon", "shampoo", "schedule_free", "sam", ROOT / "examples" / "my_optimizer.py"],
+)
+def test_each_kind_of_ours_passes(shim, name):
+    """The others differ from these only in an update rule, and have the contract's tests."""
     assert "skipped" not in shim("check", name, "--strict")
 
 

@@ -185,8 +185,13 @@ def test_the_matrix_submissions_keep_their_bounds_on_all_nine(name, most):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", builtin_names())
 def test_every_submission_fits_on_all_nine(name):
+    def kind(point):  # Of all fractions, only that of dropout can change a size.
+        sizes = {key: value for key, value in point.items() if not isinstance(value, float)}
+        return str(sizes), bool(point.get("dropout_rate"))
+
     submission = load_submission(name)
-    for point in (None, *json.loads(submission.search_space.read_text())):
+    points = json.loads(submission.search_space.read_text())
+    for point in (None, *{kind(point): point for point in points}.values()):
         for facts in official_facts().values():
             trial = official_trial(submission, point, facts)
             assert memory_of(trial, 1 + (name == "sam")).spare >= 2e9, (point, facts.name)

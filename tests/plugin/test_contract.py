@@ -62,13 +62,14 @@ def test_learns_with_no_hyperparameters(name, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.once
-@pytest.mark.parametrize("mode", precision.MODES[1:])
-def test_runs_in_every_precision(name, mode):
-    exact, low = (
-        Run(name, keys).train(30).prepare_for_eval() for keys in ({}, {"precision": mode})
-    )
-    assert low.state["step"] >= 28 and distance(low.params, exact.params) > 0
-    assert low.loss() == pytest.approx(exact.loss(), rel=0.03)
+def test_runs_in_low_precision(name):
+    """The step applies the mode. Those that change its passes or weights take every mode."""
+    modes, number = precision.MODES[1:], builtin_names().index(name)
+    exact = Run(name, {}).train(30).prepare_for_eval()
+    for mode in modes if name in ("sprint", "sam", "schedule_free") else [modes[number % 4]]:
+        low = Run(name, {"precision": mode}).train(30).prepare_for_eval()
+        assert low.state["step"] >= 28 and distance(low.params, exact.params) > 0, mode
+        assert low.loss() == pytest.approx(exact.loss(), rel=0.03), mode
 
 
 def test_state_keeps_its_structure_and_dtypes(name):

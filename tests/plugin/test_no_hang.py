@@ -34,6 +34,7 @@ def test_lapack_gets_one_matrix_at_a_time(make, ensemble):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.optimized
 @pytest.mark.parametrize(("cores", "devices"), [("all", 1), ("one", 4)])
 def test_every_matrix_submission_ends(cores, devices, tmp_path):

@@ -80,6 +80,7 @@ def released_steps(trial, archive):
     return np.stack([loss, rate], 1)[STOP:]
 
 
+@pytest.mark.slow
 def test_the_shim_resumes_it_and_keeps_its_logs(archive, trial, shim):
     before = read_csv(trial / "measurements.csv")[:-1]  # The last row is the run's end.
     workload = trial.parent.name.replace("_jax", ".py")

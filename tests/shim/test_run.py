@@ -183,6 +183,7 @@ def test_it_runs_as_a_module():
 
 
 @pytest.mark.slow
+@pytest.mark.once
 @pytest.mark.optimized
 def test_mnist_reaches_its_target(shim, data_dir):
     assert "target reached" in shim("run", "--workload=mnist", f"--data_dir={data_dir}")

@@ -125,7 +125,8 @@ def test_a_diverged_trial_ends_at_its_next_evaluation(here):
 def test_each_workload_gets_its_point_and_study_and_export_take_them(here):
     Path("near.py").write_text(NEAR)
     workloads = f"--workloads={LINE},near.py"
-    here("tune", workloads, write_choices(learning_rate=[0.0003, 0.0004, 0.0005, 0.006, 0.1]))
+    space = write_choices(learning_rate=[0.0003, 0.0004, 0.0005, 0.006, 0.1])
+    here("tune", workloads, space, "--nostop_early")
     steps = {read(path)["steps"] for path in FOUND.rglob("outcome.json")}
     assert steps == {30}  # Near meets its target at once, and that ends no trial.
     here("study", workloads, f"--submissions={FOUND}/tuned.json", "--num_studies=1")
