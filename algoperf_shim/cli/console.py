@@ -1,6 +1,7 @@
 """The terminal. Markup is off, so that names from users are shown as they are."""
 
 import contextlib
+import itertools
 import json
 import logging
 import shutil
@@ -25,13 +26,22 @@ def shown(value: object) -> str:
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    columns = (Column(header, overflow="fold") for header in headers)
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*("-" if cell is None else str(cell) for cell in row))
+    """A table of few rows that is too wide for the terminal is turned on its side."""
+    lines = [headers, *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
     output.width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_WIDTH
+    turned = list(itertools.zip_longest(*lines, fillvalue=""))
+    if _width(lines) > output.width >= _width(turned):
+        lines = list(turned)
+    columns = (Column(header, overflow="fold") for header in lines[0])
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+    for line in lines[1:]:
+        table.add_row(*line)
     output.print(f"\n{title}", style="bold", soft_wrap=True)
     output.print(table)
+
+
+def _width(lines: Sequence[Sequence[str]]) -> int:
+    return sum(3 + max(map(len, column)) for column in itertools.zip_longest(*lines, fillvalue=""))
 
 
 class _OncePerMessage(logging.Handler):

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 
@@ -6,6 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from algoperf_shim.cli.console import print_table
 from algoperf_shim.results.typeset import Table, latex, markdown
 
 NAMES = [
@@ -58,3 +60,12 @@ def test_latex_prints_every_name_as_it_is_spelled_and_every_row_on_a_page(tmp_pa
     printed = (tmp_path / "paper.txt").read_text("utf-8").replace(" ", "")
     assert [name for name, _ in rows if f"{name}1.50×" not in printed] == []
     assert "Overfull" not in (tmp_path / "paper.log").read_text("latin-1")
+
+
+@pytest.mark.parametrize(("width", "first_line"), [(200, "entry w0 w1"), (40, "entry mine")])
+def test_a_table_too_wide_for_the_terminal_is_turned(width, first_line, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", str(width))
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    print_table("", ["entry", *(f"w{n}" for n in range(17))], [["mine", *range(1000, 1017)]])
+    printed = " ".join(re.sub(r"\x1b\[\d+m", "", capsys.readouterr().out).split())
+    assert printed.startswith(first_line) and "1016" in printed
