@@ -130,3 +130,34 @@ class AutoencoderLong(Autoencoder):
     """The autoencoder, for ten times as many steps."""
 
     step_hint = 6000
+
+
+class _Gated(nn.Module):
+    """Pre-norm with RMSNorm, a gated MLP, no biases, and a head that is the table's transpose."""
+
+    @nn.compact
+    def __call__(self, batch: Batch, *_: object) -> jax.Array:
+        init, mask = nn.initializers.normal(0.02), jnp.tri(kinds.CONTEXT, dtype=bool)[None, None]
+        table = nn.Embed(kinds.SYMBOLS, 32, embedding_init=init)
+        x = table(batch["inputs"])
+        x += nn.Embed(kinds.CONTEXT, 32, embedding_init=init)(jnp.arange(kinds.CONTEXT))[None]
+        for _layer in range(2):
+            attention = nn.MultiHeadAttention(2, use_bias=False, kernel_init=init)
+            x += attention(nn.RMSNorm()(x), mask=mask)
+            gate, value = jnp.split(nn.Dense(128, False, kernel_init=init)(nn.RMSNorm()(x)), 2, -1)
+            x += nn.Dense(32, False, kernel_init=nn.initializers.normal(0.01))(
+                nn.silu(gate) * value
+            )
+        return table.attend(nn.RMSNorm()(x))
+
+
+class Gated(kinds.Pronunciations):
+    """A pre-norm decoder with a small initialisation and a tied head."""
+
+    model, chosen_batch_size = _Gated(), 16
+
+
+class GatedLong(Gated):
+    """The pre-norm decoder, for ten times as many steps."""
+
+    step_hint = 6000
