@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 from pathlib import Path
+from typing import Any
 
 from algoperf_shim import api
 from algoperf_shim.files import write_json
@@ -16,9 +17,9 @@ from algoperf_shim.tuner.procedure import HORIZON
 from algoperf_shim.workloads import expanded
 
 
-def entry_for(name: str, data_dir: str | None, folder: Path, stop_early: bool) -> dict[str, object]:
+def entry_for(name: str, data_dir: str | None, folder: Path, **search: Any) -> dict[str, object]:
     shared = {"data_dir": data_dir, "launch": api.Launch(jobs=0)}
-    tuned = api.tune("nadamw", name, stop_early=stop_early, experiment_dir=folder, **shared)
+    tuned = api.tune("nadamw", name, experiment_dir=folder, **search, **shared)
     (found,) = tuned.findings
     steps, tried = found.course.options.step_hint, [result.point for result in found.searched]
     reruns = api.study(
@@ -46,6 +47,11 @@ def entry_for(name: str, data_dir: str | None, folder: Path, stop_early: bool) -
     }
 
 
+def keep(name: str, entry: dict[str, object]) -> None:
+    entries = json.loads(SUITE_FILE.read_text()) | {name: entry}
+    write_json(SUITE_FILE, dict(sorted(entries.items())))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["suite"])
@@ -54,9 +60,7 @@ def main() -> None:
     parser.add_argument("--stop_early", action="store_true", help="as `tune` does by default")
     args = parser.parse_args()
     for name in expanded(args.workloads):
-        entry = entry_for(name, args.data_dir, args.log_dir / name, args.stop_early)
-        entries = json.loads(SUITE_FILE.read_text()) | {name: entry}
-        write_json(SUITE_FILE, dict(sorted(entries.items())))
+        keep(name, entry_for(name, args.data_dir, args.log_dir / name, stop_early=args.stop_early))
 
 
 if __name__ == "__main__":

@@ -12,21 +12,22 @@ import jax
 from .. import spec
 from ..errors import ShimError, did_you_mean
 from ..importing import import_file
-from . import zoo
+from . import official_small, zoo
 from .base import SmallWorkload
 from .batches import Batch
 from .own.made import MadeWorkload, make_workload
 
 __all__ = ["make_workload"]
 
-# Outside the zoo, each is the class `Workload` in the module of that name.
+# Outside the cases, each is the class `Workload` in the module of that name.
 SUITE = ("adult", "mri", "fashion", "fsdd", "tox21", "cmudict", "shakespeare")
-NAMES = ("digits", "mnist", *SUITE, *zoo.CASES)
-GROUPS = {"suite": list(SUITE), **zoo.GROUPS}
+_CASES = official_small.CASES | zoo.CASES
+NAMES = ("digits", "mnist", *SUITE, *_CASES)
+GROUPS = {"suite": list(SUITE), **official_small.GROUPS, **zoo.GROUPS}
 
 
 def builtin_class(name: str) -> type[SmallWorkload]:
-    return zoo.CASES.get(name) or importlib.import_module(f"{__name__}.{name}").Workload
+    return _CASES.get(name) or importlib.import_module(f"{__name__}.{name}").Workload
 
 
 def expanded(references: Iterable[str]) -> list[str]:

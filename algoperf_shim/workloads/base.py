@@ -31,7 +31,8 @@ def _summed(per_example: jax.Array, mask: jax.Array | None) -> dict[str, jax.Arr
 class SmallWorkload(spec.Workload):
     """A classifier, unless `_losses` and `_measure` are replaced.
 
-    The model is called as `model(batch, train, update_batch_norm, dropout_rate)`.
+    The model is called as `model(batch, train, update_batch_norm, dropout_rate)`. A method
+    `_augment(examples, rng)`, if there is one, varies the examples of each training batch.
     """
 
     files: ClassVar[tuple[DataFile, ...]] = ()
@@ -96,7 +97,8 @@ class SmallWorkload(spec.Workload):
         examples = self.splits(data_dir)[split]
         if split == "train":
             seed = np.asarray(jax.random.key_data(data_rng)).tolist()
-            return ShuffledQueue(examples, global_batch_size, seed, self._collate, self.packing)
+            making = self._collate, self.packing, getattr(self, "_augment", None)
+            return ShuffledQueue(examples, global_batch_size, seed, *making)
         batches = map(self._collate, in_order(examples, global_batch_size))
         return itertools.cycle(batches) if repeat_final_dataset else batches
 

@@ -48,8 +48,9 @@ class ShuffledQueue(Iterator[Batch]):
         seed: list[int],
         collate: Callable[[Split], Batch],
         packing: bool = False,
+        augment: Callable[[Split, np.random.RandomState], Split] | None = None,
     ) -> None:
-        self._packing = packing
+        self._packing, self._augment = packing, augment
         self._split, self._batch_size, self._seed, self._collate = split, batch_size, seed, collate
         self._size = size_of(split)
         self._position = 0
@@ -71,7 +72,13 @@ class ShuffledQueue(Iterator[Batch]):
         index = np.concatenate(parts)
         if self._packing:
             return self._collate(take(self._split, index))
-        return hosts.from_own_rows(self._collate(take(self._split, hosts.own_rows(index))))
+        if self._augment is None:
+            own = take(self._split, hosts.own_rows(index))
+        else:  # It may mix examples, so each process augments them all.
+            rng = np.random.RandomState([*self._seed, *divmod(end, 2**32)])
+            whole = self._augment(take(self._split, index), rng)
+            own = take(whole, hosts.own_rows(np.arange(len(index))))
+        return hosts.from_own_rows(self._collate(own))
 
 
 def in_order(split: Split, batch_size: int) -> Iterator[Split]:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..errors import ShimError
@@ -39,6 +41,12 @@ def empty_graphs(count: int) -> GraphsTuple:
         np.zeros(count, np.int32),
         np.zeros(count, np.int32),
     )
+
+
+def owners_of(graph: GraphsTuple) -> jax.Array:
+    """Each node's graph. A padding node's is beyond the last one, so a segment sum drops it."""
+    nodes = jnp.arange(len(graph.nodes))
+    return jnp.searchsorted(jnp.cumsum(graph.n_node), nodes, "right", method="compare_all")
 
 
 def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import re
+from types import ModuleType
 from typing import Any
 
 from ..results.targets import SUITE_FILE
@@ -21,6 +23,15 @@ def set_targets(cls: Any, name: str) -> Any:
     cls.test_target_value = entry.get("test_target", cls.validation_target_value)
     cls.baseline, cls.baseline_trials = entry.get("hparams", {}), entry.get("tuning_trials")
     return cls
+
+
+def cases_of(*modules: ModuleType) -> dict[str, Any]:
+    """Their public classes, each under its name in lower case, and with its targets."""
+    own = (
+        x for m in modules for x in vars(m).values() if getattr(x, "__module__", 0) == m.__name__
+    )
+    cases = {re.sub(r"(?<=[a-z])([A-Z\d])", r"_\1", cls.__name__).lower(): cls for cls in own}
+    return {name: set_targets(cls, name) for name, cls in cases.items() if name[0] != "_"}
 
 
 class SuiteWorkload(SmallWorkload):

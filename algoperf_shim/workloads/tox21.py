@@ -11,7 +11,7 @@ import optax
 from .. import spec
 from .batches import Batch, Split, cut, shuffled
 from .data import DataFile
-from .graphs import empty_graphs, read_molecules
+from .graphs import empty_graphs, owners_of, read_molecules
 from .layers import Dropout
 from .suite import SuiteWorkload
 
@@ -28,11 +28,7 @@ class GraphNetwork(nn.Module):
             messages = nn.relu(nn.Dense(_WIDTH)(nodes)[graph.senders] + edges)
             received = jax.ops.segment_sum(messages, graph.receivers, len(nodes))
             nodes += nn.relu(nn.LayerNorm()(nn.Dense(_WIDTH)(jnp.hstack([nodes, received]))))
-        # Padding nodes get an owner beyond the last graph, which the sum drops.
-        owners = jnp.searchsorted(
-            jnp.cumsum(graph.n_node), jnp.arange(len(nodes)), "right", method="compare_all"
-        )
-        pooled = jax.ops.segment_sum(nodes, owners, len(graph.n_node))
+        pooled = jax.ops.segment_sum(nodes, owners_of(graph), len(graph.n_node))
         pooled /= jnp.sqrt(jnp.maximum(graph.n_node, 1))[:, None]
         hidden = nn.relu(nn.LayerNorm()(nn.Dense(2 * _WIDTH)(pooled)))
         return nn.Dense(TASKS)(Dropout()(hidden, train, dropout_rate))

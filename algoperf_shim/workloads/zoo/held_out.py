@@ -3,70 +3,84 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ..batches import Batch
+from ..batches import Batch, Split
 from . import kinds
 from .networks import scaled
 
 
-class _Gru(nn.Module):
-    @nn.compact
-    def __call__(self, batch: Batch, *_: object) -> jax.Array:
-        states = jnp.asarray(nn.RNN(nn.GRUCell(40))(batch["inputs"]))
-        return nn.Dense(10, name="head")(states[:, -1])
-
-
-class Gru(kinds.Digits):
-    """A recurrent model that reads a digit row by row, on batches of 16."""
-
-    model, chosen_batch_size = _Gru(), 16
-    num_validation_examples = eval_batch_size = 2048
-
-
-class _ConvNet(nn.Module):
-    @nn.compact
-    def __call__(self, batch: Batch, *_: object) -> jax.Array:
-        x = batch["inputs"][..., None]
-        for features in (12, 24):
-            x = nn.relu(nn.Conv(features, (3, 3), 2, kernel_init=scaled(2))(x))
-        return nn.Dense(10, name="head")(nn.relu(nn.Dense(32)(x.reshape(len(x), -1))))
-
-
-class ConvNet(kinds.Clothes):
-    """Convolutions with large weights and no normalisation, for five epochs of 8,000 pictures."""
-
-    model, num_train_examples = _ConvNet(), 8000
-    num_validation_examples = eval_batch_size = 2048
-
-
-class _Inpainter(nn.Module):
+class _Dense(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, train: bool, update_batch_norm: bool, _: object) -> jax.Array:
-        upper_half = batch["inputs"][:, : kinds.SIDE // 2]
-        x = nn.Dense(48)(upper_half.reshape(len(upper_half), -1))
-        for _block in range(3):
-            hidden = nn.BatchNorm(not update_batch_norm, momentum=0.9)(nn.Dense(48)(x))
-            x += nn.Dense(48, kernel_init=nn.initializers.zeros)(nn.relu(hidden))
-        return nn.DenseGeneral((kinds.SIDE, kinds.SIDE), name="head")(x)
+        x = nn.Dense(32)(batch["inputs"].reshape(len(batch["inputs"]), -1))
+        for _layer in range(4):
+            active = nn.relu(nn.BatchNorm(not update_batch_norm, momentum=0.9)(x))
+            x = jnp.hstack([x, nn.Dense(16, False, kernel_init=scaled(2**0.5))(active)])
+        x = nn.relu(nn.BatchNorm(not update_batch_norm, momentum=0.9)(x))
+        return nn.Dense(10, name="head")(x)
 
 
-class Inpainting(kinds.Pictures):
-    """A residual batch-norm regression from half of a picture to all of it, on batches of 256."""
+class DenseNet(kinds.Digits):
+    """Batch-norm layers that each see all earlier ones, on batches of 32."""
 
-    model, chosen_batch_size = _Inpainter(), 256
+    model, chosen_batch_size = _Dense(), 32
 
 
-class _Mixer(nn.Module):
+class _Dilated(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, *_: object) -> jax.Array:
-        x = nn.Dense(24)(batch["inputs"].reshape(-1, kinds.SIDE // 2, 2 * kinds.SIDE))
+        x = nn.Embed(kinds.SYMBOLS, 32)(batch["inputs"])
+        for gap in (1, 2, 4):
+            both = jnp.dstack([x, jnp.pad(x, [(0, 0), (gap, 0), (0, 0)])[:, :-gap]])
+            x += nn.Dense(32)(nn.tanh(nn.Dense(32)(both)) * nn.sigmoid(nn.Dense(32)(both)))
+        return nn.Dense(kinds.SYMBOLS, name="head")(nn.relu(x))
+
+
+class Dilated(kinds.Pronunciations):
+    """Gated causal convolutions of growing reach, without normalisation, as in WaveNet."""
+
+    model, chosen_batch_size = _Dilated(), 16
+
+
+class _Experts(nn.Module):
+    @nn.compact
+    def __call__(self, batch: Batch, *_: object) -> jax.Array:
+        x = nn.Dense(48)(batch["inputs"].reshape(len(batch["inputs"]), -1))
         for _layer in range(2):
-            x += nn.Dense(x.shape[1])(nn.gelu(nn.Dense(16)(nn.LayerNorm()(x).mT))).mT
-            x += nn.Dense(24)(nn.gelu(nn.Dense(48)(nn.LayerNorm()(x))))
-        return nn.Dense(10, name="head")(nn.LayerNorm()(x).mean(1))
+            y = nn.RMSNorm()(x)
+            shares = nn.softmax(nn.Dense(4, kernel_init=scaled(0.1))(y))
+            hidden = nn.silu(nn.DenseGeneral((4, 24))(y)) * shares[..., None]
+            x += nn.DenseGeneral(48, (-2, -1))(hidden)
+        return nn.Dense(10, name="head")(nn.RMSNorm()(x))
 
 
-class MixerLong(kinds.Clothes):
-    """An MLP-Mixer on strips of a picture, for 6,000 steps on batches of 32."""
+class Experts(kinds.Clothes):
+    """Two soft mixtures of four experts, on batches of 128."""
 
-    model, chosen_batch_size, step_hint = _Mixer(), 32, 6000
+    model, chosen_batch_size = _Experts(), 128
+
+
+class _Denoiser(nn.Module):
+    @nn.compact
+    def __call__(self, batch: Batch, *_: object) -> jax.Array:
+        pixels = batch["inputs"].reshape(len(batch["inputs"]), -1)
+        level = nn.silu(nn.Dense(16)(jnp.std(jnp.diff(pixels), 1, keepdims=True)))
+        x = nn.Dense(64)(pixels)
+        for _block in range(2):
+            gain, shift = jnp.split(nn.Dense(128, kernel_init=nn.initializers.zeros)(level), 2, -1)
+            y = nn.LayerNorm(use_bias=False, use_scale=False)(x) * (1 + gain) + shift
+            x += nn.Dense(64)(nn.silu(nn.Dense(64)(y)))
+        zeros = nn.initializers.zeros
+        return nn.DenseGeneral((kinds.SIDE, kinds.SIDE), kernel_init=zeros, name="head")(x)
+
+
+class Denoiser(kinds.Pictures):
+    """It removes noise of varying strength, with adaptive layer norm and a head of zeros."""
+
+    model = _Denoiser()
+
+    def _examples(self, *contents: bytes) -> Split:
+        clean, rng = super()._examples(*contents)["targets"], np.random.RandomState(0)
+        noise = rng.rand(len(clean), 1, 1) * rng.standard_normal(clean.shape)
+        return {"inputs": clean + noise.astype(np.float32), "targets": clean}
