@@ -8,6 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
+import jax
+
+from submissions.harness import Params, for_weights
+
+from .. import spec
 from ..errors import ShimError
 from ..results.factor_chart import factor_chart
 from ..results.pictures import Chart, finished, standalone
@@ -47,6 +52,17 @@ def _spelled(label: str, change: Mapping[str, Any]) -> str:
     return re.sub(r"[^\w=+.-]+", "_", f"{label}+{'+'.join(words)}")[:200]
 
 
+def _resolved(
+    options: Options, title: str, workload: spec.Workload, params: Params, entrant: Entrant
+) -> object:
+    """The settings that a trial would run with, once the horizon and the weights are known."""
+    own = entrant.options(options, title, workload)
+    submission = load_submission(own.submission_path)
+    if not (settings := submission.check(self_tuning_point(submission, own.hparams), "")):
+        return own.hparams
+    return for_weights(settings.for_horizon(workload.step_hint), workload, params)
+
+
 def ablate(
     submission: PathLike,
     workloads: PathLike | Sequence[PathLike],
@@ -70,20 +86,15 @@ def ablate(
     if not changes or len(entrants) < len(changes):
         raise ShimError("Give at least one change, and each only once.")
     loaded = load_workloads(listed(workloads), options.data_dir)
-
-    def resolved(entrant: Entrant) -> list[object]:
-        found: list[object] = []
-        for name, (_, workload, _) in loaded.items():
-            own = entrant.options(options, name, workload)
-            loaded_submission = load_submission(own.submission_path)
-            settings = loaded_submission.check(
-                self_tuning_point(loaded_submission, own.hparams), ""
-            )
-            found.append(settings.for_horizon(workload.step_hint) if settings else own.hparams)
-        return found
-
-    for name in (name for name, entrant in entrants.items() if resolved(entrant) == resolved(base)):
-        raise ShimError(f"{name} is the unchanged optimizer: it has those values already.")
+    unchanged = list(entrants)
+    for title, (_, workload, _) in loaded.items():
+        params = workload.init_model_fn(jax.random.PRNGKey(0))[0]
+        resolved = partial(_resolved, options, title, workload, params)
+        plain = resolved(base)
+        if not (unchanged := [name for name in unchanged if resolved(entrants[name]) == plain]):
+            break
+    if unchanged:
+        raise ShimError(f"{unchanged[0]} is the unchanged optimizer: it has those values already.")
     return _compared(
         {label: base} | entrants, listed(workloads), num_studies, launch, options, label
     )

@@ -16,6 +16,7 @@ from submissions.harness import (
     Workload,
     configure,
     evaluates_other_weights,
+    for_weights,
     layout_of,
     trial_settings,
 )
@@ -72,7 +73,7 @@ def official_config(
             f"{submission.name} has a step of its own. Build it on `Submission` to see its cost."
         )
     settings = trial_settings(algorithm, workload, as_namedtuple(point))
-    settings = settings.for_start(lambda: False)  # Every official model starts at random.
+    settings = for_weights(settings, workload, params)
     return configure(algorithm, workload, settings, layout_of(settings.sharding, params, mesh))
 
 

@@ -11,7 +11,7 @@ from ..core.saved import leaves_by_path
 from ..core.scalers import PRECISION_KEYS
 from ..core.schedule import learning_rate, timeline_of
 from ..core.state import Carry, TrainState
-from ..core.step_config import configure, takes_dropout_rate, trial_settings
+from ..core.step_config import configure, for_weights, takes_dropout_rate, trial_settings
 from ..core.trial import SELF_TUNING_BUDGET, Trial
 from ..core.workload import Batch, MetricsLogger, ModelState, Params, Workload
 from ..optim.matrices import OnMatricesState
@@ -47,6 +47,7 @@ __all__ = [
     "evaluation",
     "field_name",
     "fields_of",
+    "for_weights",
     "is_number",
     "jaxprs",
     "jitted",

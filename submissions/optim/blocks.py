@@ -55,14 +55,15 @@ def block_sides(roles: Sequence[Role], state_factor: float) -> BlockSize:
     def side(longest: int, aspect: int, shape: Shape) -> int:
         return min(longest, aspect * min(shape))
 
-    for limits in itertools.product([1024 >> n for n in range(11)], [1024, 16, 8, 4, 2, 1]):
+    candidates = itertools.product([1024 >> n for n in range(11)], [1024, 16, 8, 4, 2, 1])
+    for finer, limits in enumerate(candidates):
         counts: collections.Counter[Shape] = collections.Counter()
         for fold, size in ((fold, size) for fold, size in folds if fold):
             for r, c in itertools.product(*_spans(fold, side(*limits, fold))):
                 copies = size // math.prod(fold)
                 counts[tuple(sorted((r.size, c.size)))] += r.blocks * c.blocks * copies
         stored = sum(stored_size(count, *block) for block, count in counts.items())
-        if stored <= (tolerated(room) if limits == (1024, 1024) else room):
+        if stored <= (room if finer else tolerated(room)):
             break
     return functools.partial(side, *limits)
 
