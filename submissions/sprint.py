@@ -1,6 +1,7 @@
 """Sprint, the one that we recommend. `optim/recipe.py` has its rules and its chain."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -14,6 +15,12 @@ from .optim.recipe import Recipe
 
 _DEFAULTS = Recipe._field_defaults
 _OTHER_SCHEDULES = "Under any schedule but inverse, null is"
+_REPEATED = "If it is null and accuracy is the metric,"
+_MANY_EPOCHS, _SMOOTHING, _NORM_BATCH = (
+    16,
+    0.2,
+    128,
+)  # ResNet's target was reached with the last two.
 
 
 def _ruled(doc: str, **limits: Any) -> Any:
@@ -61,9 +68,42 @@ class SprintSettings(Settings):
         at_least=7,
         traced=False,
     )
-    width_power: float = setting(
-        _DEFAULTS["width_power"],
-        "A hidden matrix's rate falls with its fan-in, by this power.",
+    width_power: float | None = setting(
+        None,
+        "A hidden matrix's rate falls with its fan-in, by this power. If null, each matrix's step "
+        "has the spectral norm that suits its shape.",
+        at_least=0,
+    )
+    whitened_factors: bool = setting(
+        _DEFAULTS["whitened_factors"],
+        "Let each factor see the gradient whitened on its other side.",
+    )
+    flat_power: float = setting(
+        _DEFAULTS["flat_power"],
+        "How far steps shift to flat directions as the rate falls.",
+        at_least=0,
+    )
+    pace_power: float = setting(
+        _DEFAULTS["pace_power"], "How closely the adaptive rate follows the run.", at_least=0
+    )
+    decay_power: float = setting(
+        _DEFAULTS["decay_power"], "The adaptive decay falls as this power of the rate.", above=0
+    )
+    epochs: float | None = setting(
+        None,
+        "Passes over the training data within the horizon. If null, the first batch shows them.",
+        at_least=0,
+    )
+    label_smoothing: float | None = setting(  # type: ignore[assignment]
+        None,
+        f"The label smoothing. {_REPEATED} it grows with the epochs, and is else 0.",
+        at_least=0,
+        at_most=1,
+    )
+    norm_batch_size: int | None = setting(  # type: ignore[assignment]
+        None,
+        f"The most examples that batch norm sees at once, or 0 for all. {_REPEATED} it is "
+        f"{_NORM_BATCH} from {_MANY_EPOCHS} epochs on, and is else 0.",
         at_least=0,
     )
     adaptive_rate: bool | None = setting(
@@ -104,12 +144,26 @@ class SprintSettings(Settings):
         is_open = self.fine_tuning is None and self.adaptive_rate
         return dataclasses.replace(self, fine_tuning=is_trained()) if is_open else self
 
+    def for_data(self, epochs: float, by_accuracy: bool) -> Self:
+        """Smoothing and noisy statistics raise the loss, so they serve accuracy alone."""
+        epochs = float(f"{epochs:.3g}") if self.epochs is None else self.epochs
+        share = min(math.log(max(epochs, 1), _MANY_EPOCHS), 1) * by_accuracy
+        rules: dict[str, Any] = {
+            "epochs": epochs,
+            "label_smoothing": round(_SMOOTHING * share, 2),
+            "norm_batch_size": _NORM_BATCH * (share == 1),
+        }
+        return dataclasses.replace(
+            self, **{k: x for k, x in rules.items() if vars(self)[k] is None}
+        )
+
 
 def links(s: SprintSettings, context: Context) -> dict[str, optax.GradientTransformation]:
     """To ablate a part, replace its entry before chaining them."""
     now = context.roles, context.learning_rate, context.horizon
     decay = context.add_weight_decay()
-    return recipe.links(Recipe(**s.numbers()), *now, decay, context.spread, s.paced_by_loss)
+    rest = context.spread, s.paced_by_loss, context.grad_norm
+    return recipe.links(Recipe(**s.numbers()), *now, decay, *rest)
 
 
 def build(s: SprintSettings, context: Context) -> optax.GradientTransformation:

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 
 from ..optim.dtypes import cast_like, exact
 from .averaging import average_of
+from .batch_norm import has_statistics, is_variance, statistics_of, with_statistics
 from .gradients import Objective, align
 from .layout import Layout
 from .programs import own_copy
@@ -17,7 +17,6 @@ from .state import Carry, TrainState, Weights
 from .step_config import StepConfig
 from .workload import Batch, ModelState, Params
 
-_STATISTIC = re.compile(r"mean|var", re.IGNORECASE)
 # Keeping one batch in four holds the cost of the extra forward passes to about a twelfth of
 # training, however often the runner evaluates.
 _BATCH_STRIDE = 4
@@ -92,10 +91,6 @@ def evaluation_weights(config: StepConfig, state: TrainState, params: Params) ->
     return jax.tree.map(jnp.copy, cast_like(weights, params))
 
 
-def has_statistics(model_state: ModelState) -> bool:
-    return bool(_statistics(model_state))
-
-
 def add_statistics(
     config: StepConfig,
     params: Params,
@@ -114,34 +109,16 @@ def add_statistics(
 
     def run(statistics: dict[str, jax.Array]) -> tuple[dict[str, jax.Array], jax.Array]:
         logits, new_state = objective.forward(
-            params, batch, _replaced(model_state, statistics), rng
+            params, batch, with_statistics(model_state, statistics), rng
         )
-        return _statistics(align(model_state, new_state)[1]), objective.loss(logits, batch)[1]
+        return statistics_of(align(model_state, new_state)[1]), objective.loss(logits, batch)[1]
 
-    old = _statistics(model_state)
+    old = statistics_of(model_state)
     new, momenta, n_valid = jax.jvp(run, (old,), (jax.tree.map(jnp.ones_like, old),), has_aux=True)
     good = (n_valid > 0) & jnp.array([jnp.isfinite(x).all() for x in new.values()]).all()
     blended = {}
     for name, momentum in momenta.items():
         value = old[name] + (new[name] - old[name]) / ((1 - momentum) * (count + 1))
-        value = jnp.maximum(value, 0) if _is_variance(name) else value  # Rounding can undershoot.
+        value = jnp.maximum(value, 0) if is_variance(name) else value  # Rounding can undershoot.
         blended[name] = jnp.where(good & (momentum < 1), value, old[name])
-    return _replaced(model_state, blended), jnp.where(good, count + 1, count)
-
-
-def _statistics(model_state: ModelState) -> dict[str, jax.Array]:
-    return {
-        jax.tree_util.keystr(path): leaf
-        for path, leaf in jax.tree.leaves_with_path(model_state)
-        if _STATISTIC.search(jax.tree_util.keystr(path[-1:]))
-    }
-
-
-def _replaced(model_state: ModelState, statistics: dict[str, jax.Array]) -> ModelState:
-    return jax.tree.map_with_path(
-        lambda path, leaf: statistics.get(jax.tree_util.keystr(path), leaf), model_state
-    )
-
-
-def _is_variance(name: str) -> bool:
-    return _STATISTIC.findall(name)[-1].lower() == "var"
+    return with_statistics(model_state, blended), jnp.where(good, count + 1, count)

@@ -11,6 +11,7 @@ from .. import precision
 from ..optim.chains import global_norm
 from ..optim.dtypes import widened
 from ..optim.trees import as_float
+from .batch_norm import has_statistics, in_parts
 from .fields import HyperparameterError
 from .settings import Settings
 from .workload import Batch, Logits, ModelState, Params, Updates, Workload, spec_of
@@ -49,8 +50,17 @@ class Objective:
         rate = self.settings.dropout_rate
         dropout: dict[str, float] = {} if rate is None else {"dropout_rate": rate}
         mode = spec_of(self.workload).ForwardPassMode.TRAIN
-        return self.workload.model_fn(
-            params, batch, model_state, mode, rng, update_batch_norm=True, **dropout
+
+        def run(batch: Batch, rng: jax.Array) -> tuple[Logits, ModelState]:
+            return self.workload.model_fn(
+                params, batch, model_state, mode, rng, update_batch_norm=True, **dropout
+            )
+
+        most = self.settings.norm_batch_size
+        return (
+            in_parts(run, batch, rng, most)
+            if most and has_statistics(model_state)
+            else run(batch, rng)
         )
 
     def loss(self, logits: Logits, batch: Batch) -> tuple[jax.Array, jax.Array]:

@@ -132,6 +132,12 @@ class Layout:
             return params
         return jax.lax.with_sharding_constraint(params, self.for_evaluation())
 
+    def parted(self, params: T) -> T:
+        """Inside a step, splits the weights or a gradient as the state is. That moves no data."""
+        if self.mode == "replicated":
+            return params
+        return jax.lax.with_sharding_constraint(params, self._weights(splits=True))
+
     def _weights(self, splits: bool) -> Shardings:
         leaves = (self._weight(path, shape, splits) for path, shape in self.shapes)
         return jax.tree.unflatten(self.structure, leaves)
@@ -210,6 +216,9 @@ class StepSpread(Spread):
         if not self._shares:
             return tree
         return jax.lax.with_sharding_constraint(tree, self._layout.replicated)
+
+    def parted(self, like_params: T) -> T:
+        return self._layout.parted(like_params)
 
     def map(self, decompose: Callable[..., PyTree], stacks: PyTree, *more: PyTree) -> PyTree:
         """A decomposition can't be split, so devices that share a matrix would each repeat it.

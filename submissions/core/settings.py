@@ -77,6 +77,9 @@ class Settings:
     label_smoothing: float = setting(
         0.0, "The label smoothing, which is passed to the loss.", at_least=0, at_most=1
     )
+    norm_batch_size: int = setting(
+        0, "The most examples that batch norm sees at once, or 0 for all.", at_least=0
+    )
     dropout_rate: float | None = setting(
         None,
         "The model's dropout rate. If null, the model keeps its own default.",
@@ -171,6 +174,14 @@ class Settings:
 
     def for_start(self, is_trained: Callable[[], bool]) -> Self:
         """Subclasses fill in here whatever follows from whether the first weights are trained."""
+        return self
+
+    def for_data(self, epochs: float, by_accuracy: bool) -> Self:
+        """Subclasses fill in here whatever follows from the passes over the data and the metric.
+
+        It is called before the first step. It must keep the keys that have a value, and the
+        state's shapes.
+        """
         return self
 
     @classmethod

@@ -20,7 +20,7 @@ from .layout import Layout, PeriodicWork, StepSpread, layout_of
 from .roles import roles_of
 from .schedule import Timeline, horizon_of, timeline_of
 from .settings import Settings
-from .workload import Hyperparameters, Params, Workload
+from .workload import Batch, Hyperparameters, Params, Workload
 
 _FOR_THE_WORKLOAD = ("dropout_rate", "label_smoothing")
 
@@ -133,6 +133,15 @@ def for_weights(settings: Settings, workload: Workload, params: Params) -> Setti
     return settings.for_start(is_trained)
 
 
+def for_batch(settings: Settings, workload: Workload, batch: Batch) -> Settings:
+    """Fills in what follows from a trial's first batch. Data of unknown length is read once."""
+    targets = jax.tree.leaves(batch.get("targets"))
+    size = np.shape(targets[0])[0] if targets and np.ndim(targets[0]) else 0
+    examples = getattr(workload, "num_train_examples", None)
+    epochs = size * horizon_of(settings, workload) / examples if examples else 1
+    return settings.for_data(epochs, getattr(workload, "target_metric_name", "") == "accuracy")
+
+
 def takes_dropout_rate(workload: Workload) -> bool:
     parameters = inspect.signature(workload.model_fn).parameters.values()
     return any(p.name == "dropout_rate" or p.kind is p.VAR_KEYWORD for p in parameters)
@@ -148,6 +157,7 @@ def configure(
     timeline, params = timeline_of(settings, workload), layout.abstract_params
     refuse_complex(params, "the step")
     static = () if getattr(workload, "traces_rates", False) else _FOR_THE_WORKLOAD
+    settings = settings.for_data(1, False)  # For a step that is made before any batch is seen.
     # Trials compile alike if they differ in whether they clip, in how they spell the warm-up,
     # in how much they echo, or in what they log.
     settings = dataclasses.replace(

@@ -20,7 +20,7 @@ from .monitor import Monitor
 from .programs import Programs
 from .settings import Settings
 from .state import Carry, Weights
-from .step_config import configure, for_weights, trial_settings
+from .step_config import configure, for_batch, for_weights, trial_settings
 from .workload import Batch, Hyperparameters, ModelState, Params, Workload
 
 SELF_TUNING_BUDGET = 1.5  # Times the workload's `max_allowed_runtime_sec`.
@@ -81,9 +81,9 @@ class Trial:
     ) -> Carry:
         self._monitor.stop_if_stuck(global_step)
         carry = self._for_step(carry)
+        if self._monitor.fault_of is None:
+            self._begin(carry, batch, rng)
         monitor, before = self._monitor, None
-        if monitor.fault_of is None:
-            monitor.fault_of = FaultFinder(self.config, carry, batch, rng).fault
         if monitor.wants_layers(global_step):
             before = copy_of_weights(carry.params, carry.state["remainder"])
         carry, metrics = self._programs.step(carry, batch, rng, *self._from_host(seconds))
@@ -116,6 +116,14 @@ class Trial:
         """Traces the next step as one program. Shapes can stand in for the arrays."""
         arguments = self._form.shapes, params, model_state, batch, rng, *self._from_host(0)
         return self._programs.jitted.train_step.trace(self._programs.next_config(), *arguments)
+
+    def _begin(self, carry: Carry, batch: Batch, rng: jax.Array) -> None:
+        """Comes before the first step, of a new trial or a resumed one."""
+        if (settings := for_batch(self.settings, self._asked.workload, batch)) != self.settings:
+            echo = self.echo  # It has handed this batch out.
+            self._use(settings)
+            self.echo = echo
+        self._monitor.fault_of = FaultFinder(self.config, carry, batch, rng).fault
 
     def _from_host(self, seconds: float) -> tuple[np.float32 | None, jax.Array]:
         """The step's `budget_used` and `is_repeat`."""

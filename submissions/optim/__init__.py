@@ -24,7 +24,8 @@ from .schedules import (
     warmup_stable_decay,
 )
 from .shampoo import scale_by_graft, scale_by_shampoo
-from .soap import scale_by_soap, scale_by_tiled_soap
+from .soap import scale_by_soap
+from .tiled_soap import scale_by_tiled_soap
 
 __all__ = [
     "applied_rate",

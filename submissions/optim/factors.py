@@ -113,7 +113,7 @@ def refined_eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> 
 
 
 def turned_bases(factors: T, bases: T, spread: Spread = UNSPREAD) -> T:
-    """Takes one step of subspace iteration, with the columns left in their order."""
+    """Takes one step of subspace iteration, on factors that are given in their bases."""
 
     def turn(factor: jax.Array, old: jax.Array) -> jax.Array:
         new = linalg.subspace_step(factor, old)

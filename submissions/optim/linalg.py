@@ -40,13 +40,14 @@ def householder_q(stack: jax.Array) -> jax.Array:
 
 
 def subspace_step(factors: jax.Array, bases: jax.Array) -> jax.Array:
-    """Returns the Q of `factor @ basis`, up to its columns' signs, by kernels that a GPU batches.
+    """Returns the Q of `basis @ factor`, up to its columns' signs, by kernels that a GPU batches.
 
-    Multiplying by an upper triangular matrix on the right leaves Q as it is. So with
-    C Cᵀ = basisᵀ factor basis, the product `basis @ C` has the same Q, and only the square root of
-    the condition number: at most about a thousand. Two passes of shifted Cholesky QR (Fukaya et
-    al. 2020, arXiv 1809.11085) make that orthonormal to the last bits of float32. Orthonormalising
-    `factor @ basis` itself would need more than four passes at a side of 512.
+    Each factor is given in its basis, so this is a step of subspace iteration. Multiplying by an
+    upper triangular matrix on the right leaves Q as it is. So with C Cᵀ = factor, the product
+    `basis @ C` has the same Q, and only the square root of the condition number: at most about a
+    thousand. Two passes of shifted Cholesky QR (Fukaya et al. 2020, arXiv 1809.11085) make that
+    orthonormal to the last bits of float32. Orthonormalising `basis @ factor` itself would need
+    more than four passes at a side of 512.
 
     The result depends only on the directions of the old basis, so errors do not build up. A factor
     that is zero or not finite gives NaN.
@@ -61,15 +62,11 @@ def _subspace_step(factor: jax.Array, basis: jax.Array) -> jax.Array:
         return lax.linalg.cholesky(jnp.where(diagonal, shifted, matrix), symmetrize_input=False)
 
     def orthonormalize(number: jax.Array, columns: jax.Array) -> jax.Array:
-        gram = _inner(columns, columns)
+        gram = jnp.einsum("ki,kj->ij", columns, columns, precision=EXACT)
         lower = cholesky(gram, gram * jnp.where(number == 0, 1 + _GRAM_SHIFT, 1))
         return lax.linalg.triangular_solve(lower, columns, lower=True, transpose_a=True)
 
-    rotated = _inner(basis, jnp.matmul(factor / jnp.trace(factor), basis, precision=EXACT))
+    unit = factor / jnp.trace(factor)
     # The shift keeps a singular factor from failing, and its unseen directions where they are.
-    root = cholesky(rotated, rotated + RESOLUTION)
+    root = cholesky(unit, unit + RESOLUTION)
     return lax.fori_loop(0, 2, orthonormalize, jnp.matmul(basis, root, precision=EXACT))
-
-
-def _inner(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.einsum("ki,kj->ij", left, right, precision=EXACT)

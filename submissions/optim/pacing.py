@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,16 +11,18 @@ import optax
 
 from .chains import global_norm, own_axes
 from .pretrained import has_new_head, is_fine_tuning
-from .role import IN, Role, Roles, size_along
+from .role import IN, OUT, Role, Roles, size_along
+from .spread import UNSPREAD, Spread
 from .trees import Params, Scalar, Updates, as_float, ema, nodes_of
 
 _MEMORY = 0.97  # Of the running means.
 _OUTLIER = 3  # No gradient counts for more than so many typical ones.
-_NARROW = 128  # Up to this fan-in, a matrix has the full rate.
+_FULL_RATE = 64  # Up to this side, a square matrix has the full rate.
+_NARROW = 128  # The same for the fan-in, under a power of it.
 _SMALL = 0.56  # Weights below this share of LeCun's scale count as small.
 _TABLE_FAN_IN = 64  # A table has no fan-in, so it is measured as if it had this one.
 _RAMP = 0.2  # An entry of the update is about 0.3 in size.
-_PACE, _PACE_POWER = 3.7, 0.6  # Fitted on the zoo.
+_PACE = 3.7 ** (5 / 3)  # The factor is 1 at a distance of 1 / 8.85. Fitted on the zoo.
 _NEW_HEAD = 5  # In fine-tuning, a head that was drawn at random may go so many times as far.
 _TINY = 1e-30
 
@@ -29,17 +32,20 @@ class TypicalNormState(NamedTuple):
     norm: jax.Array
 
 
-def scale_by_typical_norm(limit: Scalar) -> optax.GradientTransformation:
+def scale_by_typical_norm(
+    limit: Scalar, known_norm: jax.Array | None = None
+) -> optax.GradientTransformation:
     """Clips the running mean of the gradient's norm to `limit`, and each norm to three times that.
 
     Clipping each gradient to one norm makes hard batches count as little as easy ones, which
-    biases a run on small batches. Clipping only their running mean has no such bias.
+    biases a run on small batches. Clipping only their running mean has no such bias. A caller
+    that has this step's norm passes it as `known_norm`, which saves a kernel for each leaf.
     """
 
     def update(
         grads: Updates, state: TypicalNormState, params: Params | None = None
     ) -> tuple[Updates, TypicalNormState]:
-        norm = global_norm(grads)
+        norm = global_norm(grads) if known_norm is None else known_norm
         state = ema(state, TypicalNormState(as_float(1), norm), _MEMORY)
         typical = state.norm / state.weight + _TINY
         factor = jnp.minimum(typical, limit) / jnp.maximum(_OUTLIER * typical, norm)
@@ -48,19 +54,34 @@ def scale_by_typical_norm(limit: Scalar) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda _: TypicalNormState(*jnp.zeros(2, "f")), update)
 
 
-def scale_by_fan_in(roles: Roles, power: Scalar) -> optax.GradientTransformation:
-    """A hidden matrix takes smaller steps the more inputs it sums."""
+def scale_by_shape(roles: Roles, power: Scalar | None = None) -> optax.GradientTransformation:
+    """Slows large matrices to one spectral norm, or the hidden ones by a power of the fan-in."""
 
     def slowed(update: jax.Array, role: Role) -> jax.Array:
+        if power is None:
+            return update * min(_spectral_factor(role), 1)
         fan_in = size_along(role.shape, role.axes, IN) if role.fold else 0
         return update * (_NARROW / fan_in) ** power if fan_in > _NARROW else update
 
     return optax.stateless(lambda updates, _: jax.tree.map(slowed, updates, roles))
 
 
-def scale_by_weight_size(roles: Roles) -> optax.GradientTransformation:
+def _spectral_factor(role: Role) -> float:
+    """A whitened step has a spectral norm of about √in + √out, and should have √(out / in).
+
+    That is the condition of Yang et al. 2023, arXiv 2310.17813. A head or a table has one long side
+    that says nothing of the model's width, so it counts as a square of its other side.
+    """
+    if not role.is_matrix or 0 in role.shape:
+        return 1
+    width = size_along(role.shape, role.axes, OUT if role.kind == "embedding" else IN)
+    fan_in, fan_out = role.fold or (width, width)
+    return 2 * math.sqrt(_FULL_RATE * fan_out / fan_in) / (math.sqrt(fan_in) + math.sqrt(fan_out))
+
+
+def scale_by_weight_size(roles: Roles, spread: Spread = UNSPREAD) -> optax.GradientTransformation:
     """A matrix of small weights takes small steps, until it has grown. Zeros still move."""
-    return optax.stateless(lambda u, params: jax.tree.map(_slowed_if_small, u, params, roles))
+    return optax.stateless(lambda u, p: jax.tree.map(_slowed_if_small, u, spread.parted(p), roles))
 
 
 @functools.partial(jax.jit, static_argnums=2)  # Layers of one shape are then traced once.
@@ -112,7 +133,10 @@ def scale_by_paced_rate(
     reach: Scalar,
     fine_tuning: bool | None = None,
     *,
+    power: Scalar = 0.75,
     by_loss: bool = False,
+    known_norm: jax.Array | None = None,
+    spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformationExtraArgs:
     """Descends at `rate` times a factor that follows the stake divided by the gradient's norm.
 
@@ -126,7 +150,10 @@ def scale_by_paced_rate(
         bounds: Of the factor.
         reach: In fine-tuning, a typical step goes at most this far along its gradient.
         fine_tuning: If `None`, the first weights show whether they were trained.
+        power: Of the distance.
         by_loss: Takes the rule that older checkpoints began with, whose stake is `value`.
+        known_norm: The gradient's, if the caller has it.
+        spread: Shares the sums among devices.
     """
     may_be_trained = fine_tuning is not False
 
@@ -144,13 +171,14 @@ def scale_by_paced_rate(
         value: Scalar = 0,
         **_: object,
     ) -> tuple[Updates, PacedRateState]:
-        stake = jnp.abs(as_float(value)) if by_loss else _stake(grad, params, roles)
+        parts = spread.parted(grad), spread.parted(params)
+        stake = jnp.abs(as_float(value)) if by_loss else _stake(*parts, roles)
         dots = jax.tree.leaves(jax.tree.map(_dots, grad, updates)) if may_be_trained else []
         slope = jnp.abs(sum(dots, as_float(0)))
-        seen = as_float(1), stake, global_norm(grad), slope
+        seen = as_float(1), stake, global_norm(grad) if known_norm is None else known_norm, slope
         _weight, stake, norm, slope = means = ema(state[:4], seen, _MEMORY)
         distance = stake / (norm + _TINY)
-        factor = distance ** (1 / 3) if by_loss else _PACE * distance**_PACE_POWER
+        factor = distance ** (1 / 3) if by_loss else (_PACE * distance) ** power
         free = as_float(rate * jnp.clip(factor, *bounds))
         is_limited = may_be_trained and state.is_fine_tuning > 0
         limit = jnp.where(is_limited, reach * norm / (slope + _TINY), free)

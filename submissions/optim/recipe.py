@@ -14,13 +14,14 @@ from .chains import clip, sparing_frozen
 from .matrices import on_matrices
 from .padding import SCALARS
 from .role import Role, Roles
-from .soap import scale_by_tiled_soap
 from .spread import Spread
+from .tiled_soap import scale_by_tiled_soap
 from .trees import Scalar
 
 _SHORTEST = 500  # A shorter horizon has the settings of this one.
 _SHORTEST_TUNING = 50  # The same for fine-tuning, whose runs are shorter.
 _SHORTEST_DECAY = 900  # In steps, about.
+_FLATTEST = 0.3  # From this share of the peak rate down, flat directions have their full favour.
 _DENSE_ROWS = 4096  # A longer table has few gradients in each row, or too many rows to pay for.
 
 
@@ -44,7 +45,12 @@ class Recipe(NamedTuple):
     epsilon: float = 1e-10
     max_preconditioner_dim: int = 512
     max_state_factor: float | None = None
-    width_power: float = 0.25
+    width_power: float | None = None
+    whitened_factors: bool = True
+    flat_power: float = 0.2
+    pace_power: float = 0.75
+    decay_power: float = 2.0
+    epochs: float | None = None
     fine_tuning: bool | None = None
 
 
@@ -59,15 +65,15 @@ def for_horizon(
     longer = most(horizon, _SHORTEST)
     ratio = 700 / longer
     rules = {
-        "learning_rate": 0.022 * ratio**0.38,
-        "weight_decay": 0.6 * ratio ** (1 / 6),
+        "learning_rate": 0.031 * ratio**0.3,
+        "weight_decay": ratio ** (1 / 4),
         "beta1": 1 - 0.12 * ratio ** (1 / 4),
         "gradient_share": 0.2 * ratio ** (1 / 6),
-        "beta2": 1 - 0.07 * ratio ** (1 / 2),
-        "factor_decay": 1 - 0.03 * ratio ** (1 / 2),
-        "precondition_frequency": round(10 / ratio ** (1 / 2)),
+        "beta2": 1 - 0.15 * ratio ** (2 / 3),
+        "factor_decay": 1 - 0.06 * ratio ** (2 / 3),
+        "precondition_frequency": round(5 / ratio ** (2 / 3)),
         "average_span_factor": 0.1 * ratio ** (1 / 3),
-        "warmup_factor": -most(-0.05 * ratio ** (1 / 4) * longer / horizon, -0.2),
+        "warmup_factor": -most(-0.04 * ratio ** (1 / 4) * longer / horizon, -0.2),
         "decay_steps_factor": most(_SHORTEST_DECAY / horizon, 1.0),
         "fine_tuning_reach": 0.75 / most(horizon, _SHORTEST_TUNING) ** (1 / 2),
         "adaptive_rate": True,
@@ -88,6 +94,7 @@ def links(
     decay: optax.GradientTransformation,
     spread: Spread,
     by_loss: bool = False,
+    grad_norm: jax.Array | None = None,
 ) -> dict[str, optax.GradientTransformation]:
     """Returns one step's links in their order, for `named_chain`. The average follows them.
 
@@ -99,28 +106,37 @@ def links(
         decay: Adds the plain weight decay.
         spread: Shares the work on the tiles among devices.
         by_loss: See `scale_by_paced_rate`.
+        grad_norm: This step's, if the caller has it.
     """
+    share, short = rate / jnp.maximum(r.learning_rate, 1e-30), 700 / jnp.maximum(horizon, 700)
+    cooled = jnp.log(jnp.clip(share, _FLATTEST, 1)) / math.log(_FLATTEST)
     moments = r.beta1, r.beta2, r.epsilon, r.gradient_share
     soap = scale_by_tiled_soap(
         *moments,
         factor_decay=r.factor_decay,
         tile_size=r.max_preconditioner_dim,
         basis_interval=r.precondition_frequency,
+        whitened_factors=r.whitened_factors,
+        flat_power=r.flat_power * cooled,
         spread=spread,
         room=_room(roles, r.max_state_factor),
     )
     limit = math.inf if r.grad_clip is None else r.grad_clip
-    share, short = rate / jnp.maximum(r.learning_rate, 1e-30), 700 / jnp.maximum(horizon, 700)
     # A short run may need a high rate for its weights to grow in time. A long one has a low peak.
     bounds = 0.2 if by_loss else jnp.minimum(0.2 / short**0.2, 2 / 3), 1 + jnp.sqrt(short)
     pace = rate, roles, bounds, share * r.fine_tuning_reach, r.fine_tuning
+    repeated = 1 if r.epochs is None else jnp.maximum(r.epochs, 1) ** (1 / 4)
     chain = {
-        "weigh": pacing.scale_by_typical_norm(limit),
+        "weigh": pacing.scale_by_typical_norm(limit, grad_norm),
         "direction": on_matrices(soap, scale_by_qhadam(*moments), jax.tree.map(_tiled, roles)),
-        "width": pacing.scale_by_fan_in(roles, r.width_power),
-        "size": pacing.scale_by_weight_size(roles),
-        "decay": sparing_frozen(pacing.cautious_decay(decay, share), roles),
-        "rate": pacing.scale_by_paced_rate(*pace, by_loss=by_loss),
+        "width": pacing.scale_by_shape(roles, r.width_power),
+        "size": pacing.scale_by_weight_size(roles, spread),
+        "decay": sparing_frozen(
+            pacing.cautious_decay(decay, repeated * share**r.decay_power), roles
+        ),
+        "rate": pacing.scale_by_paced_rate(
+            *pace, power=r.pace_power, by_loss=by_loss, known_norm=grad_norm, spread=spread
+        ),
     }
     if not r.adaptive_rate:
         chain |= {"weigh": clip(limit), "size": optax.identity(), "rate": optax.scale(-rate)}

@@ -30,6 +30,10 @@ class Spread:
         """Returns the same arrays, with a whole copy on each device."""
         return tree
 
+    def parted(self, like_params: T) -> T:
+        """Returns the same tree with each leaf cut among the devices, to share a sum over it."""
+        return like_params
+
     def deal(self, stack: Callable[[PyTree], T], matrices: PyTree) -> T:
         """Returns `stack(matrices)`, with each of its stacks dealt out to the devices.
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..fields import HyperparameterError
 from ..state import Carry, Weights
-from . import version_1
+from . import version_1, version_2
 from .form import VERSION, Form, Stored, leaves_by_path
 from .record import Asked, Record, resumed_settings
 
@@ -28,11 +28,15 @@ def read(carry: Carry, asked: Asked, form: Form, notes: Mapping[str, Any] | None
         record = version_1.record(leaves, asked, form, notes)
     else:
         record = Record(**json.loads(np.asarray(leaves["record",]).tobytes()))
+    if version == 2:
+        record = version_2.record(record, form.settings)
     settings = form.settings
     if record != form.record:
         settings = resumed_settings(record, settings, asked, form.config.layout.abstract_params)
     if version == 1:
         leaves = version_1.leaves(leaves, asked, settings, form.config.layout)
+    if version <= 2:
+        leaves = version_2.leaves(leaves)
     return Stored(settings, record, leaves, Weights(*weights))
 
 

@@ -73,7 +73,9 @@ def resumed_settings(begun: Record, today: Settings, asked: Asked, params: Param
     roles = roles_by_path(workload, params, settings.roles or ()).items()
     if pins := [(f"/{p}", begun.roles[p]) for p, role in roles if begun.roles.get(p, role) != role]:
         kept["roles"] = (*(settings.roles or ()), *pins)
-    if kept and jax.process_index() == 0:
-        changes = (f"{name} is {value} and not {now[name]}" for name, value in kept.items())
+    filled = today.for_data(1, False)  # What only a first batch would show is no change.
+    changed = [name for name in kept if getattr(filled, name) is getattr(today, name)]
+    if changed and jax.process_index() == 0:
+        changes = (f"{name} is {kept[name]} and not {now[name]}" for name in changed)
         _LOG.warning("The trial keeps the settings that it began with: %s.", "; ".join(changes))
     return dataclasses.replace(today, **kept)

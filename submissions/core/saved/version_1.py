@@ -14,7 +14,6 @@ import jax
 import numpy as np
 
 from ...optim.paths import Names, named_leaves
-from ..fields import fields_of
 from ..hyperparameters import given_values
 from ..layout import Layout
 from ..roles import is_output_layer, types_of
@@ -25,6 +24,7 @@ from ..step_config import configure, trial_settings
 from ..workload import Params, Workload
 from .form import Form, Leaves, leaves_by_path
 from .record import Asked, Record, record_of
+from .version_2 import SPRINT_KEYS, is_sprint
 
 _LOG = logging.getLogger(__name__)
 _LEVELS = ("optimizer", "1")  # The running means of the second release's sprint.
@@ -40,7 +40,7 @@ def record(leaves: Leaves, asked: Asked, form: Form, notes: Mapping[str, Any] | 
     if given.get("echo_limit") or ("repeats",) in leaves:
         given |= {"echo_worth": 1 / 8, "echo_rate_power": 1 / 3}
     first = second = trial_settings(algorithm, workload, algorithm.settings(**given))
-    if _is_sprint(first):  # A key at null followed its rule, but for the clip, which was off.
+    if is_sprint(first):  # A key at null followed its rule, but for the clip, which was off.
         given = {k: value for k, value in given.items() if value is not None or k == "grad_clip"}
         horizon = horizon_of(first, workload)
         first, second = (
@@ -57,7 +57,7 @@ def record(leaves: Leaves, asked: Asked, form: Form, notes: Mapping[str, Any] | 
         is_first = _is_first_sprint(leaves, first, second, workload)
     if is_first:
         return as_first
-    if _LEVELS in leaves and _is_sprint(second):
+    if _LEVELS in leaves and is_sprint(second):
         _LOG.warning("From here on, the logged learning_rate includes sprint's adaptive factor.")
     pinned = (*(notes or {}).get("pinned_roles", {}).items(), *(second.roles or ()))
     return record_of(dataclasses.replace(second, roles=pinned or None), workload, params)
@@ -69,7 +69,7 @@ def leaves(old: Leaves, asked: Asked, settings: Settings, layout: Layout) -> Lea
     wanted = leaves_by_path(jax.eval_shape(init_state, config, layout.abstract_params))
     # The sides of `on_matrices` had lists, but for those that kept the tree under "inner".
     new = {_without_inner(path, wanted): leaf for path, leaf in old.items()}
-    if _is_sprint(settings):
+    if is_sprint(settings):
         at = ("optimizer", "0")
         new = {(at[0], "direction", *p[2:]) if p[:2] == at else p: x for p, x in new.items()}
         if (levels := new.pop(_LEVELS, None)) is not None:
@@ -94,10 +94,6 @@ def _is_list(at: Names, new: Leaves) -> bool:
 def _without_inner(path: Names, wanted: Leaves) -> Names:
     shorter = re.sub(r"\b(matrices|rest)\0inner\0", "\\1\0", "\0".join(path))
     return path if path in wanted else tuple(shorter.split("\0"))
-
-
-def _is_sprint(settings: Settings) -> bool:
-    return {"gradient_share", "adaptive_rate"} <= fields_of(type(settings)).keys()
 
 
 def _shapes(leaves: Leaves) -> list[tuple[int, ...]]:
@@ -161,6 +157,7 @@ def _both_sprints(r: float) -> dict[str, Any]:
         **{"warmup_factor": 0.02, "decay_steps_factor": 1.0, "grad_clip": 1e-3, "epsilon": 1e-10},
         **{"max_preconditioner_dim": 512, "width_power": 0.25, "weight_average": "growing"},
         **{"echo_limit": 0, "paced_by_loss": True, "fine_tuning": False},
+        **{"label_smoothing": 0.0, **SPRINT_KEYS},
     }
 
 
