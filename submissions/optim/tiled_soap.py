@@ -65,10 +65,9 @@ def _variances(nu: jax.Array) -> Sides:
 def _favour(variances: jax.Array, power: Scalar) -> jax.Array:
     """Their mean square is 1 over the directions that have a gradient, which padding has not."""
     weights, is_seen = jnp.minimum(variances + _FLOOR, _CEILING) ** -power, variances > 0
-    total = functools.partial(jnp.sum, axis=(1, 2), keepdims=True)
-    return jnp.where(
-        is_seen, weights * jnp.sqrt(total(is_seen) / total(is_seen * weights**2).clip(1e-30)), 1
-    )
+    count = jnp.sum(is_seen, (1, 2), weights.dtype, keepdims=True)
+    squares = jnp.sum(weights**2, (1, 2), keepdims=True, where=is_seen)
+    return jnp.where(is_seen, weights * jnp.sqrt(count / jnp.maximum(squares, 1e-30)), 1)
 
 
 def _whitened_grams(tiles: jax.Array, nu: jax.Array) -> Sides:

@@ -20,6 +20,7 @@ TRANSFORMS = {
     "shampoo": optim.scale_by_shampoo(root_interval=1),
     "soap": optim.scale_by_soap(basis_interval=1),
     "tiled_soap": optim.scale_by_tiled_soap(tile_size=4),
+    "sprints": optim.scale_by_tiled_soap(tile_size=4, whitened_factors=True, flat_power=0.2),
 }
 TURN = jax.jit(factors.turned_bases)
 UPDATES = {name: jax.jit(transform.update) for name, transform in TRANSFORMS.items()}
@@ -130,7 +131,9 @@ def test_a_turn_is_the_qr_step_at_any_scale(seed, exponent):
     factor = g @ g.T + np.eye(24) * np.mean(g * g)
     basis = scipy.linalg.qr(matrix(seed + 1, 24, 24).astype(float))[0]
     expected = scipy.linalg.qr((factor + 1e-6 * np.trace(factor) * np.eye(24)) @ basis)[0]
-    found = TURN((factor * 10**exponent).astype("f")[None], basis.astype("f")[None])[0]
+    found = TURN(
+        (basis.T @ factor @ basis * 10**exponent).astype("f")[None], basis.astype("f")[None]
+    )[0]
     assert_close(np.array(found) * np.sign(np.sum(found * expected, axis=0)), expected, atol=1e-4)
 
 
@@ -139,9 +142,11 @@ def test_a_turn_is_the_qr_step_at_any_scale(seed, exponent):
 def test_wide_bases_turn_and_stay_orthonormal_on_tf32_inputs(seed, rank, decades, exponent, padded):
     rows = np.logspace(exponent, exponent - decades, 256) * (np.arange(256) < 256 - 100 * padded)
     g = to_tf32(matrix(seed, 256, 256, rank) * rows[:, None])
-    factor, basis = (g @ g.T)[None], np.eye(256, dtype="f")[::-1][None]
+    basis = np.eye(256, dtype="f")[::-1][None]
     for _ in range(3):
-        old, basis = to_tf32(basis), np.array(TURN(factor, to_tf32(basis)))
+        old = to_tf32(basis)
+        rotated = to_tf32(old.swapaxes(1, 2) @ g)
+        basis = np.array(TURN(rotated @ rotated.swapaxes(1, 2), old))
         assert (basis != old).any()
         assert_close(basis[0].T @ basis[0], np.eye(256), atol=1e-5)
 

@@ -16,7 +16,6 @@ from submissions.optim.schedules import warmup_inverse
 
 from ..support import TOY, Run, assert_close, distance
 
-PACE = 3.7
 sizes = st.floats(1e-6, 1e6)
 
 
@@ -39,7 +38,7 @@ def after(pairs, clip=1e-3, reach=None):
 def test_the_factor_and_the_weight_follow_the_running_means(pairs, clip):
     stake, norm = np.average(pairs, axis=0, weights=0.97 ** -np.arange(len(pairs)))
     expected = (
-        np.clip(PACE * (stake / norm) ** 0.6, 0.2, 2),
+        np.clip((8.8514 * stake / norm) ** 0.75, 0.2, 2),
         min(norm, clip) * min(pairs[-1][1] / norm / 3, 1),
     )
     assert after(pairs, clip) == pytest.approx(expected, rel=1e-4)
@@ -47,7 +46,12 @@ def test_the_factor_and_the_weight_follow_the_running_means(pairs, clip):
 
 @pytest.mark.parametrize(
     ("pairs", "expected"),
-    [([(0, 0)], 0.2), ([(0, 1)], 0.2), ([(1, 1e12), (1, 0)], 0.2), ([(-1, 32)], PACE / 8)],
+    [
+        ([(0, 0)], 0.2),
+        ([(0, 1)], 0.2),
+        ([(1, 1e12), (1, 0)], 0.2),
+        ([(-1, 3.7 ** (5 / 3) * 2 ** (4 / 3))], 0.5),
+    ],
 )
 def test_odd_weights_and_gradients_leave_the_rate_finite(pairs, expected):
     for clip in (1e-3, np.inf):
@@ -64,6 +68,14 @@ def test_each_small_matrix_of_a_stack_is_slowed_by_its_own_size():
     role = Role("hidden", weights.shape, "sio")
     found = pacing.scale_by_weight_size(role).update(np.ones_like(weights), (), weights)[0]
     np.testing.assert_allclose(found[:, 0, 0], [1, 1, 0.5, 0.03**0.5], rtol=1e-5)
+
+
+@settings(max_examples=10)
+@given(st.integers(256, 900), st.integers(64, 900))
+def test_a_wide_matrix_takes_a_step_of_the_spectral_norm_that_suits_it(fan_in, fan_out):
+    signs = np.sign(np.random.default_rng(0).normal(size=(fan_in, fan_out))).astype("f")
+    step = pacing.scale_by_shape(Role("hidden", signs.shape, "io")).update(signs, ())[0]
+    assert np.linalg.norm(step, 2) == pytest.approx(16 * (fan_out / fan_in) ** 0.5, rel=0.05)
 
 
 def test_the_decay_spares_the_weights_that_the_update_enlarges():

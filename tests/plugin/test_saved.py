@@ -101,7 +101,7 @@ def test_another_algorithms_state_is_refused(old, new):
 def test_a_later_version_is_refused():
     run = Run("nadamw").step()
     run.state = {**run.state, "version": np.int32(saved.VERSION + 1)}
-    with pytest.raises(HyperparameterError, match="format version 3"):
+    with pytest.raises(HyperparameterError, match=f"format version {saved.VERSION + 1}"):
         run.step()
 
 

@@ -69,7 +69,8 @@ def test_tiled_soap_follows_the_textbook_form_on_each_tile():
     assert_close(np.array(found), np.concatenate(expected, axis=2), atol=2e-4)
 
 
-def test_wide_matrices_move_slower_and_large_tables_stay_out_of_the_tiles():
+@pytest.mark.parametrize(("power", "wide"), [(None, 0.5 / (2048**0.5 + 2**0.5)), (0.25, 0.5)])
+def test_wide_matrices_move_slower_and_large_tables_stay_out_of_the_tiles(power, wide):
     rows = [
         ("embed/embedding", (5000, 2), "EMBEDDING"),
         ("narrow/kernel", (8, 8), "WEIGHT"),
@@ -81,9 +82,9 @@ def test_wide_matrices_move_slower_and_large_tables_stay_out_of_the_tiles():
     ones = jax.tree.map(lambda x: np.ones(x.shape, "f"), workload.params)
     workload.init_model_fn = lambda rng: (ones, None)
     keys = {"warmup_steps": 0, "weight_decay": 0, "learning_rate": 0.013, "adaptive_rate": False}
-    run = Run("sprint", keys, workload).step()
+    run = Run("sprint", keys | {"width_power": power}, workload).step()
     moved = [float(np.mean(1 - x)) / 0.013 for x in jax.tree.leaves(run.params)]
-    assert moved == pytest.approx([1, 1, 1, 1, 0.5], rel=1e-3)  # Sorted by name.
+    assert moved == pytest.approx([1, 1, 1, 1, wide], rel=1e-3)  # Sorted by name.
     rest = jax.tree.leaves(run.state["optimizer"]["direction"].rest.mu)
     assert [x.shape for x in rest] == [(5000, 2), (8,)]
 
@@ -92,7 +93,7 @@ def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
     workload = Described({"params": [], "output_keys": [], "step_hint": 70_000})
     keys = {"weight_decay": 0.5, "weight_decay_factor": 2, "learning_rate_factor": 3}
     found = trial_settings(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1})
-    assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.066 * 0.1**0.38))
+    assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.093 * 0.1**0.3))
     assert found.adaptive_rate and found.adaptive_decay
     assert trial_settings(sprint.SUBMISSION, workload, found) == found  # It applies them once.
 

@@ -74,9 +74,9 @@ def record_case(case, archive):
     command = ["run", f"--submission_path={name}", f"--workload={workload}.py"]
     save, saved = checkpoint.save, {}
 
-    def keep(folder, step, trees, progress):
+    def keep(folder, step, trees, *rest):
         saved[step] = jax.tree.map(np.array, trees)
-        save(folder, step, trees, progress)
+        save(folder, step, trees, *rest)
 
     checkpoint.save = keep
     hparams = [f"--hparam={key}={json.dumps(value)}" for key, value in keys.items()]
@@ -84,7 +84,7 @@ def record_case(case, archive):
         assert run_command([*command, *hparams, f"--max_global_steps={STOP}"]) == 0
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as zf:
         for path in sorted(trial.iterdir()):
-            if path.suffix in (".csv", ".json") or path.name == f"checkpoint_{STOP}.zip":
+            if path.suffix in (".csv", ".json", ".jsonl") or path.name == f"checkpoint_{STOP}.zip":
                 zf.write(path)
         zf.writestr("official.msgpack", serialization.to_bytes(saved[STOP]))
         assert run_command([*command, "--resume_last_run", f"--max_global_steps={END}"]) == 0
