@@ -7,14 +7,15 @@ import optax
 
 from submissions import sprint
 from submissions.core import Context, Submission, setting
-from submissions.optim import pacing
+from submissions.optim import pacing, recipe
 from submissions.optim.chains import clip, named_chain
 
 Links = dict[str, optax.GradientTransformation]
 
 
 def _falling_decay(s: sprint.SprintSettings, context: Context) -> Links:
-    share, decay = context.learning_rate / s.learning_rate, context.add_weight_decay()
+    share = recipe.decay_share(recipe.Recipe(**s.numbers()), context.learning_rate)
+    decay = context.add_weight_decay()
     shrunk = optax.scale(share).update
     return {"decay": optax.stateless(lambda u, p: decay.update(u, (), shrunk(p, ())[0])[0])}
 

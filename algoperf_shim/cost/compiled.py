@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from submissions.core import HyperparameterError, StepConfig
-from submissions.harness import Batch, ModelState, evaluation, jitted
+from submissions.harness import Batch, ModelState, evaluation, has_statistics, jitted
 
 from ..errors import ShimError, summary
 from ..runner.plan.loading import load_submission
@@ -100,8 +100,9 @@ def official_programs(
 ) -> dict[str, Program]:
     """Those of the submission in a file, on an official workload at a batch size."""
     workload, params, model_state = official_models.abstract_model(name)
-    config = official_config(load_submission(path), point, workload, params, topology.mesh())
-    return programs_of(config, model_state, official_models.abstract_batch(name, size), wanted)
+    batch, mesh = official_models.abstract_batch(name, size), topology.mesh()
+    config = official_config(load_submission(path), point, workload, params, mesh, batch)
+    return programs_of(config, model_state, batch, wanted)
 
 
 def programs_of(
@@ -122,7 +123,7 @@ def programs_of(
         if update.trace(announcing, *arguments).out_info[-1].idle_steps is not None:
             programs[PERIODIC] = programs[UPDATE]
             programs[UPDATE] = compile_call(update, config.with_periodic_work("omit"), *arguments)
-    renews = evaluation.evaluates_other_weights(config) and evaluation.has_statistics(model_state)
+    renews = evaluation.evaluates_other_weights(config) and has_statistics(model_state)
     if STATISTICS in wanted and renews:
         add_batch = evaluation.jitted(jax.tree.structure(config), config.layout)[1]
         programs[STATISTICS] = compile_call(add_batch, config, *carry[1:], batch, _KEY, number)

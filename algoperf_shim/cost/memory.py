@@ -10,12 +10,14 @@ from submissions.core import Settings, StepConfig, init_state
 from submissions.harness import (
     BATCH_AXIS,
     KEPT_BATCHES,
+    Batch,
     Params,
     Shardings,
     TrainState,
     Workload,
     configure,
     evaluates_other_weights,
+    for_batch,
     for_weights,
     layout_of,
     trial_settings,
@@ -67,13 +69,16 @@ def official_config(
     workload: Workload,
     params: Params,
     mesh: Mesh | AbstractMesh,
+    batch: Batch | None = None,
 ) -> StepConfig:
+    """Without a `batch`, the settings are those for one pass over the data."""
     if (algorithm := submission.definition) is None:
         raise ShimError(
             f"{submission.name} has a step of its own. Build it on `Submission` to see its cost."
         )
     settings = trial_settings(algorithm, workload, as_namedtuple(point))
     settings = for_weights(settings, workload, params)
+    settings = for_batch(settings, workload, batch) if batch else settings
     return configure(algorithm, workload, settings, layout_of(settings.sharding, params, mesh))
 
 

@@ -1,7 +1,8 @@
 """Tunes NAdamW, Muon or NorMuon on each case of `official_small`, and keeps the best points.
 
 The ranges are narrower than `tune`'s own, which makes up for the fewer trials of the costly cases.
-NorMuon starts from Muon's point, and tries three rates. NAdamW's point also sets the target.
+The widest decoder's Muon starts from the next narrower one's point, and NorMuon from Muon's. Each
+then tries three rates. NAdamW's point also sets the target.
 """
 
 import argparse
@@ -39,9 +40,11 @@ _RATE_SHARES = {"small_lm_128": 0.5, "small_lm_256": 0.25}  # Wider models want 
 
 
 def space_for(rival: str, name: str) -> Any:
-    if rival == "normuon":
-        point = json.loads((_HERE / "muon.json").read_text())["workloads"][name]["hparams"]
-        rates = (float(f"{factor * point['learning_rate']:.3g}") for factor in (1, 1.6, 0.6))
+    is_widest = (rival, name) == ("muon", "small_lm_256")
+    if rival == "normuon" or is_widest:
+        start, factors = ("small_lm_128", (1, 0.65, 0.4)) if is_widest else (name, (1, 1.6, 0.6))
+        point = json.loads((_HERE / "muon.json").read_text())["workloads"][start]["hparams"]
+        rates = (float(f"{factor * point['learning_rate']:.3g}") for factor in factors)
         return [point | {"learning_rate": rate} for rate in rates]
     space: dict[str, Any] = {}
     for key, ends in _RANGES[rival].items():
@@ -54,8 +57,8 @@ def space_for(rival: str, name: str) -> Any:
 
 def tune(rival: str, name: str, data_dir: str | None, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_json(space := folder / f"{rival}_space.json", space_for(rival, name))
-    trials = None if rival == "normuon" else _TRIALS.get(name, 21)
+    write_json(space := folder / f"{rival}_space.json", content := space_for(rival, name))
+    trials = None if isinstance(content, list) else _TRIALS.get(name, 21)
     search: dict[str, Any] = {"tuning_search_space": str(space), "num_tuning_trials": trials}
     if rival == "nadamw":
         targets.keep(name, targets.entry_for(name, data_dir, folder, **search))

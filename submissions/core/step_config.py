@@ -136,7 +136,7 @@ def for_weights(settings: Settings, workload: Workload, params: Params) -> Setti
 def for_batch(settings: Settings, workload: Workload, batch: Batch) -> Settings:
     """Fills in what follows from a trial's first batch. Data of unknown length is read once."""
     targets = jax.tree.leaves(batch.get("targets"))
-    size = np.shape(targets[0])[0] if targets and np.ndim(targets[0]) else 0
+    size = sum(np.shape(targets[0])[:1]) if targets else 0
     examples = getattr(workload, "num_train_examples", None)
     epochs = size * horizon_of(settings, workload) / examples if examples else 1
     return settings.for_data(epochs, getattr(workload, "target_metric_name", "") == "accuracy")

@@ -1,6 +1,7 @@
 """What a runner or a tool may use of the plugin, besides what its other packages export."""
 
 from ..core import evaluation, saved
+from ..core.batch_norm import has_statistics
 from ..core.evaluation import KEPT_BATCHES, evaluates_other_weights
 from ..core.fields import Field, fields_of, is_number, plain
 from ..core.gradients import Objective
@@ -11,7 +12,7 @@ from ..core.saved import leaves_by_path
 from ..core.scalers import PRECISION_KEYS
 from ..core.schedule import learning_rate, timeline_of
 from ..core.state import Carry, TrainState
-from ..core.step_config import configure, for_weights, takes_dropout_rate, trial_settings
+from ..core.step_config import configure, for_batch, for_weights, takes_dropout_rate, trial_settings
 from ..core.trial import SELF_TUNING_BUDGET, Trial
 from ..core.workload import Batch, MetricsLogger, ModelState, Params, Workload
 from ..optim.matrices import OnMatricesState
@@ -47,7 +48,9 @@ __all__ = [
     "evaluation",
     "field_name",
     "fields_of",
+    "for_batch",
     "for_weights",
+    "has_statistics",
     "is_number",
     "jaxprs",
     "jitted",

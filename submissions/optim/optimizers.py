@@ -78,7 +78,7 @@ def sprint(
     """Sprint, with its clipping, schedule, decay and average. Evaluate `averaged_params`.
 
     The other arguments mean what the submission's keys do, and `None` leaves one to its rule.
-    `max_state_factor` is 8.
+    `max_state_factor` is 8. An optimizer can't count `epochs`, so they are 1 unless you give them.
 
     Args:
         steps: About how long the run will be. Training can go on for longer.

@@ -57,7 +57,7 @@ class Recipe(NamedTuple):
 def for_horizon(
     horizon: Any, learning_rate_factor: Scalar = 1, weight_decay_factor: Scalar = 1, **given: Any
 ) -> Recipe:
-    """Each rule was tuned on runs of about 700 steps, and is carried to others by a power law.
+    """Each rule was tuned on runs of 500 to 6,000 steps, and is carried on by a power law.
 
     A number that is given replaces its own rule and no other. The factors multiply the result.
     """
@@ -125,15 +125,12 @@ def links(
     # A short run may need a high rate for its weights to grow in time. A long one has a low peak.
     bounds = 0.2 if by_loss else jnp.minimum(0.2 / short**0.2, 2 / 3), 1 + jnp.sqrt(short)
     pace = rate, roles, bounds, share * r.fine_tuning_reach, r.fine_tuning
-    repeated = 1 if r.epochs is None else jnp.maximum(r.epochs, 1) ** (1 / 4)
     chain = {
         "weigh": pacing.scale_by_typical_norm(limit, grad_norm),
         "direction": on_matrices(soap, scale_by_qhadam(*moments), jax.tree.map(_tiled, roles)),
         "width": pacing.scale_by_shape(roles, r.width_power),
         "size": pacing.scale_by_weight_size(roles, spread),
-        "decay": sparing_frozen(
-            pacing.cautious_decay(decay, repeated * share**r.decay_power), roles
-        ),
+        "decay": sparing_frozen(pacing.cautious_decay(decay, decay_share(r, rate)), roles),
         "rate": pacing.scale_by_paced_rate(
             *pace, power=r.pace_power, by_loss=by_loss, known_norm=grad_norm, spread=spread
         ),
@@ -141,6 +138,12 @@ def links(
     if not r.adaptive_rate:
         chain |= {"weigh": clip(limit), "size": optax.identity(), "rate": optax.scale(-rate)}
     return chain if r.adaptive_decay else chain | {"decay": sparing_frozen(decay, roles)}
+
+
+def decay_share(r: Recipe, rate: Scalar) -> jax.Array:
+    """The adaptive decay falls with the rate, and is stronger the more often the data repeats."""
+    repeated = 1 if r.epochs is None else jnp.maximum(r.epochs, 1) ** (1 / 4)
+    return repeated * (rate / jnp.maximum(r.learning_rate, 1e-30)) ** r.decay_power
 
 
 def _room(roles: Roles, factor: float | None) -> float:

@@ -94,7 +94,7 @@ def scale_by_tiled_soap(
     """`scale_by_qhadam` in the eigenbasis of each tile, for leaves of rank 2; see `on_matrices`.
 
     All tiles have one shape, so this compiles once however many shapes a model has. The bases turn
-    by matmuls and Cholesky factors, which a GPU batches, and both moments turn with them.
+    by matmuls and Cholesky factors, which a GPU batches, and the rest of the state turns with them.
 
     Args:
         b1: With `b2`, `eps` and `gradient_share`, as in `scale_by_qhadam`.

@@ -132,6 +132,11 @@ def test_a_tuned_point_is_taken_wherever_a_submission_is(mine):
         api.ablate("point.json", LINE, [{"one_minus_memory": 0.5}])
 
 
+def test_an_ablation_that_the_first_weights_make_void_is_refused(shim):
+    with pytest.raises(ShimError, match="fine_tuning=false is the unchanged optimizer"):
+        api.ablate("sprint", LINE, [{"fine_tuning": False}])
+
+
 @pytest.mark.slow
 def test_a_blow_up_that_stays_finite_is_a_divergence_and_can_be_replayed(shim):
     keys = {"learning_rate": 5.0, "warmup_steps": 0, "schedule": "constant", "grad_clip": None}

@@ -9,7 +9,7 @@ import pytest
 from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.cost import facts
 from submissions import nadamw
-from submissions.core.evaluation import has_statistics
+from submissions.core.batch_norm import has_statistics
 from submissions.core.roles import is_output_layer, types_of
 from submissions.optim.paths import named_leaves
 

@@ -9,7 +9,9 @@ from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.runner.plan.loading import builtin_names
 from submissions import nadamw
 from submissions.core import init_state
-from submissions.core.evaluation import add_statistics, evaluates_other_weights, has_statistics
+from submissions.core.batch_norm import has_statistics
+from submissions.core.evaluation import add_statistics, evaluates_other_weights
+from submissions.core.step_config import for_batch
 from submissions.core.trial import Trial
 
 from ..support import submission
@@ -42,6 +44,18 @@ def test_the_step_traces(name, workload):
         jax.tree.map(lambda x: (x.shape, x.dtype), t) for t in (carry, traced.out_info[:3])
     )
     assert after == before
+
+
+@pytest.mark.parametrize("name", official.SCORED)
+def test_sprint_smooths_on_imagenet_alone_and_its_step_traces_so(name):
+    module, (workload, params, _) = submission("sprint"), official.abstract_model(name)
+    batch = official.abstract_batch(name, module.get_batch_size(name))
+    found = for_batch(Trial(module.SUBMISSION, workload, None, params).settings, workload, batch)
+    keys = {"label_smoothing": found.label_smoothing, "norm_batch_size": found.norm_batch_size}
+    assert tuple(keys.values()) == ((0.2, 128) if name.startswith("imagenet") else (0, 0))
+    assert (found.epochs > 16) == name.startswith(("imagenet", "librispeech", "ogbg", "fastmri"))
+    carry, traced = trace("sprint", name, keys)
+    assert jax.tree.structure(traced.out_info[:3]) == jax.tree.structure(carry)
 
 
 @pytest.mark.parametrize("workload", official.SCORED)

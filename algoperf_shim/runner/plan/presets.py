@@ -114,7 +114,7 @@ def preset_of(reference: str, name: str | None, workload: spec.Workload | None) 
         return read_preset(reference)
     if not (point := getattr(workload, "baseline", None)):
         raise ShimError(
-            f"{BASELINE} has settings for the suite and the zoo, but not for "
+            f"{BASELINE} has settings for the built-in groups, but not for "
             f"{name or 'the official workloads'}. Run `algoperf-shim tune` for nadamw, and name "
             "the file that it writes."
         )

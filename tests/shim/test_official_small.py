@@ -1,0 +1,44 @@
+"""The official architectures made small, and their tuned rivals."""
+
+import json
+import math
+import statistics
+
+import jax
+import pytest
+
+from algoperf_shim import workloads
+from algoperf_shim.results.targets import SUITE_FILE
+from submissions import sprint
+from submissions.core import StepConfig
+from submissions.core.gradients import Objective
+
+from ..support import ROOT
+
+NAMES = workloads.expanded(["official_small"])
+
+
+def test_each_case_has_a_target_and_three_tuned_rivals():
+    entries = json.loads(SUITE_FILE.read_text())
+    for name in NAMES:
+        target = statistics.median(entries[name]["validation_by_seed"])
+        assert workloads.builtin_class(name).validation_target_value == target
+    for rival in ("muon", "normuon"):
+        points = json.loads((ROOT / "benchmarks" / "rivals" / f"{rival}.json").read_text())
+        assert sorted(points["workloads"]) == sorted(NAMES)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.parametrize("name", [n for n in NAMES if not n.endswith(("long", "128", "256"))])
+def test_the_loss_is_a_number_and_the_text_models_tie_their_table(name):
+    workload, key = workloads.builtin_class(name)(), jax.random.PRNGKey(0)
+    params, state = workload.init_model_fn(key)
+    config = StepConfig.create(sprint.SUBMISSION, workload, params)
+    objective, batch = Objective(workload, config.settings), workload.example_batch(4)
+    loss = jax.jit(lambda: objective.loss(objective.forward(params, batch, state, key)[0], batch))
+    assert math.isfinite(loss()[0])
+    if name in ("small_lm", "small_wmt"):
+        assert [role.kind for role in config.roles if role.kind in ("embedding", "head")] == [
+            "embedding"
+        ]
