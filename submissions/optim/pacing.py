@@ -18,6 +18,7 @@ from .trees import Params, Scalar, Updates, as_float, ema, nodes_of
 _MEMORY = 0.97  # Of the running means.
 _OUTLIER = 3  # No gradient counts for more than so many typical ones.
 _FULL_RATE = 64  # Up to this side, a square matrix has the full rate.
+_SLOWEST = 0.25  # Lower factors starve a layer that narrows, and leave the full-scale anchors.
 _NARROW = 128  # The same for the fan-in, under a power of it.
 _SMALL = 0.56  # Weights below this share of LeCun's scale count as small.
 _TABLE_FAN_IN = 64  # A table has no fan-in, so it is measured as if it had this one.
@@ -55,11 +56,11 @@ def scale_by_typical_norm(
 
 
 def scale_by_shape(roles: Roles, power: Scalar | None = None) -> optax.GradientTransformation:
-    """Slows large matrices to one spectral norm, or the hidden ones by a power of the fan-in."""
+    """Slows large matrices towards one spectral norm, or the hidden ones by a power of the fan-in."""
 
     def slowed(update: jax.Array, role: Role) -> jax.Array:
         if power is None:
-            return update * min(_spectral_factor(role), 1)
+            return update * min(max(_spectral_factor(role), _SLOWEST), 1)
         fan_in = size_along(role.shape, role.axes, IN) if role.fold else 0
         return update * (_NARROW / fan_in) ** power if fan_in > _NARROW else update
 

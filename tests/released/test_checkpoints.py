@@ -55,7 +55,9 @@ def tolerance_of(archive):
 def assert_goes_on_as_released(leaves, trial, archive):
     """A basis and the moments in it are defined only up to signs, so the weights show those."""
     for path, leaf in checkpoint.load(trial.parents[3] / "expected.zip").leaves.items():
-        if "optimizer" not in path:
+        if {"optimizer", "record", "version"}.isdisjoint(
+            path
+        ):  # The last two are the format's own.
             tolerance = 2e-5 if archive.stem == "odd_model" else tolerance_of(archive)
             tolerance = tolerance_of(archive) if "bias" in path else tolerance
             found, wanted = (np.asarray(x).astype("f") for x in (leaves[path], leaf))
