@@ -18,7 +18,7 @@ from .trees import Params, Scalar, Updates, as_float, ema, nodes_of
 _MEMORY = 0.97  # Of the running means.
 _OUTLIER = 3  # No gradient counts for more than so many typical ones.
 _FULL_RATE = 64  # Up to this side, a square matrix has the full rate.
-_SLOWEST = 0.25  # Lower factors starve a layer that narrows, and leave the full-scale anchors.
+_SLOWEST = 0.25  # A lower factor would fall below the rates that worked at full scale.
 _NARROW = 128  # The same for the fan-in, under a power of it.
 _SMALL = 0.56  # Weights below this share of LeCun's scale count as small.
 _TABLE_FAN_IN = 64  # A table has no fan-in, so it is measured as if it had this one.
@@ -71,13 +71,15 @@ def _spectral_factor(role: Role) -> float:
     """A whitened step has a spectral norm of about √in + √out, and should have √(out / in).
 
     That is the condition of Yang et al. 2023, arXiv 2310.17813. A head or a table has one long side
-    that says nothing of the model's width, so it counts as a square of its other side.
+    that says nothing of the model's width, so it counts as a square of its other side. The
+    condition starves a layer that narrows sharply, so that keeps half the rate of its narrow side.
     """
     if not role.is_matrix or 0 in role.shape:
         return 1
     width = size_along(role.shape, role.axes, OUT if role.kind == "embedding" else IN)
     fan_in, fan_out = role.fold or (width, width)
-    return 2 * math.sqrt(_FULL_RATE * fan_out / fan_in) / (math.sqrt(fan_in) + math.sqrt(fan_out))
+    exact = 2 * math.sqrt(_FULL_RATE * fan_out / fan_in) / (math.sqrt(fan_in) + math.sqrt(fan_out))
+    return max(exact, math.sqrt(_FULL_RATE / max(min(fan_in, fan_out), _FULL_RATE)) / 2)
 
 
 def scale_by_weight_size(roles: Roles, spread: Spread = UNSPREAD) -> optax.GradientTransformation:

@@ -71,7 +71,7 @@ def test_each_small_matrix_of_a_stack_is_slowed_by_its_own_size():
 
 
 @settings(max_examples=10)
-@given(st.integers(256, 500), st.integers(200, 900))
+@given(st.integers(256, 500), st.integers(250, 900))
 def test_a_wide_matrix_takes_a_step_of_the_spectral_norm_that_suits_it(fan_in, fan_out):
     signs = np.sign(np.random.default_rng(0).normal(size=(fan_in, fan_out))).astype("f")
     step = pacing.scale_by_shape(Role("hidden", signs.shape, "io")).update(signs, ())[0]

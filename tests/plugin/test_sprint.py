@@ -69,7 +69,7 @@ def test_tiled_soap_follows_the_textbook_form_on_each_tile():
     assert_close(np.array(found), np.concatenate(expected, axis=2), atol=2e-4)
 
 
-@pytest.mark.parametrize(("power", "wide"), [(None, 0.25), (0.25, 0.5)])
+@pytest.mark.parametrize(("power", "wide"), [(None, 0.5), (0.5, 0.25)])
 def test_wide_matrices_move_slower_and_large_tables_stay_out_of_the_tiles(power, wide):
     rows = [
         ("embed/embedding", (5000, 2), "EMBEDDING"),

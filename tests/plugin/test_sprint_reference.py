@@ -106,8 +106,9 @@ def expected():
                 u[at] = own.direction(weight * grads[name][at], t, scheduled)
             if name != "bias":
                 fan_in = 64 if name == "embedding" else shape[0]
+                # Every matrix here has a side under 64, so its least factor is a half.
                 inputs, outputs = (2, 2) if name == "embedding" else shape
-                u *= np.clip(16 * (outputs / inputs) ** 0.5 / (inputs**0.5 + outputs**0.5), 0.25, 1)
+                u *= np.clip(16 * (outputs / inputs) ** 0.5 / (inputs**0.5 + outputs**0.5), 0.5, 1)
                 u *= np.sqrt(np.clip(np.sqrt((w[name] ** 2).mean() * fan_in) / 0.56, 0.03, 1))
                 exposed = np.clip(0.5 + u * np.sign(w[name]) / 0.2, 0, 1)
                 u += (r * EPOCHS) ** (1 / 4) * scheduled**2 * exposed * w[name]
