@@ -49,7 +49,11 @@ def axes_of(site: Site, is_hidden: bool) -> str:
         return _in_true_order(site, OUT + IN * (rank - 1))
     if is_hidden and site.named_inputs and not site.is_convolution:
         inputs = site.named_inputs
-    elif not is_hidden or site.joins_heads or shape[:2] == (1, 1):
+    elif (
+        (not is_hidden and len(site.bias or ()) - site.stacks < 2)
+        or site.joins_heads
+        or shape[:2] == (1, 1)
+    ):
         inputs = rank - 1  # As in (heads, head size, model).
     elif site.splits_into_heads:
         inputs = 1  # (model, heads, head size)

@@ -27,6 +27,11 @@ MODELS = {
         "decoder/mlp/kernel": ((16, 16), "hidden:io"),
         "decoder/lm_head/kernel": ((16, 500), "head"),
     },
+    "a head that draws a picture": {
+        "Dense_0/kernel": ((8, 16), "hidden:io"),
+        "head/kernel": ((16, 5, 7), "head:ioo"),
+        "head/bias": ((5, 7), "bias"),
+    },
     "experts": {
         "moe/experts/wi": ((4, 16, 32), "hidden:sio"),
         "moe/experts/wo": ((4, 32, 16), "hidden:sio"),

@@ -4,9 +4,9 @@ They keep the official normalisation, initialisation, tied tables, losses and ki
 """
 
 from ..suite import cases_of
-from . import images, records, speech, text
+from . import clicks_and_graphs, images, speech, text
 
-CASES = cases_of(records, images, speech, text)
+CASES = cases_of(clicks_and_graphs, images, speech, text)
 _HELD_OUT = ["small_conformer", "small_ogbg", "small_wmt"]  # Do not develop on these.
 GROUPS = {
     "official_small": list(CASES),

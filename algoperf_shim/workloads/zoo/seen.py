@@ -224,3 +224,28 @@ class MixerLong(kinds.Clothes):
     """An MLP-Mixer on strips of a picture, for 6,000 steps on batches of 32."""
 
     model, chosen_batch_size, step_hint = _Mixer(), 32, 6000
+
+
+class _Denoiser(nn.Module):
+    @nn.compact
+    def __call__(self, batch: Batch, *_: object) -> jax.Array:
+        pixels = batch["inputs"].reshape(len(batch["inputs"]), -1)
+        level = nn.silu(nn.Dense(16)(jnp.std(jnp.diff(pixels), 1, keepdims=True)))
+        x = nn.Dense(64)(pixels)
+        for _block in range(2):
+            gain, shift = jnp.split(nn.Dense(128, kernel_init=nn.initializers.zeros)(level), 2, -1)
+            y = nn.LayerNorm(use_bias=False, use_scale=False)(x) * (1 + gain) + shift
+            x += nn.Dense(64)(nn.silu(nn.Dense(64)(y)))
+        zeros = nn.initializers.zeros
+        return nn.DenseGeneral((kinds.SIDE, kinds.SIDE), kernel_init=zeros, name="head")(x)
+
+
+class Denoiser(kinds.Pictures):
+    """It removes noise of varying strength, with adaptive layer norm and a head of zeros."""
+
+    model = _Denoiser()
+
+    def _examples(self, *contents: bytes) -> Split:
+        clean, rng = super()._examples(*contents)["targets"], np.random.RandomState(0)
+        noise = rng.rand(len(clean), 1, 1) * rng.standard_normal(clean.shape)
+        return {"inputs": clean + noise.astype(np.float32), "targets": clean}

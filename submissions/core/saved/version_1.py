@@ -16,7 +16,7 @@ import numpy as np
 from ...optim.paths import Names, named_leaves
 from ..hyperparameters import given_values
 from ..layout import Layout
-from ..roles import is_output_layer, types_of
+from ..roles import is_output_layer, roles_by_path, types_of
 from ..schedule import horizon_of, timeline_of
 from ..settings import Settings
 from ..step import init_state
@@ -59,7 +59,8 @@ def record(leaves: Leaves, asked: Asked, form: Form, notes: Mapping[str, Any] | 
         return as_first
     if _LEVELS in leaves and is_sprint(second):
         _LOG.warning("From here on, the logged learning_rate includes sprint's adaptive factor.")
-    pinned = (*(notes or {}).get("pinned_roles", {}).items(), *(second.roles or ()))
+    noted = (notes or {}).get("pinned_roles", {}).items()
+    pinned = (*_second_heads(workload, params), *noted, *(second.roles or ()))
     return record_of(dataclasses.replace(second, roles=pinned or None), workload, params)
 
 
@@ -159,6 +160,12 @@ def _both_sprints(r: float) -> dict[str, Any]:
         **{"echo_limit": 0, "paced_by_loss": True, "fine_tuning": False},
         **{"label_smoothing": 0.0, **SPRINT_KEYS},
     }
+
+
+def _second_heads(workload: Workload, params: Params) -> list[tuple[str, str]]:
+    """The second release took only a head's last axis for its fan-out, whatever its bias showed."""
+    wide = (x for x in roles_by_path(workload, params, ()).items() if re.match("head:.*oo$", x[1]))
+    return [(f"/{path}", role[:-1].replace("o", "i") + "o") for path, role in wide]
 
 
 def _first_roles(workload: Workload, params: Params) -> dict[str, str]:
