@@ -45,15 +45,12 @@ def axes_of(site: Site, is_hidden: bool) -> str:
     """Returns a letter for each axis of a site whose own shape has two axes or more."""
     shape = site.own_shape
     rank = len(shape)
+    has_one_output_axis = not is_hidden and len(site.bias or ()) - site.stacks < 2
     if site.transposed:
         return _in_true_order(site, OUT + IN * (rank - 1))
     if is_hidden and site.named_inputs and not site.is_convolution:
         inputs = site.named_inputs
-    elif (
-        (not is_hidden and len(site.bias or ()) - site.stacks < 2)
-        or site.joins_heads
-        or shape[:2] == (1, 1)
-    ):
+    elif has_one_output_axis or site.joins_heads or shape[:2] == (1, 1):
         inputs = rank - 1  # As in (heads, head size, model).
     elif site.splits_into_heads:
         inputs = 1  # (model, heads, head size)

@@ -56,7 +56,7 @@ def scale_by_typical_norm(
 
 
 def scale_by_shape(roles: Roles, power: Scalar | None = None) -> optax.GradientTransformation:
-    """Slows large matrices towards one spectral norm, or the hidden ones by a power of the fan-in."""
+    """Slows large matrices towards one spectral norm, or hidden ones by a power of the fan-in."""
 
     def slowed(update: jax.Array, role: Role) -> jax.Array:
         if power is None:

@@ -3,8 +3,9 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ..batches import Batch
+from ..batches import Batch, Split
 from . import kinds
 from .networks import Mlp, PostNormDecoder, scaled
 
