@@ -27,11 +27,6 @@ MODELS = {
         "decoder/mlp/kernel": ((16, 16), "hidden:io"),
         "decoder/lm_head/kernel": ((16, 500), "head"),
     },
-    "a head that draws a picture": {
-        "Dense_0/kernel": ((8, 16), "hidden:io"),
-        "head/kernel": ((16, 5, 7), "head:ioo"),
-        "head/bias": ((5, 7), "bias"),
-    },
     "experts": {
         "moe/experts/wi": ((4, 16, 32), "hidden:sio"),
         "moe/experts/wo": ((4, 32, 16), "hidden:sio"),
@@ -117,6 +112,12 @@ def described(roles):
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_roles(model):
     assert described(optim.find_roles(shapes(model))) == {p: r for p, (_, r) in model.items()}
+
+
+@pytest.mark.parametrize(("bias", "axes"), [((5, 7), "ioo"), ((7,), "iio")])
+def test_a_heads_bias_shows_its_fan_out(bias, axes):
+    params = shapes({"head/kernel": ((16, 5, 7), None), "head/bias": (bias, None)})
+    assert optim.find_roles(params)["head"]["kernel"].spelled == f"head:{axes}"
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,8 @@ def test_the_loss_is_a_number_and_the_text_models_tie_their_table(name):
     config = StepConfig.create(sprint.SUBMISSION, workload, params)
     objective, batch = Objective(workload, config.settings), workload.example_batch(4)
     loss = jax.jit(lambda: objective.loss(objective.forward(params, batch, state, key)[0], batch))
-    assert math.isfinite(loss()[0])
+    with jax.numpy_dtype_promotion("standard"):  # Optax's CTC and flax's RNN need it.
+        assert math.isfinite(loss()[0])
     if name in ("small_lm", "small_wmt"):
         assert [role.kind for role in config.roles if role.kind in ("embedding", "head")] == [
             "embedding"
