@@ -31,14 +31,14 @@ def test_each_case_has_a_target_and_three_tuned_rivals():
 @pytest.mark.slow
 @pytest.mark.once
 @pytest.mark.parametrize("name", [n for n in NAMES if not n.endswith(("long", "128", "256"))])
+@jax.numpy_dtype_promotion("standard")  # Flax's RNN and the speech models' masks need it.
 def test_the_loss_is_a_number_and_the_text_models_tie_their_table(name):
     workload, key = workloads.builtin_class(name)(), jax.random.PRNGKey(0)
     params, state = workload.init_model_fn(key)
     config = StepConfig.create(sprint.SUBMISSION, workload, params)
     objective, batch = Objective(workload, config.settings), workload.example_batch(4)
     loss = jax.jit(lambda: objective.loss(objective.forward(params, batch, state, key)[0], batch))
-    with jax.numpy_dtype_promotion("standard"):  # Optax's CTC and flax's RNN need it.
-        assert math.isfinite(loss()[0])
+    assert math.isfinite(loss()[0])
     if name in ("small_lm", "small_wmt"):
         assert [role.kind for role in config.roles if role.kind in ("embedding", "head")] == [
             "embedding"
