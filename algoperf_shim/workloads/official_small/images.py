@@ -120,5 +120,6 @@ class _UNet(nn.Module):
 class SmallFastmri(mri.Workload):
     """Like fastmri: a U-Net with instance norm and no gains, under the mean absolute error."""
 
-    model, output_layer, chosen_batch_size, max_allowed_runtime_sec = _UNet(), "head", 4, 600
+    model = _UNet()  # type: ignore[assignment]
+    output_layer, chosen_batch_size, max_allowed_runtime_sec = "head", 4, 600
     num_validation_examples = 64

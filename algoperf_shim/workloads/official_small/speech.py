@@ -63,8 +63,8 @@ class _Conformer(nn.Module):
             taps = self.param("depthwise", XAVIER, (_TAPS, 1, _WIDTH))
             # A CPU's grouped convolution is slow.
             padded = jnp.pad(x, [(0, 0), (_TAPS // 2, _TAPS // 2), (0, 0)])
-            x = sum(padded[:, i : i + x.shape[1]] * taps[i][None] for i in range(_TAPS))
-            return Dense(_WIDTH)(nn.swish(_Norm()(x, spoken, update)))
+            mixed = sum(padded[:, i : i + x.shape[1]] * taps[i][None] for i in range(_TAPS))
+            return Dense(_WIDTH)(nn.swish(_Norm()(jnp.asarray(mixed), spoken, update)))
 
         x += sinusoids(x.shape[1], _WIDTH)
         for part in (feed_forward, attention, convolution, feed_forward):
@@ -78,9 +78,9 @@ class _Deepspeech(nn.Module):
         self, batch: Batch, train: bool, update: bool, rate: float
     ) -> tuple[jax.Array, ...]:
         x, paddings = _FrontEnd()(batch, train)
-        directions = (nn.RNN(nn.OptimizedLSTMCell(_WIDTH // 2)) for _ in range(2))
+        ahead, back = (nn.RNN(nn.OptimizedLSTMCell(_WIDTH // 2)) for _ in range(2))
         lengths = (paddings == 0).sum(1)
-        x += nn.Bidirectional(*directions)(_Norm()(x), seq_lengths=lengths)
+        x += jnp.asarray(nn.Bidirectional(ahead, back)(_Norm()(x), seq_lengths=lengths))
         x += Dropout()(nn.relu(Dense(_WIDTH)(_Norm()(x))), train, rate)
         return Dense(_SYMBOLS, name="head")(_Norm()(x)), paddings
 

@@ -62,7 +62,7 @@ class _Decoder(nn.Module):
 class SmallLm(shakespeare.Workload):
     """Like finewebedu_lm: a decoder of width 64 with a tied table, RoPE, QK norm and GLU."""
 
-    model, output_layer, chosen_batch_size = _Decoder(64), "embed", 16
+    model, output_layer, chosen_batch_size = _Decoder(64), "embed", 16  # type: ignore[assignment]
     step_hint, eval_period_steps, max_allowed_runtime_sec = 500, 10, 1200
     num_validation_examples, num_eval_train_examples, num_test_examples = 128, 16, 16
     eval_batch_size = 16
