@@ -20,7 +20,9 @@ from .transformers import KINDS, MODELS, SHAPES, WEIGHTS, make_batch
 
 pytestmark = pytest.mark.usefixtures("other_peoples_code")
 STEPS, HORIZON = 12, Plain.step_hint
-KEYS = {"muon": {"newton_schulz_dtype": "float32"}, "sprint": {}}
+# A plain loop can't count the epochs. In larger tiles, rounding picks some of this model's bases.
+SPRINT = {"epochs": 4, "max_preconditioner_dim": 2}
+KEYS = {"muon": {"newton_schulz_dtype": "float32"}, "sprint": SPRINT}
 
 
 @pytest.mark.parametrize("library", MODELS)
@@ -43,14 +45,10 @@ def submitted(name, library):
 
 
 def assert_same_steps(actual, expected, optimizer):
-    """Compares each parameter's distance from the other run with how far it has moved.
-
-    Bases magnify rounding: under sprint, the last bit of the first weights makes that share 0.003.
-    """
-    limit = 0.01 if optimizer == "sprint" else 0.001
+    """Compares each parameter's distance from the other run with how far it has moved."""
     for name, start in WEIGHTS.items():
         gap, moved = (np.linalg.norm(x - expected[name]) for x in (actual[name], start))
-        assert gap < limit * moved, (name, gap / moved)
+        assert gap < 0.001 * moved, (optimizer, name, gap / moved)
 
 
 @pytest.mark.slow
@@ -121,7 +119,7 @@ LOOPS = {"scanned": in_train_state, "nnx": in_nnx, "equinox": in_equinox}
 @pytest.mark.parametrize("library", LOOPS)
 def test_sprint_in_a_plain_loop_follows_the_submission(library):
     model = MODELS[library]()
-    params, state = LOOPS[library](model, optim.sprint(HORIZON))
+    params, state = LOOPS[library](model, optim.sprint(HORIZON, **SPRINT))
     training, evaluated = submitted("sprint", "linen")
     assert_same_steps(model.weights(params), training, "sprint")
     assert_same_steps(model.weights(optim.averaged_params(state, params)), evaluated, "sprint")
