@@ -16,11 +16,8 @@ from .optim.recipe import Recipe
 _DEFAULTS = Recipe._field_defaults
 _OTHER_SCHEDULES = "Under any schedule but inverse, null is"
 _REPEATED = "If it is null and accuracy is the metric,"
-_MANY_EPOCHS, _SMOOTHING, _NORM_BATCH = (
-    16,
-    0.2,
-    128,
-)  # ResNet's target was reached with the last two.
+_MANY_EPOCHS = 16  # From here on, a run gets the next two in full.
+_SMOOTHING, _NORM_BATCH = 0.2, 128  # ResNet's target was reached with these.
 
 
 def _ruled(doc: str, **limits: Any) -> Any:
