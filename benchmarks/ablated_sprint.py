@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from submissions import sprint
 from submissions.core import Context, Submission, setting
 from submissions.optim import pacing, recipe
 from submissions.optim.chains import clip, named_chain
+from submissions.optim.role import Role
 
 Links = dict[str, optax.GradientTransformation]
 
@@ -20,7 +24,32 @@ def _falling_decay(s: sprint.SprintSettings, context: Context) -> Links:
     return {"decay": optax.stateless(lambda u, p: decay.update(u, (), shrunk(p, ())[0])[0])}
 
 
-CHANGES: dict[str, Callable[[sprint.SprintSettings, Context], Links]] = {
+def _held_norm(s: "AblatedSettings", context: Context) -> Links:
+    """Marin's fit (its issue 6044): a hidden matrix moves by a share of its norm, which is held."""
+    roles, own = context.roles, sprint.links(s, context)
+    width = max(min(role.fold) for role in jax.tree.leaves(roles) if role.fold)
+    tokens = s.tokens_a_step * context.horizon
+    peak = jnp.minimum(0.286 * tokens**-0.395 * width**-0.15 * s.tokens_a_step**0.5, 0.05)
+    share, rest = (
+        peak * context.learning_rate / s.learning_rate,
+        optax.chain(own["decay"], own["rate"]),
+    )
+
+    def chosen(role: Role, direction: jax.Array, weights: jax.Array, other: jax.Array) -> jax.Array:
+        norm = jnp.linalg.norm(weights)
+        moved = weights - share * norm * direction / (jnp.linalg.norm(direction) + 1e-30)
+        return moved * norm / (jnp.linalg.norm(moved) + 1e-30) - weights if role.fold else other
+
+    def update(updates: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+        others, state = rest.update(updates, state, params, **extra)
+        return jax.tree.map(chosen, roles, updates, params, others), state
+
+    held = optax.GradientTransformationExtraArgs(rest.init, update)
+    return {"decay": optax.identity(), "rate": held}
+
+
+CHANGES: dict[str, Callable[["AblatedSettings", Context], Links]] = {
+    "marin": _held_norm,
     "unpaced": lambda s, x: {"rate": optax.scale(-x.learning_rate)},
     "any_size": lambda s, x: {"size": optax.identity()},
     "one_norm": lambda s, x: {"weigh": clip(s.grad_clip)},
@@ -32,6 +61,7 @@ CHANGES: dict[str, Callable[[sprint.SprintSettings, Context], Links]] = {
 @dataclass(frozen=True, kw_only=True)
 class AblatedSettings(sprint.SprintSettings):
     ablation: str | None = setting(None, f"One of: {'; '.join(CHANGES)}.")
+    tokens_a_step: int = setting(512, "For `marin`. The default is `small_lm`'s.", at_least=1)
 
 
 def build(s: AblatedSettings, context: Context) -> optax.GradientTransformation:
