@@ -75,7 +75,7 @@ def sparing_frozen(
 
 @functools.partial(jax.jit, static_argnums=2)  # Layers of one shape are then traced once.
 def _if_trained(grad: jax.Array, weights: jax.Array, role: Role) -> jax.Array:
-    return jnp.where(jnp.any(grad != 0, own_axes(role), keepdims=True), weights, 0)
+    return jnp.where(jnp.sum(jnp.square(grad), own_axes(role), keepdims=True) > 0, weights, 0)
 
 
 def own_axes(role: Role) -> tuple[int, ...] | None:
