@@ -12,6 +12,7 @@ from .core.settings import AverageName, DecayMask
 from .optim import recipe
 from .optim.chains import named_chain
 from .optim.recipe import Recipe
+from .optim.role import Roles
 
 _DEFAULTS = Recipe._field_defaults
 _OTHER_SCHEDULES = "Under any schedule but inverse, null is"
@@ -50,13 +51,18 @@ class SprintSettings(Settings):
     )
     beta2: float | None = _ruled("Decay of the second moment.", at_least=0, below=1, search=True)
     factor_decay: float | None = _ruled("Decay of the factors.", at_least=0, below=1)
-    precondition_frequency: int | None = _ruled(
-        "Steps between turns of the bases.", at_least=1, traced=True
+    precondition_frequency: int | None = setting(
+        None,
+        "Steps between turns of the bases. If null, it follows from the horizon and from what the "
+        "model's pass costs.",
+        at_least=1,
+        traced=True,
     )
     epsilon: float = setting(_DEFAULTS["epsilon"], "Added to the denominator.", above=0)
-    max_preconditioner_dim: int = setting(
-        _DEFAULTS["max_preconditioner_dim"],
-        "A tile costs at most as much as a square of this side.",
+    max_preconditioner_dim: int | None = setting(
+        None,
+        "A tile costs at most as much as a square of this side. If null, it follows from what the "
+        "model's pass costs.",
         at_least=1,
     )
     max_state_factor: float | None = setting(
@@ -135,6 +141,12 @@ class SprintSettings(Settings):
         return dataclasses.replace(
             self, **values, learning_rate_factor=1.0, weight_decay_factor=1.0
         )
+
+    def keys_by_cost(
+        self, horizon: int, roles: Roles, multiply_adds: Callable[[], float]
+    ) -> dict[str, Any]:
+        rules = recipe.for_cost(horizon, roles, multiply_adds(), self.max_preconditioner_dim)
+        return {name: value for name, value in rules.items() if getattr(self, name) is None}
 
     def for_start(self, is_trained: Callable[[], bool]) -> Self:
         """Once this is known, a run from random weights saves a pass over them in each step."""

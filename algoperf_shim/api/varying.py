@@ -8,20 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-import jax
-
-from submissions.harness import Params, for_weights
-
 from .. import spec
 from ..errors import ShimError
 from ..results.factor_chart import factor_chart
 from ..results.pictures import Chart, finished, standalone
 from ..runner.launch.launchers import Launch
 from ..runner.launch.study import load_workloads
-from ..runner.plan.entrants import Entrant, entrants_of
-from ..runner.plan.loading import load_submission
+from ..runner.plan.entrants import Entrant, entrants_of, resolved
 from ..runner.plan.options import Options
-from ..runner.plan.tuning import self_tuning_point
 from .frames import PathLike, Plot, listed
 from .judging import Comparison, comparison_of, write_file
 from .running import StudyKeys, run_study, study_options
@@ -52,15 +46,9 @@ def _spelled(label: str, change: Mapping[str, Any]) -> str:
     return re.sub(r"[^\w=+.-]+", "_", f"{label}+{'+'.join(words)}")[:200]
 
 
-def _resolved(
-    options: Options, title: str, workload: spec.Workload, params: Params, entrant: Entrant
-) -> object:
-    """The settings that a trial would run with, once the horizon and the weights are known."""
+def _resolved(options: Options, title: str, workload: spec.Workload, entrant: Entrant) -> object:
     own = entrant.options(options, title, workload)
-    submission = load_submission(own.submission_path)
-    if not (settings := submission.check(self_tuning_point(submission, own.hparams), "")):
-        return own.hparams
-    return for_weights(settings.for_horizon(workload.step_hint), workload, params)
+    return resolved(own, title, workload) or own.hparams
 
 
 def ablate(
@@ -88,10 +76,9 @@ def ablate(
     loaded = load_workloads(listed(workloads), options.data_dir)
     unchanged = list(entrants)
     for title, (_, workload, _) in loaded.items():
-        params = workload.init_model_fn(jax.random.PRNGKey(0))[0]
-        resolved = partial(_resolved, options, title, workload, params)
-        plain = resolved(base)
-        if not (unchanged := [name for name in unchanged if resolved(entrants[name]) == plain]):
+        settings_of = partial(_resolved, options, title, workload)
+        plain = settings_of(base)
+        if not (unchanged := [name for name in unchanged if settings_of(entrants[name]) == plain]):
             break
     if unchanged:
         raise ShimError(f"{unchanged[0]} is the unchanged optimizer: it has those values already.")

@@ -15,9 +15,9 @@ from submissions.harness import (
     OnMatricesState,
     Params,
     configure,
+    first_settings,
     layout_of,
     named_leaves,
-    trial_settings,
 )
 
 from ..errors import ShimError
@@ -64,7 +64,7 @@ def explain(config: Options) -> Explanation:
     rng = jax.random.PRNGKey(0)
     params, model_state = jax.eval_shape(workload.init_model_fn, rng)
     batch = example_batch(workload, size, config.data_dir)
-    settings = trial_settings(submission.definition, workload, point)
+    settings = first_settings(submission.definition, workload, point, params, model_state, batch)
     step_config = configure(
         submission.definition, workload, settings, layout_of("replicated", params)
     )

@@ -101,7 +101,8 @@ def official_programs(
     """Those of the submission in a file, on an official workload at a batch size."""
     workload, params, model_state = official_models.abstract_model(name)
     batch, mesh = official_models.abstract_batch(name, size), topology.mesh()
-    config = official_config(load_submission(path), point, workload, params, mesh, batch)
+    first = model_state, batch
+    config = official_config(load_submission(path), point, workload, params, mesh, first)
     return programs_of(config, model_state, batch, wanted)
 
 

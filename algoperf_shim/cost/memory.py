@@ -11,13 +11,14 @@ from submissions.harness import (
     BATCH_AXIS,
     KEPT_BATCHES,
     Batch,
+    ModelState,
     Params,
     Shardings,
     TrainState,
     Workload,
     configure,
     evaluates_other_weights,
-    for_batch,
+    first_settings,
     for_weights,
     layout_of,
     trial_settings,
@@ -69,16 +70,18 @@ def official_config(
     workload: Workload,
     params: Params,
     mesh: Mesh | AbstractMesh,
-    batch: Batch | None = None,
+    first: tuple[ModelState, Batch] | None = None,
 ) -> StepConfig:
-    """Without a `batch`, the settings are those for one pass over the data."""
+    """Without a `first` state and batch, the settings suit a costly model that reads data once."""
     if (algorithm := submission.definition) is None:
         raise ShimError(
             f"{submission.name} has a step of its own. Build it on `Submission` to see its cost."
         )
-    settings = trial_settings(algorithm, workload, as_namedtuple(point))
-    settings = for_weights(settings, workload, params)
-    settings = for_batch(settings, workload, batch) if batch else settings
+    asked = algorithm, workload, as_namedtuple(point)
+    if first:
+        settings = first_settings(*asked, params, *first)
+    else:
+        settings = for_weights(trial_settings(*asked), workload, params)
     return configure(algorithm, workload, settings, layout_of(settings.sharding, params, mesh))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from .workload import Batch, Logits, ModelState
+from .workload import Batch, Logits, ModelState, example_count
 
 _STATISTIC = re.compile(r"mean|var", re.IGNORECASE)
 
@@ -45,8 +45,7 @@ def in_parts(
     neighbours, so it lies on one device, and no statistics cross between devices. The batch stays
     whole if it has no common example axis, or if equal parts would be under half that size.
     """
-    sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
-    size = sum(sizes.pop()) if len(sizes) == 1 else 0
+    size = example_count(batch) or 0
     part = max((n for n in range(most // 2 + 1, most + 1) if size % n == 0), default=size)
     if size <= most or part == size:
         return forward(batch, rng)

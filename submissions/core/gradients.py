@@ -14,7 +14,7 @@ from ..optim.trees import as_float
 from .batch_norm import has_statistics, in_parts
 from .fields import HyperparameterError
 from .settings import Settings
-from .workload import Batch, Logits, ModelState, Params, Updates, Workload, spec_of
+from .workload import Batch, Logits, ModelState, Params, Updates, Workload, example_count, spec_of
 
 _LOG = logging.getLogger(__name__)
 
@@ -125,14 +125,12 @@ def _split(batch: Batch, parts: int) -> Batch | None:
     """Stacks the parts along a new first axis, or gives `None` if the batch stays whole."""
     if parts == 1:
         return None
-    sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
-    if len(sizes) > 1:
+    if (size := example_count(batch)) is None:
         _LOG.warning(
             "This batch has no common example axis, as with packed graphs, so it is taken in one "
             "part. The gradient is the same, but grad_accumulation_steps saves no memory."
         )
         return None
-    (size,) = sizes.pop()
     if size % parts:
         raise HyperparameterError(
             f"grad_accumulation_steps ({parts}) must divide the batch size ({size})."

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from ..optim.adam import BASELINE
 from ..optim.chains import DecayMask
+from ..optim.role import Roles
 from ..precision import MODES, LossScale
 from ..precision.loss_scale import parse_loss_scale
 from ..precision.policy import mode_name
@@ -179,10 +180,18 @@ class Settings:
     def for_data(self, epochs: float, by_accuracy: bool) -> Self:
         """Subclasses fill in here whatever follows from the passes over the data and the metric.
 
-        It is called before the first step. It must keep the keys that have a value, and the
-        state's shapes.
+        It is called before the first step, and must keep the keys that have a value.
         """
         return self
+
+    def keys_by_cost(
+        self, horizon: int, roles: Roles, multiply_adds: Callable[[], float]
+    ) -> dict[str, Any]:
+        """Subclasses return here the keys that follow from the cost of a batch's forward pass.
+
+        It is called on the settings as they were given, and overrules what the other hooks fill in.
+        """
+        return {}
 
     @classmethod
     def _check_given(cls, values: Mapping[str, object]) -> None:

@@ -1,7 +1,6 @@
 """The step: all that it needs besides its state and its batch, as one argument for `jax.jit`."""
 
 import dataclasses
-import inspect
 import math
 from typing import Any, Self
 
@@ -11,16 +10,15 @@ import optax
 
 from ..optim.chains import taking_any_extras
 from ..optim.dtypes import is_half, refuse_complex
-from ..optim.pretrained import is_fine_tuning
 from ..optim.role import Role
 from .algorithm import Algorithm, Context
-from .fields import HyperparameterError, fields_of
-from .hyperparameters import as_mapping, read_settings
+from .fields import fields_of
 from .layout import Layout, PeriodicWork, StepSpread, layout_of
+from .resolving import trial_settings
 from .roles import roles_of
-from .schedule import Timeline, horizon_of, timeline_of
+from .schedule import Timeline, timeline_of
 from .settings import Settings
-from .workload import Batch, Hyperparameters, Params, Workload
+from .workload import Hyperparameters, Params, Workload
 
 _FOR_THE_WORKLOAD = ("dropout_rate", "label_smoothing")
 
@@ -103,48 +101,6 @@ jax.tree_util.register_dataclass(
     data_fields=["traced_values"],
     meta_fields=[field.name for field in dataclasses.fields(StepConfig)[1:]],
 )
-
-
-def trial_settings(
-    algorithm: Algorithm[Any], workload: Workload, hyperparameters: Hyperparameters
-) -> Settings:
-    """Returns the checked settings, with all that follows from the horizon filled in."""
-    given = read_settings(algorithm.settings, hyperparameters)
-    settings = given.for_horizon(horizon_of(given, workload))
-    if settings.dropout_rate is None or takes_dropout_rate(workload):
-        return settings
-    if (as_mapping(hyperparameters) or {}).get("dropout_rate"):
-        raise HyperparameterError(
-            f"dropout_rate is {settings.dropout_rate}, but the workload's model_fn has no such "
-            "argument. Add the argument there, or remove the key."
-        )
-    return dataclasses.replace(settings, dropout_rate=None)
-
-
-def for_weights(settings: Settings, workload: Workload, params: Params) -> Settings:
-    """Fills in what follows from a trial's first weights. Mere shapes count as random weights."""
-
-    def is_trained() -> bool:
-        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
-            return False
-        roles = roles_of(workload, params, settings.roles or ())
-        return bool(jax.jit(lambda weights: is_fine_tuning(weights, roles))(params))
-
-    return settings.for_start(is_trained)
-
-
-def for_batch(settings: Settings, workload: Workload, batch: Batch) -> Settings:
-    """Fills in what follows from a trial's first batch. Data of unknown length is read once."""
-    targets = jax.tree.leaves(batch.get("targets"))
-    size = sum(np.shape(targets[0])[:1]) if targets else 0
-    examples = getattr(workload, "num_train_examples", None)
-    epochs = size * horizon_of(settings, workload) / examples if examples else 1
-    return settings.for_data(epochs, getattr(workload, "target_metric_name", "") == "accuracy")
-
-
-def takes_dropout_rate(workload: Workload) -> bool:
-    parameters = inspect.signature(workload.model_fn).parameters.values()
-    return any(p.name == "dropout_rate" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def configure(

@@ -14,13 +14,14 @@ from .diagnostics import copy_of_weights, readings_of
 from .echo import Echo
 from .evaluation import EvaluationWeights
 from .faults import FaultFinder
-from .hyperparameters import is_self_tuning
+from .hyperparameters import is_self_tuning, read_settings
 from .layout import layout_of, moved
 from .monitor import Monitor
 from .programs import Programs
+from .resolving import for_batch, for_weights, for_workload
 from .settings import Settings
 from .state import Carry, Weights
-from .step_config import configure, for_batch, for_weights, trial_settings
+from .step_config import configure
 from .workload import Batch, Hyperparameters, ModelState, Params, Workload
 
 SELF_TUNING_BUDGET = 1.5  # Times the workload's `max_allowed_runtime_sec`.
@@ -43,7 +44,8 @@ class Trial:
     ) -> None:
         self._asked = saved.Asked(algorithm, workload, hyperparameters)
         self._deadline = _deadline(workload, is_self_tuning(hyperparameters))
-        settings = trial_settings(algorithm, workload, hyperparameters)
+        self._given = read_settings(algorithm.settings, hyperparameters)
+        settings = for_workload(self._given, workload, hyperparameters)
         self._layout = layout_of(settings.sharding, params)
         self._truths = jax.device_put((np.False_, np.True_), self._layout.replicated)
         self._use(for_weights(settings, workload, params))
@@ -68,6 +70,8 @@ class Trial:
 
     def resume(self, carry: Carry, notes: Mapping[str, Any] | None = None) -> Carry:
         """Takes in a state now, as the next step would. `notes` were saved beside it."""
+        if saved.is_unstarted(carry.state):
+            return carry
         return self._hand_over(self._for_step(carry, notes))
 
     def next_batch(self, queue: Iterator[Batch], global_step: int) -> Batch:
@@ -80,9 +84,11 @@ class Trial:
         self, carry: Carry, batch: Batch, rng: jax.Array, global_step: int, seconds: float
     ) -> Carry:
         self._monitor.stop_if_stuck(global_step)
+        if saved.is_unstarted(carry.state):
+            self._settle(carry, batch)
         carry = self._for_step(carry)
         if self._monitor.fault_of is None:
-            self._begin(carry, batch, rng)
+            self._monitor.fault_of = FaultFinder(self.config, carry, batch, rng).fault
         monitor, before = self._monitor, None
         if monitor.wants_layers(global_step):
             before = copy_of_weights(carry.params, carry.state["remainder"])
@@ -96,6 +102,8 @@ class Trial:
         return self._hand_over(carry)
 
     def for_evaluation(self, carry: Carry) -> Carry:
+        if saved.is_unstarted(carry.state):  # The state's shapes wait for the first batch.
+            return carry
         self._monitor.flush()
         if self.echo:
             self.echo.pause()
@@ -117,13 +125,13 @@ class Trial:
         arguments = self._form.shapes, params, model_state, batch, rng, *self._from_host(0)
         return self._programs.jitted.train_step.trace(self._programs.next_config(), *arguments)
 
-    def _begin(self, carry: Carry, batch: Batch, rng: jax.Array) -> None:
-        """Comes before the first step, of a new trial or a resumed one."""
-        if (settings := for_batch(self.settings, self._asked.workload, batch)) != self.settings:
+    def _settle(self, carry: Carry, batch: Batch) -> None:
+        """A new trial's first batch completes its settings. A resumed one has them on record."""
+        settings = for_batch(self.settings, self._given, self._asked.workload, *carry[1:], batch)
+        if settings != self.settings:
             echo = self.echo  # It has handed this batch out.
             self._use(settings)
             self.echo = echo
-        self._monitor.fault_of = FaultFinder(self.config, carry, batch, rng).fault
 
     def _from_host(self, seconds: float) -> tuple[np.float32 | None, jax.Array]:
         """The step's `budget_used` and `is_repeat`."""

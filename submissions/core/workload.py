@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, Protocol, TypeAlias
 
 import jax
+import numpy as np
 import optax
 
 from ..optim.trees import PyTree
@@ -73,3 +74,9 @@ def spec_of(workload: Workload) -> ModuleType:
         f"{type(workload).__name__} must subclass `Workload` from `algoperf.spec` or from "
         "`algoperf_shim.spec`: the module of its base class has to define ForwardPassMode."
     )
+
+
+def example_count(batch: Batch) -> int | None:
+    """The length of the first axis that all leaves share. Packed graphs, for one, have none."""
+    sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
+    return sizes.pop()[0] if len(sizes) == 1 and () not in sizes else None

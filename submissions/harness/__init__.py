@@ -8,11 +8,12 @@ from ..core.gradients import Objective
 from ..core.hyperparameters import as_mapping, field_name, read_settings, same_setting
 from ..core.layout import PeriodicWork, Shardings, layout_of
 from ..core.programs import jitted, own_copy
+from ..core.resolving import first_settings, for_weights, takes_dropout_rate, trial_settings
 from ..core.saved import leaves_by_path
 from ..core.scalers import PRECISION_KEYS
 from ..core.schedule import learning_rate, timeline_of
 from ..core.state import Carry, TrainState
-from ..core.step_config import configure, for_batch, for_weights, takes_dropout_rate, trial_settings
+from ..core.step_config import configure
 from ..core.trial import SELF_TUNING_BUDGET, Trial
 from ..core.workload import Batch, MetricsLogger, ModelState, Params, Workload
 from ..optim.matrices import OnMatricesState
@@ -48,7 +49,7 @@ __all__ = [
     "evaluation",
     "field_name",
     "fields_of",
-    "for_batch",
+    "first_settings",
     "for_weights",
     "has_statistics",
     "is_number",

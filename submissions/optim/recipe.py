@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +17,16 @@ from .padding import SCALARS
 from .role import Role, Roles
 from .spread import Spread
 from .tiled_soap import scale_by_tiled_soap
+from .tiles import tile_for
 from .trees import Scalar
 
 _SHORTEST = 500  # A shorter horizon has the settings of this one.
 _SHORTEST_TUNING = 50  # The same for fine-tuning, whose runs are shorter.
 _SHORTEST_DECAY = 900  # In steps, about.
+_NARROWEST, _WIDEST = 96, 512  # Sides of tiles. Narrower ones cost steps, and save no more time.
+_TURN_COST = 32  # A turn takes as long as so many multiply-adds a weight, times the tiles' side.
+_CHEAPEST = 2.5e7  # Any pass takes as long as so many multiply-adds: half a millisecond of a core.
+_STALEST = 3  # Times the horizon's interval, which makes one turn within the factors' memory.
 _FLATTEST = 0.3  # From this share of the peak rate down, flat directions have their full favour.
 _DENSE_ROWS = 4096  # A longer table has few gradients in each row, or too many rows to pay for.
 
@@ -35,6 +41,7 @@ class Recipe(NamedTuple):
     beta2: float
     factor_decay: float
     precondition_frequency: int
+    max_preconditioner_dim: int
     average_span_factor: float
     warmup_factor: float
     decay_steps_factor: float
@@ -43,7 +50,6 @@ class Recipe(NamedTuple):
     adaptive_decay: bool
     grad_clip: float | None = 1e-3  # So low that large early gradients leave no mark.
     epsilon: float = 1e-10
-    max_preconditioner_dim: int = 512
     max_state_factor: float | None = None
     width_power: float | None = None
     whitened_factors: bool = True
@@ -72,6 +78,7 @@ def for_horizon(
         "beta2": 1 - 0.15 * ratio ** (2 / 3),
         "factor_decay": 1 - 0.06 * ratio ** (2 / 3),
         "precondition_frequency": round(5 / ratio ** (2 / 3)),
+        "max_preconditioner_dim": _WIDEST,
         "average_span_factor": 0.1 * ratio ** (1 / 3),
         "warmup_factor": -most(-0.04 * ratio ** (1 / 4) * longer / horizon, -0.2),
         "decay_steps_factor": most(_SHORTEST_DECAY / horizon, 1.0),
@@ -84,6 +91,25 @@ def for_horizon(
     values["fine_tuning_reach"] *= learning_rate_factor
     values["weight_decay"] *= weight_decay_factor
     return Recipe(**values)
+
+
+def for_cost(
+    horizon: int, roles: Roles, multiply_adds: float, side: int | None = None
+) -> dict[str, int]:
+    """Returns the tiles' side and the interval that suit a forward pass of so many multiply-adds.
+
+    The tiles' six products then cost at most two such passes, and the turns one, as far as the
+    bounds allow. A model that uses each weight only a few times has noisy gradients, so it loses
+    little by small tiles and stale bases.
+    """
+    tiled = [role for role in jax.tree.leaves(jax.tree.map(_tiled, roles)) if role.fold]
+    shapes = [r.fold for r in tiled for _ in range(math.prod(r.shape) // math.prod(r.fold))]
+    uses = max(multiply_adds, _CHEAPEST) / max(sum(map(math.prod, shapes)), 1)
+    side = side or round(min(max(uses / 3, _NARROWEST), _WIDEST))
+    affordable = _TURN_COST * statistics.mean(tile_for(shapes, side)) / uses if shapes else 0
+    fresh = for_horizon(horizon).precondition_frequency
+    interval = min(max(round(affordable), fresh), _STALEST * fresh)
+    return {"max_preconditioner_dim": side, "precondition_frequency": interval}
 
 
 def links(

@@ -20,7 +20,7 @@ from .factors import (
 )
 from .linalg import EXACT
 from .spread import UNSPREAD, Spread, every
-from .tiles import from_tiles, tile_count, tile_shape, to_tiles
+from .tiles import from_tiles, tile_count, tile_for, to_tiles
 from .trees import (
     Params,
     Scalar,
@@ -113,8 +113,7 @@ def scale_by_tiled_soap(
 
     def init(params: Params) -> ScaleByTiledSoapState:
         shapes = [matrix.shape for matrix in matrix_leaves(params)]
-        side = min(tile_size, math.sqrt(sum(map(math.prod, shapes)) / 4))
-        tile = tile_shape(shapes, side, room)
+        tile = tile_for(shapes, tile_size, room)
         shape = (spread.room_for(tile_count(shapes, tile)), *tile)
         bases = identities(shape)
         moments = adam.init(jnp.zeros(shape, jnp.float32))

@@ -28,6 +28,11 @@ def tile_count(shapes: Sequence[Shape], tile: Shape) -> int:
     return sum(math.prod(_grid(shape, tile)) for shape in shapes)
 
 
+def tile_for(shapes: Sequence[Shape], side: float, room: float = math.inf) -> Shape:
+    """Like `tile_shape`, but for no more work than four squares that hold all the weights."""
+    return tile_shape(shapes, min(side, math.sqrt(sum(map(math.prod, shapes)) / 4)), room)
+
+
 def tile_shape(shapes: Sequence[Shape], side: float, room: float = math.inf) -> Shape:
     """The shape that gives the fewest tiles, for no more work than unpadded squares of `side`.
 

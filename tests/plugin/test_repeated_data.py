@@ -7,7 +7,7 @@ import pytest
 from submissions import sprint
 from submissions.core import Settings
 from submissions.core.gradients import Objective
-from submissions.core.step_config import for_batch, trial_settings
+from submissions.core.resolving import first_settings
 
 from ..support import TOY, Run, assert_close
 from ..toy import Toy, make_batch
@@ -34,7 +34,8 @@ def toy(metric, examples):
 )
 def test_the_regularisers_follow_the_epochs_and_the_metric(metric, examples, keys, expected):
     workload = toy(metric, examples)
-    found = for_batch(trial_settings(sprint.SUBMISSION, workload, keys), workload, make_batch(0))
+    start = jax.eval_shape(workload.init_model_fn, jax.random.PRNGKey(0))
+    found = first_settings(sprint.SUBMISSION, workload, keys, *start, make_batch(0))
     assert (found.epochs, found.label_smoothing, found.norm_batch_size) == expected
 
 

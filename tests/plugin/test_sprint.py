@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submissions import optim, sprint
-from submissions.core.step_config import trial_settings
+from submissions.core.resolving import trial_settings
 from submissions.optim import recipe, tiles
 
 from ..described import Described

@@ -11,7 +11,7 @@ from submissions import nadamw
 from submissions.core import init_state
 from submissions.core.batch_norm import has_statistics
 from submissions.core.evaluation import add_statistics, evaluates_other_weights
-from submissions.core.step_config import for_batch
+from submissions.core.resolving import first_settings, trial_settings
 from submissions.core.trial import Trial
 
 from ..support import submission
@@ -48,9 +48,11 @@ def test_the_step_traces(name, workload):
 
 @pytest.mark.parametrize("name", official.SCORED)
 def test_sprint_smooths_on_imagenet_alone_and_its_step_traces_so(name):
-    module, (workload, params, _) = submission("sprint"), official.abstract_model(name)
+    module, (workload, *start) = submission("sprint"), official.abstract_model(name)
     batch = official.abstract_batch(name, module.get_batch_size(name))
-    found = for_batch(Trial(module.SUBMISSION, workload, None, params).settings, workload, batch)
+    found = first_settings(module.SUBMISSION, workload, None, *start, batch)
+    fresh = trial_settings(module.SUBMISSION, workload, None).precondition_frequency
+    assert (found.max_preconditioner_dim, found.precondition_frequency) == (512, fresh)
     keys = {"label_smoothing": found.label_smoothing, "norm_batch_size": found.norm_batch_size}
     assert tuple(keys.values()) == ((0.2, 128) if name.startswith("imagenet") else (0, 0))
     assert (found.epochs > 16) == name.startswith(("imagenet", "librispeech", "ogbg", "fastmri"))

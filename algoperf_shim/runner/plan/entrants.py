@@ -4,10 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from submissions.harness import field_name, fields_of, is_number
+import jax
+
+from submissions.core import Settings
+from submissions.harness import field_name, fields_of, first_settings, is_number
 
 from ... import spec
 from ...errors import ShimError, did_you_mean
+from ...workloads import example_batch
 from .loading import builtin_names, load_submission
 from .options import Options
 from .presets import BASELINE, is_preset, preset_of, read_preset
@@ -31,17 +35,31 @@ class Entrant:
         if preset:
             options = preset.under(options, name).but(tuning_ruleset="self")
             options.num_tuning_trials = options.tuning_search_space = None
-        return _scaled(options, workload.step_hint, *self.scaled) if self.scaled else options
+        return _scaled(options, name, workload, *self.scaled) if self.scaled else options
 
 
-def _scaled(options: Options, horizon: int, key: str, factor: float) -> Options:
+def resolved(options: Options, name: str, workload: spec.Workload) -> Settings | None:
+    """What a self-tuning trial would take its first step with, if it runs on the shared step."""
+    submission = load_submission(options.submission_path)
+    point = self_tuning_point(submission, options.hparams)
+    if submission.definition is None or not submission.check(point, "--hparam"):
+        return None
+    size = options.batch_size or submission.batch_size(name, workload)
+    start = workload.init_model_fn(jax.random.PRNGKey(0))
+    batch = example_batch(workload, size, options.data_dir)
+    return first_settings(submission.definition, workload, point, *start, batch)
+
+
+def _scaled(
+    options: Options, title: str, workload: spec.Workload, key: str, factor: float
+) -> Options:
     """For a decay rate such as a momentum's, the factor is on its distance from 1."""
     submission = load_submission(options.submission_path)
     name, point = field_name(key, submission.field_names), options.hparams
     value, is_decay = point.get(key), False
     if settings := submission.check(self_tuning_point(submission, point), "--hparam"):
         value = getattr(settings, name, None)
-        value = getattr(settings.for_horizon(horizon), name, None) if value is None else value
+        value = getattr(resolved(options, title, workload), name, None) if value is None else value
         field = fields_of(type(settings)).get(name)
         key, is_decay = name, bool(field and field.is_decay_rate)
     if not (is_number(value) and value):

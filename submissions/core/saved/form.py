@@ -17,7 +17,6 @@ from ..step_config import StepConfig
 from .record import Record, record_of
 
 VERSION = 3  # Raise it when the layout changes, and add a migration to `reading`.
-_SETTINGS_BYTES = 4096
 
 State: TypeAlias = PyTree
 Path: TypeAlias = tuple[str, ...]
@@ -58,10 +57,7 @@ class Form:
         self.settings, self.config = settings, config
         self.record = record_of(settings, config.workload, params)
         self.shapes = jax.eval_shape(jitted(config).init_state, config, params)
-        # The first batch may fill in a key, and spaces keep that from changing the leaf's shape.
-        spelled = json.dumps(self.record._asdict()).encode()
-        longest = len(json.dumps({**self.record._asdict(), "settings": {}})) + _SETTINGS_BYTES
-        text = np.frombuffer(spelled.ljust(longest), np.uint8)
+        text = np.frombuffer(json.dumps(self.record._asdict()).encode(), np.uint8)
         self._header = {"version": unstarted(), "record": text}
         self._has_keys = any(map(_is_key, jax.tree.leaves(self.shapes)))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import jax
 from ..algorithm import Algorithm
 from ..fields import HyperparameterError, fields_of
 from ..hyperparameters import given_values
-from ..roles import roles_by_path
+from ..roles import roles_by_path, roles_of
 from ..scalers import PRECISION_KEYS
 from ..schedule import horizon_of
 from ..settings import Settings
@@ -54,8 +55,9 @@ def _loss_scale(scale: Any) -> object:
 def resumed_settings(begun: Record, today: Settings, asked: Asked, params: Params) -> Settings:
     """Returns today's settings with those put back that the trial began with."""
     workload, fields = asked.workload, fields_of(type(today))
-    given = given_values(type(today), asked.hyperparameters).keys()
-    changeable = (given & _CHANGEABLE) | set(PRECISION_KEYS if given & PRECISION_KEYS else ())
+    given = given_values(type(today), asked.hyperparameters)
+    changeable = given.keys() & _CHANGEABLE
+    changeable |= set(PRECISION_KEYS if given.keys() & PRECISION_KEYS else ())
     now, kept = record_of(today, workload, params).settings, dict[str, Any]()
     for name in sorted(now.keys() & begun.settings.keys() - changeable):
         if (value := begun.settings[name]) != now[name]:
@@ -73,9 +75,18 @@ def resumed_settings(begun: Record, today: Settings, asked: Asked, params: Param
     roles = roles_by_path(workload, params, settings.roles or ()).items()
     if pins := [(f"/{p}", begun.roles[p]) for p, role in roles if begun.roles.get(p, role) != role]:
         kept["roles"] = (*(settings.roles or ()), *pins)
-    filled = today.for_data(1, False)  # What only a first batch would show is no change.
-    changed = [name for name in kept if getattr(filled, name) is getattr(today, name)]
+    unknown = _left_to_a_batch(today, type(today)(**given), workload, params)
+    changed = [name for name in kept if name not in unknown]
     if changed and jax.process_index() == 0:
         changes = (f"{name} is {kept[name]} and not {now[name]}" for name in changed)
         _LOG.warning("The trial keeps the settings that it began with: %s.", "; ".join(changes))
     return dataclasses.replace(today, **kept)
+
+
+def _left_to_a_batch(
+    today: Settings, given: Settings, workload: Workload, params: Params
+) -> set[str]:
+    """The keys that only a first batch would show. The record's values are no change of those."""
+    filled, roles = today.for_data(1, False), roles_of(workload, params, today.roles or ())
+    by_cost = given.keys_by_cost(horizon_of(today, workload), roles, lambda: math.inf)
+    return {*by_cost, *(k for k, value in vars(today).items() if getattr(filled, k) is not value)}

@@ -16,11 +16,12 @@ import numpy as np
 from ...optim.paths import Names, named_leaves
 from ..hyperparameters import given_values
 from ..layout import Layout
+from ..resolving import trial_settings
 from ..roles import is_output_layer, roles_by_path, types_of
 from ..schedule import horizon_of, timeline_of
 from ..settings import Settings
 from ..step import init_state
-from ..step_config import configure, trial_settings
+from ..step_config import configure
 from ..workload import Params, Workload
 from .form import Form, Leaves, leaves_by_path
 from .record import Asked, Record, record_of
