@@ -25,7 +25,11 @@ def _falling_decay(s: sprint.SprintSettings, context: Context) -> Links:
 
 
 def _held_norm(s: "AblatedSettings", context: Context) -> Links:
-    """Marin's fit (its issue 6044): a hidden matrix moves by a share of its norm, which is held."""
+    """Marin's fit (its issue 6044): a hidden matrix moves by a share of its norm, which is held.
+
+    That norm is the one of a deviation of 0.5 / √fan-in, which 0.02 is at the official widths. At
+    a width of 64, holding the first norm would keep the weights far too small.
+    """
     roles, own = context.roles, sprint.links(s, context)
     width = max(min(role.fold) for role in jax.tree.leaves(roles) if role.fold)
     tokens = s.tokens_a_step * context.horizon
@@ -36,9 +40,11 @@ def _held_norm(s: "AblatedSettings", context: Context) -> Links:
     )
 
     def chosen(role: Role, direction: jax.Array, weights: jax.Array, other: jax.Array) -> jax.Array:
-        norm = jnp.linalg.norm(weights)
+        if not role.fold:
+            return other
+        norm = 0.5 * (weights.size / role.fold[0]) ** 0.5
         moved = weights - share * norm * direction / (jnp.linalg.norm(direction) + 1e-30)
-        return moved * norm / (jnp.linalg.norm(moved) + 1e-30) - weights if role.fold else other
+        return moved * norm / (jnp.linalg.norm(moved) + 1e-30) - weights
 
     def update(updates: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
         others, state = rest.update(updates, state, params, **extra)

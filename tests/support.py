@@ -80,7 +80,7 @@ class Run:
     def started(self):
         """Makes the state that the first step would, where the runner has a placeholder."""
         carry = Carry(self.state, self.params, self.model_state)
-        self.state, self.params, self.model_state = self.rest.resume(carry)
+        self.state, self.params, self.model_state = self.rest.start(carry, self.batches(0))
         return self
 
     def snapshot(self):

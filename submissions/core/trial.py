@@ -68,6 +68,16 @@ class Trial:
         self._started(params, None)
         return saved.unstarted()
 
+    def start(self, carry: Carry, batch: Batch) -> Carry:
+        """Completes a new trial's settings from its first batch, and then makes its state."""
+        settings = for_batch(self.settings, self._given, self._asked.workload, *carry[1:], batch)
+        if settings != self.settings:
+            echo = self.echo  # It has handed this batch out.
+            self._use(settings)
+            self.echo = echo
+        self._programs.forget()
+        return self._hand_over(self._started(*carry[1:]))
+
     def resume(self, carry: Carry, notes: Mapping[str, Any] | None = None) -> Carry:
         """Takes in a state now, as the next step would. `notes` were saved beside it."""
         if saved.is_unstarted(carry.state):
@@ -85,7 +95,7 @@ class Trial:
     ) -> Carry:
         self._monitor.stop_if_stuck(global_step)
         if saved.is_unstarted(carry.state):
-            self._settle(carry, batch)
+            carry = self.start(carry, batch)
         carry = self._for_step(carry)
         if self._monitor.fault_of is None:
             self._monitor.fault_of = FaultFinder(self.config, carry, batch, rng).fault
@@ -125,14 +135,6 @@ class Trial:
         arguments = self._form.shapes, params, model_state, batch, rng, *self._from_host(0)
         return self._programs.jitted.train_step.trace(self._programs.next_config(), *arguments)
 
-    def _settle(self, carry: Carry, batch: Batch) -> None:
-        """A new trial's first batch completes its settings. A resumed one has them on record."""
-        settings = for_batch(self.settings, self._given, self._asked.workload, *carry[1:], batch)
-        if settings != self.settings:
-            echo = self.echo  # It has handed this batch out.
-            self._use(settings)
-            self.echo = echo
-
     def _from_host(self, seconds: float) -> tuple[np.float32 | None, jax.Array]:
         """The step's `budget_used` and `is_repeat`."""
         used = np.float32(seconds / self._deadline) if self.settings.finish_by_clock else None
@@ -156,8 +158,6 @@ class Trial:
         if self._handed and self._training and all(map(operator.is_, carry, self._handed)):
             return self._training, None
         self._programs.forget()
-        if saved.is_unstarted(carry.state):
-            return self._started(*carry[1:]), None
         stored = saved.read(carry, self._asked, self._form, notes)
         if stored.settings != self.settings:
             self._use(stored.settings)

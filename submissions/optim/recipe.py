@@ -41,8 +41,8 @@ class Recipe(NamedTuple):
     beta2: float
     factor_decay: float
     precondition_frequency: int
-    max_preconditioner_dim: int
     average_span_factor: float
+    max_preconditioner_dim: int
     warmup_factor: float
     decay_steps_factor: float
     fine_tuning_reach: float
@@ -102,7 +102,7 @@ def for_cost(
     bounds allow. A model that uses each weight only a few times has noisy gradients, so it loses
     little by small tiles and stale bases.
     """
-    tiled = [role for role in jax.tree.leaves(jax.tree.map(_tiled, roles)) if role.fold]
+    tiled = [r for r in jax.tree.leaves(jax.tree.map(_tiled, roles)) if r.fold and all(r.fold)]
     shapes = [r.fold for r in tiled for _ in range(math.prod(r.shape) // math.prod(r.fold))]
     uses = max(multiply_adds, _CHEAPEST) / max(sum(map(math.prod, shapes)), 1)
     side = side or round(min(max(uses / 3, _NARROWEST), _WIDEST))

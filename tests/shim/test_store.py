@@ -137,6 +137,11 @@ def test_an_ablation_that_the_first_weights_make_void_is_refused(shim):
         api.ablate("sprint", LINE, [{"fine_tuning": False}])
 
 
+def test_an_ablation_that_the_first_batch_makes_void_is_refused(shim):
+    with pytest.raises(ShimError, match="label_smoothing=0 is the unchanged optimizer"):
+        api.ablate("sprint", LINE, [{"label_smoothing": 0}])
+
+
 @pytest.mark.slow
 def test_a_blow_up_that_stays_finite_is_a_divergence_and_can_be_replayed(shim):
     keys = {"learning_rate": 5.0, "warmup_steps": 0, "schedule": "constant", "grad_clip": None}
