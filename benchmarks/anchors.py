@@ -24,8 +24,8 @@ def anchors_of(name: str) -> dict[str, int]:
     workload, params, model_state = official_models.abstract_model(name)
     size, mesh = nadamw.get_batch_size(name), topology.mesh()
 
-    def gradient(submission: str, dropout: float, size: int) -> int:
-        point = {"dropout_rate": dropout}
+    def gradient(submission: str, dropout: float, size: int, **keys: int) -> int:
+        point = {"dropout_rate": dropout, **keys}
         config = official_config(load_submission(submission), point, workload, params, mesh)
         batch = official_models.abstract_batch(name, size)
         programs = compiled.programs_of(config, model_state, batch, [compiled.GRADIENT])
@@ -40,6 +40,8 @@ def anchors_of(name: str) -> dict[str, int]:
         "gradient": gradient("nadamw", 0.1, size),
         "without_dropout": gradient("nadamw", 0, size),
     }
+    if name == "imagenet_resnet":
+        found |= {"norm_in_parts": gradient("nadamw", 0, size, norm_batch_size=128)}
     if found["gradient"] > _CROWDED * facts.official_facts()[name].pool_bytes:
         found |= {"half_batch": gradient("nadamw", 0.1, size // 2)}
         found |= {"two_passes": gradient("sam", 0.1, size)}

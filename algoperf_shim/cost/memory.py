@@ -19,6 +19,7 @@ from submissions.harness import (
     configure,
     evaluates_other_weights,
     first_settings,
+    for_batch_size,
     for_weights,
     layout_of,
     trial_settings,
@@ -94,6 +95,7 @@ def official_trial(
     state = jax.eval_shape(init_state, config, workload.shapes)
     size = submission.own_batch_size(facts.name) or facts.batch_size
     settings = trial_settings(config.algorithm, workload, as_namedtuple(point))
+    settings = for_batch_size(settings, workload, size)
     return OfficialTrial(workload, config, settings, state, size)
 
 
@@ -127,6 +129,8 @@ def _gradient_bytes(trial: OfficialTrial, passes: int, weights: int, resident: f
     anchors, parts = facts.anchors, settings.grad_accumulation_steps
     dropout = facts.default_dropout if settings.dropout_rate is None else settings.dropout_rate
     full = anchors["gradient" if dropout else "without_dropout"]
+    if 0 < (settings.norm_batch_size or 0) < trial.batch_size / parts:
+        full = anchors.get("norm_in_parts", full)  # cuDNN then joins fewer kernels.
     share = trial.batch_size / facts.batch_size / parts
     copies = weights * ((parts > 1) + (passes > 1))  # A sum of the parts, and the moved weights.
     if "half_batch" not in anchors:

@@ -40,6 +40,8 @@ class StandIn:
         self.step_hint = facts.step_hint
         self.max_allowed_runtime_sec = facts.max_allowed_runtime_sec
         self.eval_period_time_sec = facts.eval_period_time_sec
+        self.num_train_examples = facts.num_train_examples
+        self.target_metric_name = facts.target_metric_name
         types = {p.lower(): spec.ParameterType[str(row[0])] for p, row in facts.parameters.items()}
         self.model_params_types = unflatten_dict(types, "/")
         self.shapes = self.params(lambda shape: jax.ShapeDtypeStruct(shape, np.float32))

@@ -66,6 +66,13 @@ def for_weights(settings: Settings, workload: Workload, params: Params) -> Setti
     return settings.for_start(is_trained)
 
 
+def for_batch_size(settings: Settings, workload: Workload, size: int) -> Settings:
+    """Fills in what follows from the epochs. Data of unknown length is read once."""
+    examples = getattr(workload, "num_train_examples", None)
+    epochs = size * horizon_of(settings, workload) / examples if examples else 1
+    return settings.for_data(epochs, getattr(workload, "target_metric_name", "") == "accuracy")
+
+
 def for_batch(
     settings: Settings,
     given: Settings,
@@ -74,18 +81,16 @@ def for_batch(
     model_state: ModelState,
     batch: Batch,
 ) -> Settings:
-    """Fills in what follows from a trial's first batch. Data of unknown length is read once."""
+    """Fills in what follows from a trial's first batch: the epochs, and what a pass costs."""
     targets = jax.tree.leaves(batch.get("targets"))
-    size, horizon = sum(np.shape(targets[0])[:1]) if targets else 0, horizon_of(settings, workload)
-    examples = getattr(workload, "num_train_examples", None)
-    epochs = size * horizon / examples if examples else 1
-    settings = settings.for_data(epochs, getattr(workload, "target_metric_name", "") == "accuracy")
+    settings = for_batch_size(settings, workload, sum(np.shape(targets[0])[:1]) if targets else 0)
 
     def multiply_adds() -> float:
         arguments = params, batch, model_state, jax.random.PRNGKey(0)
         forward = jax.make_jaxpr(Objective(workload, settings).forward)(*arguments)
         return sum(operation.flops for operation in make_plan(forward, Policy()).operations()) / 2
 
+    horizon = horizon_of(settings, workload)
     roles = roles_of(workload, params, settings.roles or ())
     return dataclasses.replace(settings, **given.keys_by_cost(horizon, roles, multiply_adds))
 

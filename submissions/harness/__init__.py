@@ -8,7 +8,13 @@ from ..core.gradients import Objective
 from ..core.hyperparameters import as_mapping, field_name, read_settings, same_setting
 from ..core.layout import PeriodicWork, Shardings, layout_of
 from ..core.programs import jitted, own_copy
-from ..core.resolving import first_settings, for_weights, takes_dropout_rate, trial_settings
+from ..core.resolving import (
+    first_settings,
+    for_batch_size,
+    for_weights,
+    takes_dropout_rate,
+    trial_settings,
+)
 from ..core.saved import leaves_by_path
 from ..core.scalers import PRECISION_KEYS
 from ..core.schedule import learning_rate, timeline_of
@@ -50,6 +56,7 @@ __all__ = [
     "field_name",
     "fields_of",
     "first_settings",
+    "for_batch_size",
     "for_weights",
     "has_statistics",
     "is_number",

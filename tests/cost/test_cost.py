@@ -172,6 +172,12 @@ def test_the_quick_answer_sees_what_does_not_fit():
     assert memory_of(whole).spare < 0 and memory_of(sam, passes=2).spare < 0
 
 
+@pytest.mark.parametrize(("keys", "compiled"), [(None, 25.80e9), ({"epochs": 1}, 21.49e9)])
+def test_the_quick_answer_knows_of_batch_norm_in_parts(keys, compiled):
+    trial = official_trial(load_submission("sprint"), keys, official_facts()["imagenet_resnet"])
+    assert memory_of(trial).training == pytest.approx(compiled, rel=0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "most"), [("sprint", 0.05), ("muon", 0.05), ("soap", 0.15), ("shampoo", 0.15)]

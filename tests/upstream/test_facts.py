@@ -26,6 +26,8 @@ def traced_facts(name):
         "step_hint": workload.step_hint,
         "max_allowed_runtime_sec": workload.max_allowed_runtime_sec,
         "eval_period_time_sec": workload.eval_period_time_sec,
+        "num_train_examples": workload.num_train_examples,
+        "target_metric_name": workload.target_metric_name,
         "batch_size": size,
         "has_statistics": has_statistics(model_state),
         "batch_bytes": size_in_bytes(official.abstract_batch(name, size // facts.DEVICES)),
