@@ -1,6 +1,7 @@
 """Sprint, the one that we recommend. `optim/recipe.py` has its rules and its chain."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -145,7 +146,10 @@ class SprintSettings(Settings):
     def keys_by_cost(
         self, horizon: int, roles: Roles, multiply_adds: Callable[[], float]
     ) -> dict[str, Any]:
-        rules = recipe.for_cost(horizon, roles, multiply_adds(), self.max_preconditioner_dim)
+        rule = functools.partial(recipe.for_cost, horizon, roles, side=self.max_preconditioner_dim)
+        rules = rule(0)
+        if rules != rule(math.inf):  # Else the model is so small that it need not be traced.
+            rules = rule(multiply_adds())
         return {name: value for name, value in rules.items() if getattr(self, name) is None}
 
     def for_start(self, is_trained: Callable[[], bool]) -> Self:

@@ -1,20 +1,20 @@
-"""Prints sprint's gains over its tuned rivals, from the logs of a study on `official_small`.
+"""Prints sprint's gains over its tuned rivals, from the logs of two studies on `official_small`.
 
-Sprint and Muon must have run on past the target, since one column races them to Muon's own result.
+The first races all to the target. In the second, sprint and Muon run on past it, since one column
+races them to Muon's own result.
 """
 
 import argparse
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import pandas as pd
-
-from algoperf_shim.workloads import builtin_class, expanded
+from algoperf_shim.results.logs import Trial, read_logs
+from algoperf_shim.workloads import expanded
 
 _RIVALS = ("tuned_nadamw", "tuned_muon", "tuned_normuon")
-_STEPS, _TIME = "global_step", "accumulated_submission_time"
 _MARGIN = 0.005  # A cosine ends flat, so the step at which it has its very last value says little.
 _HEAD = [
     *("Case", "Sprint's steps", "Over NAdamW", "Muon", "NorMuon"),
@@ -22,30 +22,36 @@ _HEAD = [
 ]
 
 
-def to_reach(runs: Sequence[pd.DataFrame], level: float, by: str) -> list[float]:
-    return [min(run[by][run["cost"] <= level], default=math.inf) for run in runs]
+def runs_of(trials: Sequence[Trial], label: str, name: str) -> list[Trial]:
+    return [trial for trial in trials if (trial.submission, trial.workload) == (label, name)]
 
 
-def gains_on(name: str, logs: Path) -> tuple[list[float], list[float]]:
+def gain_to_muons_result(trials: Sequence[Trial], name: str) -> float:
+    theirs, ours = (runs_of(trials, label, name) for label in ("tuned_muon", "sprint"))
+    target, final = theirs[0].target, statistics.median(t.evaluations[-1].value for t in theirs)
+    slack = _MARGIN * abs(final) * (-1 if target.higher_is_better else 1)
+    level = final ** (1 + _MARGIN) if target.metric == "ppl" else final + slack
+
+    def steps(runs: Sequence[Trial]) -> float:
+        raced = (replace(run, target=replace(target, value=level)) for run in runs)
+        return statistics.median(run.to_target("steps") for run in raced)
+
+    return steps(theirs) / steps(ours)
+
+
+def gains_on(
+    name: str, raced: Sequence[Trial], whole: Sequence[Trial]
+) -> tuple[list[float], list[float]]:
     """Returns sprint's steps with each seed, and the ratios of the medians."""
-    case = builtin_class(name)
-    metric, sign = case.target_metric_name, -1 if case.higher_is_better else 1
-    runs = {}
-    for label in ("sprint", *_RIVALS):
-        files = sorted(logs.glob(f"{label}/*/{name}_jax/*/eval_measurements.csv"))
-        tables = map(pd.read_csv, files)
-        runs[label] = [run.assign(cost=sign * run[f"validation/{metric}"]) for run in tables]
-    target = sign * case.validation_target_value
-    final = statistics.median(run["cost"].iloc[-1] for run in runs["tuned_muon"])
-    muons = final ** (1 + _MARGIN) if metric == "ppl" else final + _MARGIN * abs(final)
 
-    def gain(rival: str, level: float, by: str) -> float:
-        theirs, ours = (statistics.median(to_reach(runs[n], level, by)) for n in (rival, "sprint"))
-        return theirs / ours
+    def taken(label: str, by: str) -> list[float]:
+        return [run.to_target(by) for run in runs_of(raced, label, name)]
 
-    gains = [gain(rival, target, _STEPS) for rival in _RIVALS] + [gain("tuned_muon", muons, _STEPS)]
-    gains += [gain(rival, target, _TIME) for rival in _RIVALS[:2]]
-    return to_reach(runs["sprint"], target, _STEPS), gains
+    def gain(rival: str, by: str) -> float:
+        return statistics.median(taken(rival, by)) / statistics.median(taken("sprint", by))
+
+    gains = [*(gain(rival, "steps") for rival in _RIVALS), gain_to_muons_result(whole, name)]
+    return taken("sprint", "steps"), gains + [gain(rival, "time") for rival in _RIVALS[:2]]
 
 
 def spelled(gain: float) -> str:
@@ -63,13 +69,13 @@ def mean_of(gains: Sequence[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("logs", type=Path)
-    logs, every = parser.parse_args().logs, []
+    parser.add_argument("folders", type=Path, nargs=2)
+    logs, every = [read_logs(folder).trials for folder in parser.parse_args().folders], []
     rows = [_HEAD, ["---"] * len(_HEAD)]
     for group, title in (("held_out", "Held out"), ("seen", "Seen")):
-        found = {name: gains_on(name, logs) for name in expanded([f"official_small_{group}"])}
+        found = {name: gains_on(name, *logs) for name in expanded([f"official_small_{group}"])}
         for name, (steps, gains) in found.items():
-            counts = ", ".join(f"{n:,}" if n < math.inf else "miss" for n in steps)
+            counts = ", ".join(f"{n:,.0f}" if n < math.inf else "miss" for n in steps)
             rows.append([f"`{name}`", counts, *map(spelled, gains)])
         every += (own := [gains for _, gains in found.values()])
         rows.append([f"**{title}**", "", *map(mean_of, zip(*own, strict=True))])

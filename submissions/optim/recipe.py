@@ -105,8 +105,10 @@ def for_cost(
     tiled = [r for r in jax.tree.leaves(jax.tree.map(_tiled, roles)) if r.fold and all(r.fold)]
     shapes = [r.fold for r in tiled for _ in range(math.prod(r.shape) // math.prod(r.fold))]
     uses = max(multiply_adds, _CHEAPEST) / max(sum(map(math.prod, shapes)), 1)
-    side = side or round(min(max(uses / 3, _NARROWEST), _WIDEST))
-    affordable = _TURN_COST * statistics.mean(tile_for(shapes, side)) / uses if shapes else 0
+    widest, side = side or _WIDEST, side or round(min(max(uses / 3, _NARROWEST), _WIDEST))
+    tile, unlimited = (tile_for(shapes, x) if shapes else (0, 0) for x in (side, widest))
+    side = widest if tile == unlimited else side  # What was compiled before the batch then serves.
+    affordable = _TURN_COST * statistics.mean(tile) / uses
     fresh = for_horizon(horizon).precondition_frequency
     interval = min(max(round(affordable), fresh), _STALEST * fresh)
     return {"max_preconditioner_dim": side, "precondition_frequency": interval}
