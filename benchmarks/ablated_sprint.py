@@ -27,17 +27,15 @@ def _falling_decay(s: sprint.SprintSettings, context: Context) -> Links:
 def _held_norm(s: "AblatedSettings", context: Context) -> Links:
     """Marin's fit (its issue 6044): a hidden matrix moves by a share of its norm, which is held.
 
-    That norm is the one of a deviation of 0.5 / √fan-in, which 0.02 is at the official widths. At
-    a width of 64, holding the first norm would keep the weights far too small.
+    That norm is the one of a deviation of 0.5 / √fan-in, which is near 0.02 at the official widths.
+    At a width of 64, holding the first norm would keep the weights far too small.
     """
     roles, own = context.roles, sprint.links(s, context)
     width = max(min(role.fold) for role in jax.tree.leaves(roles) if role.fold)
     tokens = s.tokens_a_step * context.horizon
     peak = jnp.minimum(0.286 * tokens**-0.395 * width**-0.15 * s.tokens_a_step**0.5, 0.05)
-    share, rest = (
-        peak * context.learning_rate / s.learning_rate,
-        optax.chain(own["decay"], own["rate"]),
-    )
+    share = peak * context.learning_rate / s.learning_rate
+    rest = optax.chain(own["decay"], own["rate"])
 
     def chosen(role: Role, direction: jax.Array, weights: jax.Array, other: jax.Array) -> jax.Array:
         if not role.fold:

@@ -140,6 +140,8 @@ def test_an_ablation_that_the_first_weights_make_void_is_refused(shim):
 def test_an_ablation_that_the_first_batch_makes_void_is_refused(shim):
     with pytest.raises(ShimError, match="label_smoothing=0 is the unchanged optimizer"):
         api.ablate("sprint", LINE, [{"label_smoothing": 0}])
+    with pytest.raises(ShimError, match="unchanged optimizer"):  # Its dropout is left out here.
+        api.ablate("nadamw", LINE, [{"epsilon": 1e-8}])
 
 
 @pytest.mark.slow

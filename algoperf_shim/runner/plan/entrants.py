@@ -16,7 +16,7 @@ from .loading import builtin_names, load_submission
 from .options import Options
 from .presets import BASELINE, is_preset, preset_of, read_preset
 from .search_space import Point, overridden
-from .tuning import self_tuning_point
+from .tuning import self_tuning_point, suited
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +41,10 @@ class Entrant:
 def resolved(options: Options, name: str, workload: spec.Workload) -> Settings | None:
     """What a self-tuning trial would take its first step with, if it runs on the shared step."""
     submission = load_submission(options.submission_path)
-    point = self_tuning_point(submission, options.hparams)
-    if submission.definition is None or not submission.check(point, "--hparam"):
+    if submission.definition is None:
         return None
+    point = self_tuning_point(submission, options.hparams)
+    point = suited(point, options.but(tuning_ruleset="self"), submission, workload) or {}
     size = options.batch_size or submission.batch_size(name, workload)
     start = workload.init_model_fn(jax.random.PRNGKey(0))
     batch = example_batch(workload, size, options.data_dir)
