@@ -24,8 +24,9 @@ _SHORTEST = 500  # A shorter horizon has the settings of this one.
 _SHORTEST_TUNING = 50  # The same for fine-tuning, whose runs are shorter.
 _SHORTEST_DECAY = 900  # In steps, about.
 _NARROWEST, _WIDEST = 96, 512  # Sides of tiles. Narrower ones cost steps, and save no more time.
+_SIDE_PER_USE = 0.6  # Six products then cost about as much as the model's whole pass.
 _TURN_COST = 32  # A turn takes as long as so many multiply-adds a weight, times the tiles' side.
-_CHEAPEST = 2.5e7  # Any pass takes as long as so many multiply-adds: half a millisecond of a core.
+_CHEAPEST = 1e7  # Any forward pass takes as long as so many multiply-adds.
 _STALEST = 3  # Times the horizon's interval, which makes one turn within the factors' memory.
 _FLATTEST = 0.3  # From this share of the peak rate down, flat directions have their full favour.
 _DENSE_ROWS = 4096  # A longer table has few gradients in each row, or too many rows to pay for.
@@ -98,17 +99,17 @@ def for_cost(
 ) -> dict[str, int]:
     """Returns the tiles' side and the interval that suit a forward pass of so many multiply-adds.
 
-    The tiles' six products then cost at most two such passes, and the turns one, as far as the
-    bounds allow. A model that uses each weight only a few times has noisy gradients, so it loses
-    little by small tiles and stale bases.
+    As far as the bounds allow, the tiles' products then cost as much as the forward and the
+    backward pass, and the turns as much as the backward one.
     """
     tiled = [r for r in jax.tree.leaves(jax.tree.map(_tiled, roles)) if r.fold and all(r.fold)]
     shapes = [r.fold for r in tiled for _ in range(math.prod(r.shape) // math.prod(r.fold))]
     uses = max(multiply_adds, _CHEAPEST) / max(sum(map(math.prod, shapes)), 1)
-    widest, side = side or _WIDEST, side or round(min(max(uses / 3, _NARROWEST), _WIDEST))
+    widest = side or _WIDEST
+    side = side or round(min(max(_SIDE_PER_USE * uses, _NARROWEST), _WIDEST))
     tile, unlimited = (tile_for(shapes, x) if shapes else (0, 0) for x in (side, widest))
     side = widest if tile == unlimited else side  # What was compiled before the batch then serves.
-    affordable = _TURN_COST * statistics.mean(tile) / uses
+    affordable = _TURN_COST * statistics.mean(tile) / (2 * uses)
     fresh = for_horizon(horizon).precondition_frequency
     interval = min(max(round(affordable), fresh), _STALEST * fresh)
     return {"max_preconditioner_dim": side, "precondition_frequency": interval}

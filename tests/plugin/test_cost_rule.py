@@ -64,10 +64,10 @@ def test_the_count_is_the_compilers_and_has_every_turn_of_a_scan(scanned):
     ("width", "size", "keys", "expected"),
     [
         (2048, 32768, {}, (512, 4)),  # As on the official workloads.
-        (2048, 600, {}, (200, 7)),
+        (2048, 480, {}, (288, 6)),  # The tiles are 256 × 128, and 16 × 192 / 480 is 6.4.
         (2048, 8, {}, (96, 12)),
         (64, 8, {}, (512, 4)),  # So small a model has cheap tiles anyway.
-        (2048, 600, {"max_preconditioner_dim": 512}, (512, 12)),
+        (2048, 480, {"max_preconditioner_dim": 512}, (512, 9)),  # Padding limits them to 256.
         (2048, 8, {"precondition_frequency": 2}, (96, 2)),
     ],
 )
