@@ -83,6 +83,12 @@ class Run:
         self.state, self.params, self.model_state = self.rest.start(carry, self.batches(0))
         return self
 
+    def taken_in(self):
+        """Hands a restored state to the trial, as the next step would."""
+        carry = Carry(self.state, self.params, self.model_state)
+        self.state, self.params, self.model_state = self.rest.resume(carry)
+        return self
+
     def snapshot(self):
         return jax.tree.map(np.array, (self.state, self.params, self.model_state))
 

@@ -110,7 +110,7 @@ def test_the_copies_of_an_official_resume_are_freed_before_the_step():
     old = Run("sprint", {}).train(2).prepare_for_eval()
     new = restored(old, Run("sprint", {}))
     copies = jax.tree.leaves((new.state, new.params, new.model_state))
-    new.started()
+    new.taken_in()
     assert all(leaf.is_deleted() for leaf in copies)
     assert_close(new.step().params, old.step().params)
 

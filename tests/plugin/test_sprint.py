@@ -118,6 +118,7 @@ def test_giving_the_rules_own_numbers_changes_nothing():
 
 def test_the_documented_table_is_what_the_rules_give():
     page = (ROOT / "docs" / "sprint.md").read_text(encoding="utf-8")
+    page = page[page.index("## The rules") :]
     horizons = re.search(r"^\| Key \| Rule \|(.*)\| Leaderboard", page, re.MULTILINE)[1].split("|")
     for key in recipe.Recipe._fields[:8]:
         cells = re.search(rf"^\| `{key}` \|.*?\|(.*)", page, re.MULTILINE)[1].split("|")
