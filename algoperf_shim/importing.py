@@ -1,22 +1,22 @@
 """Imports a user's file, which may have been written for the official harness."""
 
-import ast
 import contextlib
-import hashlib
 import importlib
 import importlib.util
-import itertools
 import sys
+import time
 from pathlib import Path
 from types import ModuleType
 
 from . import jax_sharding_utils, param_utils, spec
 from .errors import ShimError, summary
+from .imports import Imports, code_digest, modules_from
 from .old_api import old_api_notice
 
-_OURS = [Path(__file__).resolve().parents[1] / name for name in ("algoperf_shim", "submissions")]
-_IMPORTED: dict[Path, str] = {}
-_SEEN: set[Path] = set()
+_STARTED = time.time()
+_DIGESTS: dict[Path, str] = {}  # Of each file's code, as this process has imported it.
+_IMPORTED_WITH: dict[Path, dict[Path, str]] = {}  # For a user's file, those of it and its helpers.
+_LOADED_BY: dict[Path, set[str]] = {}  # The user's modules that the import of a file loaded.
 _TORCH = " The shim runs JAX code only; use the official runner for PyTorch."
 
 
@@ -32,55 +32,36 @@ def stand_in_for_algoperf() -> None:
         sys.modules[f"algoperf.{name}"] = module
 
 
-def _sources(path: Path) -> dict[Path, ast.Module]:
-    """A user's file, and the files that it imports from its own folder or the working one."""
-    found: dict[Path, ast.Module] = {}
-    waiting = [path.resolve()]
-    while waiting:
-        if (file := waiting.pop()) in found or any(map(file.is_relative_to, _OURS)):
-            continue
-        try:
-            found[file] = ast.parse(file.read_bytes())
-        except (SyntaxError, ValueError):  # Its import reports that.
-            continue
-        for node in ast.walk(found[file]):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                level, start = getattr(node, "level", 0), getattr(node, "module", None) or ""
-                roots = file.parents[level - 1 : level] if level else (path.parent, Path.cwd())
-                for root, alias in itertools.product(roots, node.names):
-                    parts = [part for part in f"{start}.{alias.name}".split(".") if part]
-                    stems = [root.joinpath(*parts[: n + 1]) for n in range(len(parts))]
-                    files = (f for s in stems for f in (s.with_suffix(".py"), s / "__init__.py"))
-                    waiting += [file.resolve() for file in files if file.is_file()]
-    return found
-
-
-def _digest_of(sources: dict[Path, ast.Module]) -> str:
-    code = sorted(map(ast.unparse, sources.values()))
-    return hashlib.sha256("\0".join(code).encode(errors="replace")).hexdigest()[:16]
-
-
-def code_digest(path: Path) -> str:
-    """Of the code as it was last imported. Comments and layout don't count, and nor do names."""
-    return _IMPORTED.get(path.resolve()) or _digest_of(_sources(path))
-
-
 def _forget_stale(path: Path) -> None:
     """A notebook imports a file again after an edit, and two folders may each have a helper.py."""
-    digest = _digest_of(sources := _sources(path))
-    edited = set(sources) if _IMPORTED.get(path, digest) != digest else set()
-    namesakes = {file for file in _SEEN - set(sources) if path.with_name(file.name) in sources}
-    for name, module in list(sys.modules.items()) if edited or namesakes else ():
-        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        if name != "__main__" and (file in edited or (file in namesakes and name == file.stem)):
-            del sys.modules[name]
-    for file in edited:
-        with contextlib.suppress(OSError):  # Cached bytecode goes by whole seconds.
-            Path(importlib.util.cache_from_source(str(file))).unlink()
+    files = Imports().add_entry(path).users_files
+    digests = {file: code_digest(file) for file in files}
+    namesakes = {file for file in _DIGESTS.keys() - set(files) if path.with_name(file.name) in files}
+    stale = [name for name in modules_from(namesakes) if "." not in name]
+    if any(is_edited(file) for file in files) or _IMPORTED_WITH.get(path, digests) != digests:
+        stale += modules_from(files)
+        for file in files:
+            with contextlib.suppress(OSError):  # Cached bytecode goes by whole seconds.
+                Path(importlib.util.cache_from_source(str(file))).unlink()
+    for name in stale:
+        sys.modules.pop(name, None)
     if namesakes:
         sys.path.insert(0, str(path.parent))
-    _SEEN.update(sources)
-    _IMPORTED[path] = digest
+    _DIGESTS.update(digests)
+    _IMPORTED_WITH[path] = digests
+
+
+def is_edited(path: Path) -> bool:
+    """Whether a file's code may differ from what this process has imported of it."""
+    if path not in _DIGESTS and path.stat().st_mtime > _STARTED and any(modules_from([path])):
+        return True
+    return _DIGESTS.setdefault(path, code_digest(path)) != code_digest(path)
+
+
+def forget_file(path: Path) -> None:
+    """Lets the next `import_file` run a file and its helpers again, which may read new data."""
+    for name in _LOADED_BY.pop(path.resolve(), ()):
+        sys.modules.pop(name, None)
 
 
 def import_file(path: Path) -> ModuleType:
@@ -99,6 +80,7 @@ def import_file(path: Path) -> ModuleType:
         module_spec = importlib.util.spec_from_file_location(name, path)
         if module_spec is None or module_spec.loader is None:
             raise ShimError(f"{path} is not a Python file. Give the path of a .py file.")
+        before = set(sys.modules)
         module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
         try:
             module_spec.loader.exec_module(module)
@@ -110,6 +92,7 @@ def import_file(path: Path) -> ModuleType:
             if isinstance(error, (ImportError, SyntaxError)):
                 raise ShimError(f"{path} can't be imported: {error}.{_hint(error)}") from None
             raise
+        _LOADED_BY[path] = {name, *modules_from(_IMPORTED_WITH[path])} - before
     return sys.modules[name]
 
 

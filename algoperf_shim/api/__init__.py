@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from ..runner.launch.launchers import Launch
     from .inspecting import catalogue, check, cost, explain, export, fetch
     from .judging import compare, report, score
-    from .running import run, study, tune
+    from .racing import race
+    from .running import run, study
+    from .searching import tune
     from .varying import ablate, sensitivity
 
 # Each is imported on use, so that reading logs does not load JAX.
@@ -20,7 +22,9 @@ _HOMES = {
     "..runner.launch.launchers": ("Launch",),
     ".inspecting": ("catalogue", "check", "cost", "explain", "export", "fetch"),
     ".judging": ("compare", "report", "score"),
-    ".running": ("run", "study", "tune"),
+    ".racing": ("race",),
+    ".running": ("run", "study"),
+    ".searching": ("tune",),
     ".varying": ("ablate", "sensitivity"),
 }
 __all__ = [
@@ -34,6 +38,7 @@ __all__ = [
     "explain",
     "export",
     "fetch",
+    "race",
     "report",
     "run",
     "score",
@@ -41,6 +46,10 @@ __all__ = [
     "study",
     "tune",
 ]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
 
 
 def __getattr__(name: str) -> Any:

@@ -14,17 +14,12 @@ from ..authoring import explain as explaining
 from ..authoring import export as exporting
 from ..cost import account
 from ..errors import ShimError, did_you_mean
+from ..runner.plan.accepting import SubmissionLike, Submissions, WorkloadLike, several, workload_source
+from ..runner.plan.entrants import entrant_of
 from ..runner.plan.loading import builtin_names, load_submission
 from ..runner.plan.options import Options, Ruleset
-from ..runner.plan.presets import is_preset, preset_of
 from .frames import PathLike, Rows, listed
-from .running import with_preset
-
-
-def _for_all_workloads(options: Options) -> Options:
-    if not is_preset(options.submission_path):
-        return options
-    return preset_of(options.submission_path, None, None).for_entry(options)
+from .running import single_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,29 +31,26 @@ class Checks(Rows):
 
 
 def check(
-    submission: PathLike | None = None,
+    submission: SubmissionLike | None = None,
     *,
-    workload: PathLike | None = None,
+    workload: WorkloadLike | None = None,
     tuning_ruleset: Ruleset | None = None,
     tuning_search_space: PathLike | None = None,
     data_dir: PathLike | None = None,
     on_result: Callable[[checking.Result], None] = lambda result: None,
 ) -> Checks:
     """Trains on a tiny workload, and on `workload` if there is one, and looks for faults."""
-    given = {"tuning_ruleset": tuning_ruleset, "tuning_search_space": tuning_search_space}
-    options = Options().but(
-        submission_path=submission, workload=workload, data_dir=data_dir, **given
+    entrant = entrant_of("nadamw" if submission is None else submission)
+    source = None if workload is None else workload_source(workload)
+    options = Options(
+        tuning_ruleset=tuning_ruleset, tuning_search_space=tuning_search_space, data_dir=data_dir
     )
-    if is_preset(options.submission_path):
-        options = (
-            with_preset(options)
-            if workload
-            else _for_all_workloads(options.but(tuning_ruleset=tuning_ruleset or "self"))
-        )
+    if source or not entrant.is_configured:
+        options = single_options(entrant, options.but(workload=source))
+    else:
+        options = entrant.for_all_workloads(options.but(tuning_ruleset=tuning_ruleset or "self"))
     rows = []
-    for result in checking.check(
-        options, options.workload if workload else None, submission is not None or not workload
-    ):
+    for result in checking.check(options, source, submission is not None or source is None):
         on_result(result)
         found = [
             ("failure" if x.is_failure else "warning", x.problem, x.fix) for x in result.findings
@@ -79,8 +71,8 @@ class Explained(Rows):
 
 
 def explain(
-    submission: PathLike = "nadamw",
-    workload: PathLike = "digits",
+    submission: SubmissionLike = "nadamw",
+    workload: WorkloadLike = "digits",
     *,
     hparams: Mapping[str, Any] | None = None,
     tuning_search_space: PathLike | None = None,
@@ -88,13 +80,14 @@ def explain(
     data_dir: PathLike | None = None,
 ) -> Explained:
     """Works out what a submission would do on a workload in its first trial."""
-    options = Options(hparams=dict(hparams or {})).but(
-        submission_path=submission, workload=workload
+    options = Options(
+        workload=workload_source(workload),
+        hparams=dict(hparams or {}),
+        tuning_search_space=tuning_search_space,
+        batch_size=batch_size,
+        data_dir=data_dir,
     )
-    options = options.but(
-        tuning_search_space=tuning_search_space, batch_size=batch_size, data_dir=data_dir
-    )
-    found = explaining.explain(with_preset(options))
+    found = explaining.explain(single_options(entrant_of(submission), options))
     return Explained([vars(p) | {"role": p.role.spelled} for p in found.parameters], found)
 
 
@@ -108,7 +101,7 @@ class Cost(Rows):
 
 
 def cost(
-    submission: PathLike,
+    submission: SubmissionLike,
     workloads: str | Sequence[str] = (),
     *,
     hparams: Mapping[str, Any] | None = None,
@@ -117,8 +110,7 @@ def cost(
     track: Callable[[list[Any]], Iterable[Any]] = iter,
 ) -> Cost:
     """Memory and added time on four A100s. By default it compiles if it can, for all nine."""
-    options = Options(submission_path=os.fspath(submission), hparams=dict(hparams or {}))
-    options = _for_all_workloads(options)
+    options = entrant_of(submission).for_all_workloads(Options(hparams=dict(hparams or {})))
     loaded = load_submission(options.submission_path)
     rows, programs, obstacle = account.account(
         loaded, options.hparams, listed(workloads), compile, measure, track
@@ -134,7 +126,7 @@ class Export(Rows):
 
 
 def export(
-    submission: PathLike,
+    submission: SubmissionLike,
     tuning_ruleset: Ruleset,
     output_dir: PathLike,
     *,
@@ -147,11 +139,15 @@ def export(
 ) -> Export:
     """Writes a submission as a leaderboard entry that stands on its own."""
     options = Options(
-        hparams=dict(hparams or {}), tuning_ruleset=tuning_ruleset, overwrite=overwrite
+        hparams=dict(hparams or {}),
+        tuning_ruleset=tuning_ruleset,
+        tuning_search_space=tuning_search_space,
+        overwrite=overwrite,
     )
-    options = options.but(submission_path=submission, tuning_search_space=tuning_search_space)
-    entry = exporting.Entry(name, authors, affiliations, exporting.tuning_caveat(options))
-    folder = exporting.export(_for_all_workloads(options), entry, Path(output_dir).expanduser())
+    entrant = entrant_of(submission)
+    caveat = exporting.tuning_caveat(entrant.preset, options.tuning_search_space)
+    entry = exporting.Entry(name, authors, affiliations, caveat)
+    folder = exporting.export(entrant.for_all_workloads(options), entry, Path(output_dir).expanduser())
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return Export([{"file": str(path), "bytes": path.stat().st_size} for path in files], folder)
 
@@ -173,13 +169,13 @@ def fetch(workloads: str | Sequence[str] = (), *, data_dir: PathLike | None = No
     return Rows(rows)
 
 
-def catalogue(submissions: PathLike | Sequence[PathLike] = ()) -> Rows:
+def catalogue(submissions: Submissions = ()) -> Rows:
     """For `list`: a row for each key of each submission, by default of all built-in ones."""
     rows = []
-    for reference in listed(submissions) or builtin_names():
-        options = _for_all_workloads(Options(submission_path=reference))
+    for reference in [item for _, item in several(submissions)] or builtin_names():
+        options = entrant_of(reference).for_all_workloads(Options())
         submission = load_submission(options.submission_path)
-        if (settings := submission.check(options.hparams, reference)) is None:
+        if (settings := submission.check(options.hparams, str(reference))) is None:
             raise ShimError(
                 f"{submission.name} is not built on `Submission`, so its hyperparameters are not "
                 "declared. Read its source or its search space."

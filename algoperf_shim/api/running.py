@@ -1,94 +1,103 @@
-"""The functions that train: `run`, `study` and `tune`."""
+"""The functions that train with given configurations: `run` and `study`."""
 
 import dataclasses
-import logging
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
+from ..declaring import PathLike, option, options_in, takes
 from ..errors import ShimError
 from ..runner.launch import study as studies
 from ..runner.launch.experiment import Experiment, OnTrial, replayed, run_experiment, silent
-from ..runner.launch.launchers import Launch
-from ..runner.plan.entrants import Entrant, entrants_of
-from ..runner.plan.options import Options, Ruleset
-from ..runner.plan.presets import TUNING_SEED, is_preset, preset_of
+from ..runner.launch.launchers import Launch, Runner
+from ..runner.launch.subjects import LoadedWorkload, load_workloads
+from ..runner.plan.accepting import (
+    SubmissionLike,
+    Submissions,
+    WorkloadLike,
+    Workloads,
+    workload_source,
+)
+from ..runner.plan.entrants import Entrant, entrant_of, entrants_of, without_labels
+from ..runner.plan.loading import load_workload
+from ..runner.plan.options import (
+    BudgetOptions,
+    Options,
+    RunOptions,
+    ScoringOptions,
+    SpaceOptions,
+    TrialOptions,
+)
+from ..runner.plan.presets import BASELINE
 from ..runner.plan.search_space import Point
 from ..runner.store.dashboard import require_wandb
 from ..runner.trial.progress import CRASHED, Outcome
-from ..tuner import campaign, ranges
-from ..tuner.procedure import HORIZON
-from ..workloads import load_workload
-from .frames import PathLike, Rows, listed
+from .frames import Rows
 
-_LOG = logging.getLogger(__name__)
 _OFFICIAL_TRIALS = 5
-_HERE = Launch()
+
+SUBMISSION = (
+    "The submission: a built-in name, a name such as optax.lion, a .py file or a settings file. "
+    "In Python it may also be a Submission, a build function, or a function that returns an optax "
+    "optimizer."
+)
+SUBMISSIONS = (
+    "The submissions, each as for `run`; `all` stands for the built-in ones. LABEL=NAME renames "
+    "one, and so does a mapping from labels in Python."
+)
+WORKLOADS = (
+    "The workloads, each as for `run`. A group, such as suite or zoo, stands for its own. In "
+    "Python, a mapping gives them names."
+)
 
 
-class Keys(TypedDict, total=False):
-    """What all three take. Each means what the flag of its name does, and `hparams` `--hparam`."""
-
-    hparams: Mapping[str, Any]
-    tuning_search_space: PathLike
-    num_tuning_trials: int
-    experiment_dir: PathLike
-    data_dir: PathLike
-    rng_seed: int
-    save_checkpoints: bool
-    save_intermediate_checkpoints: bool
-    use_wandb: bool
-
-
-class StudyKeys(Keys, total=False):
-    tuning_ruleset: Ruleset
-    max_global_steps: int
-    eval_period_steps: int
-    eval_period_sec: float
-    stop_at_target: bool
+@dataclasses.dataclass
+class RunArguments(RunOptions):
+    submission: SubmissionLike = option("nadamw", SUBMISSION, flag="submission_path")
+    workload: WorkloadLike = option(
+        "digits",
+        "The workload: a built-in name, perhaps with options as in small_lm:width=128, FILE.py or "
+        "FILE.py:NAME. In Python it may also be the object.",
+    )
+    _: KW_ONLY
+    replay_from: PathLike | None = option(
+        None, "Go on from this checkpoint, as a new experiment."
+    )
+    on_trial: OnTrial | None = option(
+        None, "It is called as each trial starts, and returns what to call after each step.", flag=False
+    )
 
 
-class TuneKeys(Keys, total=False):
-    experiment_name: str
+@dataclasses.dataclass(frozen=True)
+class Run(Rows):
+    experiment: Experiment
 
 
-class RunKeys(StudyKeys, TuneKeys, total=False):
-    framework: str
-    hparam_start_index: int
-    hparam_end_index: int
-    batch_size: int
-    step_hint: int
-    loader_sec: float
-    resume_last_run: bool
-    overwrite: bool
+@takes(RunArguments)
+def run(given: RunArguments) -> Run:
+    """Trains in this process. The result has a row for each trial."""
+    options = Options.of(given, workload=workload_source(given.workload))
+    options = single_options(entrant_of(given.submission), options)
+    if given.replay_from:
+        options = replayed(Path(given.replay_from).expanduser(), options)
+    done = run_experiment(options, given.on_trial or silent)
+    rows = [{"trial": n, **_row(done.folder / f"trial_{n}", *x)} for n, x in done.trials.items()]
+    mark = {"tuned_on_other_code": True} if options.tuned_on_other_code else {}
+    return Run([row | mark for row in rows], done)
 
 
-def options_from(keys: Mapping[str, Any], kind: Any, **defaults: Any) -> Options:
-    if unknown := keys.keys() - kind.__optional_keys__:
-        others = ", ".join(sorted(kind.__optional_keys__))
-        raise ShimError(f"{min(unknown)} is no argument here. The others are {others}.")
-    options = Options(**defaults).but(**keys)
-    if keys.get("save_checkpoints") is None and options.save_intermediate_checkpoints:
-        options.save_checkpoints = True
-    if options.save_intermediate_checkpoints and not options.save_checkpoints:
-        raise ShimError("--save_intermediate_checkpoints needs --save_checkpoints.")
-    if options.use_wandb:
-        require_wandb()
-    return options.but(hparams=dict(options.hparams))
-
-
-def with_preset(options: Options) -> Options:
-    """If the submission is a tuned point, the options become those of its one trial."""
-    if not is_preset(options.submission_path):
-        return options
+def single_options(entrant: Entrant, options: Options) -> Options:
+    """If the entrant has a configuration, the options become those of its one trial."""
+    if not entrant.is_configured:
+        return options.but(submission_path=entrant.source)
     if options.tuning_search_space or options.tuning_ruleset == "external":
         raise ShimError(
             "What is already tuned runs one trial. Remove the flags of external tuning."
         )
     name, workload = load_workload(options.workload)
-    preset_of(options.submission_path, name, workload).check_workloads([name])
-    found = Entrant(options.submission_path).options(options, name, workload)
+    entrant.check_workloads([name])
+    found = entrant.options(options, name, workload)
     found.num_tuning_trials = options.num_tuning_trials
     has_own_size = found.batch_size and not (options.batch_size or options.step_hint)
     return studies.in_examples(found, name, workload) if has_own_size else found
@@ -99,41 +108,57 @@ def _row(folder: Path, point: Point | None, outcome: Outcome) -> dict[str, Any]:
     return {**dataclasses.asdict(outcome), "folder": str(folder), **keys}
 
 
-@dataclasses.dataclass(frozen=True)
-class Run(Rows):
-    experiment: Experiment
+@dataclasses.dataclass(kw_only=True)
+class LaunchedOptions(TrialOptions, Launch):
+    """What the commands of many trials take."""
+
+    launch: Launch | None = option(
+        None, "The arguments on where trials run, as one object for several calls.", flag=False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, declared in options_in(Launch).items():
+            if self.launch and getattr(self, name) == declared.default:
+                setattr(self, name, getattr(self.launch, name))
+        if self.save_checkpoints is None:  # A time limit or a preemption must cost no trial.
+            self.save_checkpoints = self.launcher == "slurm"
+        if self.use_wandb:
+            require_wandb()
+
+    @property
+    def root(self) -> Path:
+        return Path(self.experiment_dir).expanduser()
 
 
-def run(
-    submission: PathLike = "nadamw",
-    workload: PathLike = "digits",
-    *,
-    replay_from: PathLike | None = None,
-    on_trial: OnTrial = silent,
-    **keys: Unpack[RunKeys],
-) -> Run:
-    """Trains in this process. The result has a row for each trial.
+@dataclasses.dataclass(kw_only=True)
+class SeededOptions(LaunchedOptions, BudgetOptions):
+    num_studies: int = option(
+        3, "How often to repeat everything, each time with the next seed.", above=0, at_most=1000
+    )
 
-    Args:
-        submission: A name, a .py file or a settings file.
-        workload: A name, FILE.py or FILE.py:NAME.
-        replay_from: A checkpoint, from which a copy of its trial goes on as a new experiment.
-        on_trial: Is called as each trial starts, and returns what to call after each step.
-        **keys: The other flags of the command.
-    """
-    subject = {"submission_path": os.fspath(submission), "workload": os.fspath(workload)}
-    options = with_preset(options_from(keys, RunKeys, **subject))
-    if replay_from:
-        options = replayed(Path(replay_from).expanduser(), options)
-    done = run_experiment(options, on_trial)
-    rows = [{"trial": n, **_row(done.folder / f"trial_{n}", *x)} for n, x in done.trials.items()]
-    return Run(rows, done)
+
+@dataclasses.dataclass
+class StudyArguments(SeededOptions, SpaceOptions, ScoringOptions):
+    submissions: Submissions = option((BASELINE, "nadamw"), SUBMISSIONS)
+    workloads: Workloads = option("suite", WORKLOADS)
+    _: KW_ONLY
+    experiment_dir: PathLike = "experiments/study"
+    max_steps_factor: float = option(
+        1, "End trials at this multiple of the step hint.", above=0, at_most=10**6
+    )
+    batch_size: int | Mapping[str, int] | None = option(
+        None,
+        "Use this batch size. LABEL:SIZE, or in Python a mapping, sets it for one submission. The "
+        "step hint is scaled to keep its number of examples.",
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class Study(Rows):
     folder: Path
     failures: list[str]
+    labels: dict[str, str]  # For each label that was asked for, the one that its trials have.
 
 
 class TrialsFailed(ShimError):
@@ -146,148 +171,52 @@ class TrialsFailed(ShimError):
         self.study = study
 
 
-def study(
-    submissions: PathLike | Sequence[PathLike],
-    workloads: PathLike | Sequence[PathLike] = "suite",
-    *,
-    num_studies: int = 3,
-    max_steps_factor: float = 1,
-    batch_size: int | Mapping[str, int] | None = None,
-    launch: Launch = _HERE,
-    **keys: Unpack[StudyKeys],
-) -> Study:
+@takes(StudyArguments)
+def study(given: StudyArguments) -> Study:
     """Runs submissions × workloads × seeds. The result has a row for each trial.
 
-    Args:
-        submissions: Names, .py files or settings files, each perhaps after `LABEL=`.
-        workloads: Names, groups or .py files.
-        num_studies: The number of seeds, from `rng_seed` on.
-        max_steps_factor: Trials end at this multiple of the step hint.
-        batch_size: For all, or by label. The label "" stands for all.
-        launch: Where the trials run.
-        **keys: The other flags of the command. A key of `hparams` may begin with `LABEL:`.
-
-    Raises:
-        TrialsFailed: After all else has run, if a trial crashed.
+    If a trial crashes, all others run first, and then it raises `TrialsFailed`.
     """
-    sizes = dict(batch_size) if isinstance(batch_size, Mapping) else {"": batch_size or 0}
-    hparams = keys.get("hparams") or {}
-    entrants = entrants_of(listed(submissions), dict(hparams), sizes)
-    keys["hparams"] = {key: value for key, value in hparams.items() if ":" not in key}
-    options = study_options(keys, launch, "experiments/study").but(batch_size=sizes.get("") or None)
-    return run_study(entrants, listed(workloads), num_studies, max_steps_factor, launch, options)
-
-
-def study_options(keys: Mapping[str, Any], launch: Launch, folder: str) -> Options:
-    saves = launch.launcher == "slurm"  # A time limit or a preemption must cost no trial.
-    usual = {"experiment_dir": folder, "tuning_ruleset": "self", "rng_seed": 0}
-    options = options_from(keys, StudyKeys, **usual, save_checkpoints=saves)
+    if given.max_global_steps and given.max_steps_factor != 1:
+        raise ShimError("--max_global_steps and --max_steps_factor are alternatives. Keep one.")
+    sizes = given.batch_size if isinstance(given.batch_size, Mapping) else {"": given.batch_size}
+    options = Options.of(
+        given,
+        hparams=without_labels(given.hparams),
+        batch_size=sizes.get(""),
+        tuning_ruleset=given.tuning_ruleset or "self",
+        timed=given.stop_at_target is not False if given.timed is None else given.timed,
+    )
     if options.tuning_ruleset == "external":
         options.num_tuning_trials = options.num_tuning_trials or _OFFICIAL_TRIALS
-    return options
+    runner = given.runner(given.root)
+    entrants = entrants_of(given.submissions, given.hparams, sizes)
+    workloads = load_workloads(given.workloads, given.data_dir)
+    return run_study(entrants, workloads, given, options, runner, given.max_steps_factor)
 
 
 def run_study(
     entrants: Mapping[str, Entrant],
-    workloads: Sequence[str],
-    num_studies: int,
-    max_steps_factor: float,
-    launch: Launch,
+    workloads: Mapping[str, LoadedWorkload],
+    given: SeededOptions,
     options: Options,
+    runner: Runner,
+    max_steps_factor: float = 1,
 ) -> Study:
-    if not (num_studies > 0 and max_steps_factor > 0):
-        raise ShimError("num_studies and max_steps_factor must be above 0.")
-    if options.max_global_steps and max_steps_factor != 1:
-        raise ShimError("--max_global_steps and --max_steps_factor are alternatives. Keep one.")
-    root, first = Path(options.experiment_dir).expanduser(), options.rng_seed or 0
-    run_tasks = launch.runner(root)
-    tasks = studies.plan(
-        entrants, workloads, [*range(first, first + num_studies)], max_steps_factor, options
-    )
-    studies.prepare(tasks)
-    rows, failures = [], run_tasks(tasks)
-    for task in tasks:
-        for number, outcome in task.outcomes().items():
-            folder, workload = (
-                task.folder / f"trial_{number}",
-                task.folder.name.removesuffix("_jax"),
-            )
-            names = {"submission": task.folder.parts[-3], "workload": workload}
-            rows.append(
-                names
-                | {
-                    "seed": task.options.rng_seed,
-                    "trial": number,
-                    **_row(folder, task.trials[number].point, outcome),
-                }
-            )
+    seeds = range(given.rng_seed or 0, (given.rng_seed or 0) + given.num_studies)
+    cells = studies.plan(entrants, workloads, seeds, max_steps_factor, options)
+    results, failures = studies.run(cells, given.root, runner)
+    rows = []
+    for cell, place, ended in results:
+        names = {"submission": place.label, "workload": place.workload}
+        if cell.options.tuned_on_other_code:
+            names["note"] = "tuned on other code"
+        for trial, folder, outcome in ended:
+            numbers = {"seed": trial.identity.seed, "trial": int(folder.name.split("_")[1])}
+            rows.append(names | numbers | _row(folder, trial.point, outcome))
             if outcome.ending == CRASHED:
                 failures.append(f"{folder} crashed. The same command runs it again.")
+    done = Study(rows, given.root, failures, {x.cell.label: x.place.label for x in results})
     if failures:
-        raise TrialsFailed(Study(rows, root, failures))
-    return Study(rows, root, [])
-
-
-@dataclasses.dataclass(frozen=True)
-class Tuning(Rows):
-    """It is a path too: that of tuned.json, which is accepted wherever a submission is."""
-
-    folder: Path
-    findings: list[campaign.Finding] = dataclasses.field(repr=False)
-    shared: Point  # The best single point.
-    left_out: list[str]  # The algorithm's numbers that were not searched.
-
-    def __fspath__(self) -> str:
-        return str(self.folder / campaign.TUNED)
-
-
-def tune(
-    submission: PathLike = "nadamw",
-    workloads: PathLike | Sequence[PathLike] = "suite",
-    *,
-    grid: bool = False,
-    batch_sizes: Sequence[int] = (),
-    stop_early: bool = True,
-    horizon: float = HORIZON,
-    num_seeds: int = 1,
-    launch: Launch = _HERE,
-    on_plan: Callable[[campaign.Campaign], None] = lambda plan: None,
-    **keys: Unpack[TuneKeys],
-) -> Tuning:
-    """Searches as the baseline was searched. The result has a row for each trial of the search.
-
-    The arguments mean what the command's flags do. `on_plan` is called before the first trial.
-    """
-    if not (horizon > 0 and num_seeds > 0 and min(batch_sizes, default=1) > 0):
-        raise ShimError("horizon, num_seeds and each batch size must be above 0.")
-    usual = {"experiment_dir": "experiments/tune", "rng_seed": TUNING_SEED}
-    usual |= {
-        "submission_path": os.fspath(submission),
-        "save_checkpoints": launch.launcher == "slurm",
-    }
-    options = options_from(keys, TuneKeys, **usual)
-    run_tasks, budget = (
-        launch.runner(Path(options.experiment_dir).expanduser()),
-        options.num_tuning_trials,
-    )
-    sizes = sorted(set(batch_sizes))
-    plan = campaign.plan(
-        campaign.Request(listed(workloads), sizes, grid, budget, stop_early, horizon, num_seeds),
-        options,
-    )
-    on_plan(plan)
-    findings = plan.run(run_tasks)
-    shared, rows = plan.conclude(findings), list[dict[str, Any]]()
-    for finding in findings:
-        course = finding.course
-        for number in (n for n, x in course.outcomes().items() if x.ending == CRASHED):
-            _LOG.warning(
-                "%s/trial_%d crashed. The same command runs it again.", course.folder, number
-            )
-        for result in finding.searched:
-            found = {"validation": course.value_of(result), "finished": not result.undone}
-            is_best = result.point == finding.best.point
-            rows.append({"workload": course.title, **found, "best": is_best, **result.point})
-    return Tuning(
-        rows, plan.folder, findings, shared, ranges.left_alone(plan.submission, plan.space)
-    )
+        raise TrialsFailed(done)
+    return done

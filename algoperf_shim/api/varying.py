@@ -4,41 +4,35 @@ import dataclasses
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
-from .. import spec
+from ..declaring import PathLike, option, takes
 from ..errors import ShimError
 from ..results.factor_chart import factor_chart
 from ..results.pictures import Chart, finished, standalone
-from ..runner.launch.launchers import Launch
-from ..runner.launch.study import load_workloads
+from ..runner.launch.subjects import LoadedWorkload, load_workloads
+from ..runner.plan.accepting import SubmissionLike, Submissions, Workloads
 from ..runner.plan.entrants import Entrant, entrants_of, resolved
 from ..runner.plan.options import Options
-from .frames import PathLike, Plot, listed
+from ..runner.plan.presets import BASELINE
+from .frames import Plot
 from .judging import Comparison, comparison_of, write_file
-from .running import StudyKeys, run_study, study_options
+from .running import SUBMISSION, SUBMISSIONS, WORKLOADS, SeededOptions, Study, run_study
 
-FACTORS = (0.25, 0.5, 1, 2, 4)
-_HERE = Launch()
+_FOLDER = "experiments/variations"
 
 
-def _compared(
-    entrants: Mapping[str, Entrant],
-    workloads: Sequence[str],
-    num_studies: int,
-    launch: Launch,
-    options: Options,
-    baseline: str | None,
-) -> Comparison:
-    if options.stop_at_target or options.tuning_ruleset != "self":
-        raise ShimError(
-            "This varies one point for the whole budget. Remove the flag that says otherwise."
-        )
-    options.stop_at_target = False
-    done = run_study(entrants, workloads, num_studies, 1, launch, options)
-    return comparison_of(done.folder, baseline, {row["folder"] for row in done.rows})
+def _options_of(given: SeededOptions) -> Options:
+    """Each trial takes its whole budget, and its time is not scored."""
+    return Options.of(given, tuning_ruleset="self", stop_at_target=False, timed=False)
+
+
+def _compared(done: Study, baseline: str | None) -> Comparison:
+    only = {row["folder"] for row in done.rows}
+    return comparison_of(done.folder, baseline and done.labels[baseline], only)
 
 
 def _spelled(label: str, change: Mapping[str, Any]) -> str:
@@ -46,45 +40,46 @@ def _spelled(label: str, change: Mapping[str, Any]) -> str:
     return re.sub(r"[^\w=+.-]+", "_", f"{label}+{'+'.join(words)}")[:200]
 
 
-def _resolved(options: Options, title: str, workload: spec.Workload, entrant: Entrant) -> object:
-    own = entrant.options(options, title, workload)
-    return resolved(own, title, workload) or own.hparams
+def _resolved(options: Options, loaded: LoadedWorkload, entrant: Entrant) -> object:
+    own = entrant.options(options, loaded.name, loaded.workload)
+    return resolved(own, loaded.name, loaded.workload) or own.hparams
 
 
-def ablate(
-    submission: PathLike,
-    workloads: PathLike | Sequence[PathLike],
-    changes: Sequence[Mapping[str, Any]],
-    *,
-    num_studies: int = 3,
-    launch: Launch = _HERE,
-    **keys: Unpack[StudyKeys],
-) -> Comparison:
-    """Runs a point as it is and with each change, for the whole budget, and compares them by seed.
+@dataclasses.dataclass
+class AblateArguments(SeededOptions):
+    submission: SubmissionLike = option("nadamw", SUBMISSION, flag=False)
+    workloads: Workloads = option("suite", WORKLOADS)
+    changes: Sequence[Mapping[str, Any]] = option(
+        (),
+        "The changes. From the shell, each is KEY=VALUE, or several of those with a semicolon "
+        "between. In Python, each is a mapping.",
+        flag="change",
+    )
+    _: KW_ONLY
+    experiment_dir: PathLike = _FOLDER
 
-    Args:
-        submission: A settings file, or a submission at its self-tuning settings.
-        workloads: Names, groups or .py files.
-        changes: Each maps the keys that it changes to their new values.
-        num_studies: With `launch` and `keys`, as in `study`.
-    """
-    ((label, base),) = entrants_of(listed(submission), {}, {}).items()
-    options = study_options(keys, launch, "experiments/variations")
-    entrants = {_spelled(label, x): dataclasses.replace(base, hparams=dict(x)) for x in changes}
-    if not changes or len(entrants) < len(changes):
+
+@takes(AblateArguments)
+def ablate(given: AblateArguments) -> Comparison:
+    """Runs a configuration as it is and with each change, and compares their final results."""
+    ((label, base),) = entrants_of([given.submission], {}, {}).items()
+    entrants = {
+        _spelled(label, change): dataclasses.replace(base, hparams=dict(change))
+        for change in given.changes
+    }
+    if not given.changes or len(entrants) < len(given.changes):
         raise ShimError("Give at least one change, and each only once.")
-    loaded = load_workloads(listed(workloads), options.data_dir)
-    unchanged = list(entrants)
-    for title, (_, workload, _) in loaded.items():
-        settings_of = partial(_resolved, options, title, workload)
+    options, runner = _options_of(given), given.runner(given.root)
+    workloads, unchanged = load_workloads(given.workloads, given.data_dir), list(entrants)
+    for loaded in workloads.values():
+        settings_of = partial(_resolved, options, loaded)
         plain = settings_of(base)
         if not (unchanged := [name for name in unchanged if settings_of(entrants[name]) == plain]):
             break
     if unchanged:
         raise ShimError(f"{unchanged[0]} is the unchanged optimizer: it has those values already.")
-    return _compared(
-        {label: base} | entrants, listed(workloads), num_studies, launch, options, label
-    )
+    done = run_study({label: base} | entrants, workloads, given, options, runner)
+    return _compared(done, baseline=label)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,33 +102,37 @@ class Sensitivity(Comparison):
         write_file(Path(path), standalone(*self._chart(), [kind])[kind])
 
 
-def sensitivity(
-    submissions: PathLike | Sequence[PathLike],
-    workloads: PathLike | Sequence[PathLike],
-    key: str = "learning_rate",
-    factors: Sequence[float] = FACTORS,
-    *,
-    num_studies: int = 3,
-    launch: Launch = _HERE,
-    **keys: Unpack[StudyKeys],
-) -> Sensitivity:
-    """Runs each point for the whole budget, with one key times each factor.
+@dataclasses.dataclass
+class SensitivityArguments(SeededOptions):
+    submissions: Submissions = option(BASELINE, SUBMISSIONS)
+    workloads: Workloads = option("suite", WORKLOADS)
+    key: str = option("learning_rate", "The hyperparameter to vary.")
+    factors: Sequence[float] = option(
+        (0.25, 0.5, 1, 2, 4),
+        "The factors on its value. For a decay such as a momentum's, they are on its distance "
+        "from 1.",
+    )
+    _: KW_ONLY
+    experiment_dir: PathLike = _FOLDER
 
-    For a decay rate such as a momentum's, the factor is on its distance from 1. The other
-    arguments are as in `study`.
-    """
-    if not (factors and all(0 < factor < float("inf") for factor in factors)):
+
+@takes(SensitivityArguments)
+def sensitivity(given: SensitivityArguments) -> Sensitivity:
+    """Runs each configuration for the whole budget, with one hyperparameter times each factor."""
+    if not (given.factors and all(0 < factor < float("inf") for factor in given.factors)):
         raise ShimError("Give at least one factor, and only numbers above 0.")
     entrants, cells = dict[str, Entrant](), dict[str, dict[str, Any]]()
-    for name, base in entrants_of(listed(submissions), {}, {}).items():
-        for factor in factors:
-            label = name if factor == 1 else _spelled(name, {key: f"x{factor:g}"})
-            entrants[label] = (
-                base if factor == 1 else dataclasses.replace(base, scaled=(key, factor))
-            )
+    for name, base in entrants_of(given.submissions, {}, {}).items():
+        for factor in given.factors:
+            label = name if factor == 1 else _spelled(name, {given.key: f"x{factor:g}"})
+            scaled = None if factor == 1 else (given.key, factor)
+            entrants[label] = dataclasses.replace(base, scaled=scaled)
             cells[label] = {"optimizer": name, "factor": factor}
-    options = study_options(keys, launch, "experiments/variations")
-    found = _compared(entrants, listed(workloads), num_studies, launch, options, None)
+    runner = given.runner(given.root)
+    workloads = load_workloads(given.workloads, given.data_dir)
+    done = run_study(entrants, workloads, given, _options_of(given), runner)
+    found = _compared(done, baseline=None)
+    cells = {done.labels[label]: cell for label, cell in cells.items()}
     rows = [cells[row["submission"]] | row for row in found.rows]
     rows.sort(key=lambda row: (row["workload"], list(cells).index(row["submission"])))
-    return Sensitivity(rows, found.table, key)
+    return Sensitivity(rows, found.table, given.key, problems=found.problems)

@@ -22,10 +22,10 @@ from submissions.harness import (
 
 from ..errors import ShimError
 from ..runner.plan.job import check_batch_size
-from ..runner.plan.loading import load_submission
+from ..runner.plan.loading import load_submission, load_workload
 from ..runner.plan.options import Options
 from ..runner.plan.tuning import default_ruleset, trial_points
-from ..workloads import example_batch, load_workload
+from ..workloads import example_batch
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,10 +19,12 @@ import yaml
 from submissions.harness import field_name, fields_of
 
 from ..cost.facts import official_facts
+from ..declaring import PathLike
 from ..errors import ShimError
 from ..runner.plan.loading import LoadedSubmission, load_submission
+from ..runner.plan.objects import Given
 from ..runner.plan.options import Options
-from ..runner.plan.presets import read_preset
+from ..runner.plan.presets import Preset, read_preset
 from ..runner.plan.search_space import Point, check_keys, overridden, read_search_space
 from ..runner.plan.tuning import search_space_of, self_tuning_point
 from .bundle import Bundle
@@ -52,15 +54,13 @@ class Entry:
     caveat: str = ""  # It goes into the entry as a comment.
 
 
-def tuning_caveat(options: Options) -> str:
+def tuning_caveat(preset: Preset | None, space: PathLike | None) -> str:
     """Says so if the values come from `tune`, on runs far shorter than the official ones."""
-    source, space = options.submission_path, options.tuning_search_space
     if space and Path(space).name == "five_points.json":
-        source = str(Path(space).expanduser().with_name("shared.json"))
-    if not (source.lower().endswith(".json") and Path(source).expanduser().is_file()):
-        return ""
-    preset, shortest = read_preset(source), min(f.step_hint for f in official_facts().values())
-    if preset.tuning_seed is None or (preset.tuning_steps or 0) > shortest / 2:
+        beside = Path(space).expanduser().with_name("shared.json")
+        preset = read_preset(str(beside)) if beside.is_file() else None
+    shortest = min(facts.step_hint for facts in official_facts().values())
+    if not preset or preset.tuning_seed is None or (preset.tuning_steps or 0) > shortest / 2:
         return ""
     length = f"runs of {preset.tuning_steps:,} steps" if preset.tuning_steps else "small workloads"
     return (
@@ -72,7 +72,13 @@ def tuning_caveat(options: Options) -> str:
 def export(options: Options, entry: Entry, root: Path) -> Path:
     """Returns the entry's folder, which is written whole or not at all."""
     submission = load_submission(options.submission_path)
-    source, name = submission.path, entry.name or submission.name
+    if isinstance(submission.source, Given):
+        raise ShimError(
+            f"An entry is made of files, and {submission.name} is a Python object. Put its code in "
+            "a .py file that ends as examples/my_optimizer.py does, and export that. For a "
+            "function that returns an optax optimizer, write SUBMISSION = from_optax(function)."
+        )
+    source, name = submission.path, entry.name or submission.name.replace(".", "_")
     if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name.lower()):
         raise ShimError(
             f"The runner imports an entry by its name, and {name!r} won't do. Pass --name with "

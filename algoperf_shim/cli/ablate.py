@@ -8,20 +8,15 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from ..api.varying import ablate
-from . import compare, launching, options
+from ..api.varying import AblateArguments, ablate
+from . import compare, options
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    text = "One change, as KEY=VALUE, or as several of those with a semicolon between."
-    flags.DEFINE_multi_string("change", [], text, values)
-    options.define_overrides(values)
+    options.define(values, AblateArguments)
     compare.define_output(values)
-    launching.define_study_flags(values, "experiments/variations")
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    given = launching.with_launch(options.options_of(values))
-    changes = [options.point_of(text.split(";"), "change") for text in given.pop("change")]
-    folder = given.pop("output_dir")
-    compare.show(ablate(options.one_submission(arguments), changes=changes, **given), folder)
+    found = ablate(options.one_submission(arguments), **options.launched(values, AblateArguments))
+    compare.show(found, values.output_dir)

@@ -11,18 +11,15 @@ import jax
 from absl import flags
 
 from ..api.inspecting import check
+from ..api.running import RunArguments
 from ..authoring.check import Result
 from . import options
 from .console import output
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_ruleset(
-        values, "The ruleset. The default is external if there is a search space, and else self."
-    )
-    options.define_search_space(values)
+    options.define(values, RunArguments, "tuning_ruleset", "tuning_search_space", "data_dir")
     flags.DEFINE_string("workload", None, "A workload to check: a name or FILE.py.", values)
-    options.define_data_dir(values)
     flags.DEFINE_bool("strict", False, "Exit with 3 if there are warnings and no failure.", values)
 
 

@@ -16,6 +16,7 @@ from rich.progress import track
 from ..api.inspecting import cost
 from ..cost.account import Row
 from ..cost.memory import SPARE_BYTES
+from ..api.running import RunArguments
 from ..errors import ShimError
 from . import options
 from .console import errors, output, print_table
@@ -58,7 +59,7 @@ _MEASURED = (
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_overrides(values)
+    options.define(values, RunArguments, "hparams")
     flags.DEFINE_list(
         "workloads", None, "The official workloads to look at. The default is all nine.", values
     )
@@ -74,7 +75,7 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     found = cost(
         options.one_submission(arguments),
         values.workloads or (),
-        hparams=options.options_of(values)["hparams"],
+        hparams=options.given(values, RunArguments).get("hparams"),
         compile=values.compile or (False if values.quick else None),
         measure=values.measure,
         track=lambda x: track(

@@ -15,6 +15,7 @@ from submissions.core import Role
 from submissions.harness import STACK, size_along
 
 from ..api.inspecting import explain
+from ..api.running import RunArguments
 from ..authoring.explain import Explanation
 from . import options
 from .console import output, print_table
@@ -23,14 +24,13 @@ _NAMES_SHOWN = 3
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_subject(values)
-    options.define_count(values, "batch_size", "Use this batch size in place of the submission's.")
+    names = ("submission", "workload", "tuning_search_space", "hparams", "data_dir", "batch_size")
+    options.define(values, RunArguments, *names)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     options.refuse_arguments(arguments)
-    given = options.options_of(values)
-    explanation = explain(given.pop("submission_path"), **given).explanation
+    explanation = explain(**options.given(values, RunArguments)).explanation
     output.print(explanation.title, style="bold", soft_wrap=True)
     _print_parameters(explanation)
     _print_precision(explanation)

@@ -9,17 +9,20 @@ from collections.abc import Sequence
 from absl import flags
 
 from ..api.inspecting import export
+from ..api.running import RunArguments
 from ..errors import ShimError
 from . import options
 from .console import output
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_ruleset(values, "The ruleset to export for. It is required.")
+    flags.DEFINE_enum(
+        "tuning_ruleset", None, ["self", "external"], "The ruleset. It is required.", values
+    )
     flags.DEFINE_string(
         "output_dir", None, "Write RULESET_tuning/NAME into this folder. It is required.", values
     )
-    options.define_tuning(values)
+    options.define(values, RunArguments, "tuning_search_space", "hparams")
     flags.DEFINE_string("name", None, "The entry's name. The default is the submission's.", values)
     flags.DEFINE_string("authors", "", "This text is written into submission_info.yml.", values)
     flags.DEFINE_string(
@@ -29,7 +32,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    path, chosen = options.one_submission(arguments), options.options_of(values)
+    path, chosen = options.one_submission(arguments), values.flag_values_dict()
+    chosen["hparams"] = options.point_of(chosen.pop("hparam") or [], "hparam")
     if not (chosen["tuning_ruleset"] and chosen["output_dir"]):
         raise ShimError("Give --tuning_ruleset=self or external, and --output_dir=FOLDER.")
     folder = export(path, **chosen).folder

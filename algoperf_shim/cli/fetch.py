@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from absl import flags
 
 from ..api.inspecting import fetch
+from ..api.running import RunArguments
 from . import options
 from .console import errors, output
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_data_dir(values)
+    options.define(values, RunArguments, "data_dir")
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:

@@ -15,6 +15,7 @@ from .interrupts import INTERRUPTED, watch_for_interrupt
 # Each module has `define_flags(values)` and `main(values, arguments)`, and is imported on use.
 _COMMANDS = {
     "run": ("run", "Train a submission on a workload."),
+    "race": ("race", "Compare submissions with tuned rivals, by their final losses."),
     "tune": ("tune", "Search a submission's hyperparameters as the baseline's were."),
     "study": ("study", "Run submissions on many workloads and seeds."),
     "score": ("score", "Score logs as the leaderboard does."),

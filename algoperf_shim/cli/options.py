@@ -1,126 +1,100 @@
-"""Flags and arguments that several commands take."""
+"""Makes flags from declared options, and reads them back."""
 
 import json
+import typing
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from absl import flags
 
+from ..declaring import Option, options_in
 from ..errors import ShimError
-from ..runner.plan.options import Options
-
-MAX_TRIALS = 10_000
+from ..runner.launch.display import show_progress
 
 _MOST_BRACKETS = 200
 _PYTHON_WORDS = {"none": None, "null": None, "true": True, "false": False}
+_REPEATED = ("hparams", "sbatch", "changes")  # Their values may hold commas, so the flag repeats.
 
 
-def define_submission(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "submission_path",
-        Options.submission_path,
-        "The submission: a .py file, a settings file, or the name of a built-in one.",
-        values,
-    )
+def define(values: flags.FlagValues, arguments: type, *names: str) -> None:
+    """Defines a flag for each of a class's options, or for those that are named."""
+    for declared in options_in(arguments).values():
+        if declared.flag and (declared.name in names or not names):
+            _define(values, declared)
 
 
-def define_submissions(values: flags.FlagValues, default: list[str]) -> None:
-    text = "The submissions: names, .py files, settings files, all or tuned_nadamw. LABEL=NAME "
-    flags.DEFINE_list("submissions", default, f"{text}renames one.", values)
+def _flag_of(declared: Option) -> str:
+    return declared.flag if isinstance(declared.flag, str) else declared.name
 
 
-def define_stop_at_target(values: flags.FlagValues) -> None:
-    text = "End a trial at its target, which is the default. `compare` needs --nostop_at_target."
-    flags.DEFINE_bool("stop_at_target", None, text, values)
+def _item_type(declared: Option) -> Any:
+    """Returns the type of the items if the option takes a sequence, and else `None`."""
+    sequences = (kind for kind in declared.types if typing.get_origin(kind) is Sequence)
+    return next((typing.get_args(kind)[0] for kind in sequences), None)
 
 
-def define_keeping(values: flags.FlagValues) -> None:
-    text = "Keep every checkpoint, and not only the last two."
-    flags.DEFINE_bool("save_intermediate_checkpoints", False, text, values)
+def _is_by_label(declared: Option) -> bool:
+    return declared.types[0] is int and len(declared.types) > 1
 
 
-def define_subject(values: flags.FlagValues) -> None:
-    """The flags that say what to train."""
-    define_submission(values)
-    flags.DEFINE_string(
-        "workload",
-        Options.workload,
-        "The workload: the name of a built-in one, FILE.py or FILE.py:NAME.",
-        values,
-    )
-    define_tuning(values)
-    define_data_dir(values)
+def _define(values: flags.FlagValues, declared: Option) -> None:
+    name, default, doc = _flag_of(declared), declared.default, declared.doc
+    if declared.name in _REPEATED or _is_by_label(declared):
+        flags.DEFINE_multi_string(name, None, doc, values)
+    elif _item_type(declared):
+        items = [default] if isinstance(default, str) else [str(item) for item in default]
+        flags.DEFINE_list(name, items, doc, values)
+    elif declared.choices:
+        flags.DEFINE_enum(name, default, declared.choices, doc, values)
+    elif declared.types == (bool,):
+        flags.DEFINE_bool(name, default, doc, values)
+    elif declared.types == (int,):
+        flags.DEFINE_integer(name, default, doc, flag_values=values)
+    elif declared.types == (float,):
+        flags.DEFINE_float(name, default, doc, flag_values=values)
+    else:
+        flags.DEFINE_string(name, default, doc, values)
 
 
-def define_ruleset(values: flags.FlagValues, text: str, default: str | None = None) -> None:
-    flags.DEFINE_enum("tuning_ruleset", default, ["external", "self"], text, values)
+def given(values: flags.FlagValues, arguments: type) -> dict[str, Any]:
+    """Returns the flags that were given, as arguments for the command's function."""
+    return {
+        declared.name: _read(declared, values[flag].value)
+        for declared in options_in(arguments).values()
+        if declared.flag and (flag := _flag_of(declared)) in values and values[flag].present
+    }
 
 
-def define_search_space(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "tuning_search_space",
-        None,
-        "The search space, a JSON file. The default is the one that comes with the submission.",
-        values,
-    )
+def launched(values: flags.FlagValues, arguments: type, watched: bool = True) -> dict[str, Any]:
+    """As `given`, for a command whose trials run in workers."""
+    if values.jobs != 0:
+        jax.config.update("jax_platforms", "cpu")  # Planning must leave the GPUs to the workers.
+    return given(values, arguments) | ({"watch": show_progress} if watched else {})
 
 
-def define_tuning(values: flags.FlagValues) -> None:
-    define_search_space(values)
-    define_overrides(values)
+def _read(declared: Option, value: Any) -> Any:
+    flag = _flag_of(declared)
+    if declared.name == "hparams":
+        return point_of(value, flag)
+    if declared.name == "changes":
+        return [point_of(text.split(";"), flag) for text in value]
+    if _is_by_label(declared):
+        labelled = (item.rpartition(":") for item in value)
+        return {label: _number(int, size, flag) for label, _, size in labelled}
+    if (kind := _item_type(declared)) in (int, float):
+        return [_number(kind, item, flag) for item in value]
+    return value
 
 
-def define_overrides(values: flags.FlagValues, more: str = "") -> None:
-    flags.DEFINE_multi_string(
-        "hparam",
-        [],
-        f"Set KEY=VALUE in every trial. VALUE is read as JSON, or else as text.{more}",
-        values,
-    )
-
-
-def define_eval_period(values: flags.FlagValues) -> None:
-    define_count(values, "eval_period_steps", "Evaluate every so many steps.")
-    flags.DEFINE_float(
-        "eval_period_sec", None, "Evaluate every so many seconds.", 1e-3, None, values
-    )
-
-
-def define_data_dir(values: flags.FlagValues) -> None:
-    flags.DEFINE_string(
-        "data_dir",
-        None,
-        "The folder with the data. Without it, the data is downloaded into a cache.",
-        values,
-    )
-
-
-def define_wandb(values: flags.FlagValues) -> None:
-    flags.DEFINE_bool(
-        "use_wandb", False, "Also log each trial to Weights & Biases, as a run of its own.", values
-    )
-
-
-def define_workloads(values: flags.FlagValues) -> None:
-    flags.DEFINE_list(
-        "workloads",
-        ["suite"],
-        "The workloads, as names or .py files. A group, such as suite or zoo, stands for its own.",
-        values,
-    )
-
-
-def define_count(
-    values: flags.FlagValues, name: str, text: str, low: int = 1, high: int | None = None
-) -> None:
-    flags.DEFINE_integer(name, None, text, low, high, values)
-
-
-def options_of(values: flags.FlagValues) -> dict[str, Any]:
-    """The flags as a dict, with those of `--hparam` parsed into `hparams`."""
-    options = values.flag_values_dict()
-    options["hparams"] = point_of(options.pop("hparam"), "hparam")
-    return options
+def _number(kind: type, text: str, flag: str) -> Any:
+    try:
+        if 0 < (number := kind(text)) < 2**31:
+            return number
+    except ValueError:
+        pass
+    noun = "a whole number" if kind is int else "a number"
+    raise ShimError(f"--{flag} has {text!r}. Give {noun} above 0.")
 
 
 def point_of(assignments: Sequence[str], flag: str) -> dict[str, Any]:
@@ -143,12 +117,6 @@ def _value(text: str) -> object:
         except ValueError:
             continue
     return _PYTHON_WORDS.get(text.lower(), text)
-
-
-def batch_size_from(text: str, flag: str) -> int:
-    if not (text.strip().isdecimal() and 0 < int(text[:20]) < 2**31):
-        raise ShimError(f"--{flag} has {text!r}. A batch size is a whole number above 0.")
-    return int(text)
 
 
 def refuse_arguments(arguments: Sequence[str]) -> None:

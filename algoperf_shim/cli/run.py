@@ -14,109 +14,46 @@ from typing import NoReturn
 from absl import flags
 from rich import progress as bars
 
-from ..api.running import Run, run
+from ..api.running import Run, RunArguments, run
 from ..errors import ShimError, ShownElsewhere, explained
 from ..runner.launch import cluster
 from ..runner.launch.experiment import Experiment
 from ..runner.plan.job import Job
-from ..runner.plan.options import Options
 from ..runner.trial.loop import OnStep
 from . import options
 from .console import errors, output, print_table, shown
-from .options import MAX_TRIALS
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    defaults = Options()
-    options.define_subject(values)
-    flags.DEFINE_enum("framework", "jax", ["jax"], "The shim runs JAX only.", values)
-    options.define_ruleset(
-        values, "The ruleset. The default is external if there is a search space, and else self."
-    )
-    options.define_count(
-        values,
-        "num_tuning_trials",
-        "How many points of the search space to run. The default is 1.",
-        1,
-        MAX_TRIALS,
-    )
-    options.define_count(
-        values,
-        "hparam_start_index",
-        "Start at the search space's point of this index, counted from 0.",
-        0,
-        MAX_TRIALS,
-    )
-    options.define_count(
-        values,
-        "hparam_end_index",
-        "Stop before the search space's point of this index.",
-        0,
-        MAX_TRIALS,
-    )
-    options.define_count(
-        values,
-        "max_global_steps",
-        "End each trial after this many steps, and not at the end of its schedule.",
-    )
-    options.define_count(values, "batch_size", "Use this batch size in place of the submission's.")
-    options.define_count(values, "step_hint", "Use this step hint in place of the workload's.")
-    options.define_eval_period(values)
-    flags.DEFINE_float(
-        "loader_sec",
-        None,
-        "Slow the training data down to one batch in so many seconds, delivered in bursts.",
-        0,
-        3600,
-        values,
-    )
-    options.define_count(
-        values,
-        "rng_seed",
-        "The seed of the trials and of sampling the search space. The default is 0.",
-        0,
-        2**32 - 1,
-    )
-    flags.DEFINE_string(
-        "experiment_dir", defaults.experiment_dir, "The folder that holds all experiments.", values
-    )
-    flags.DEFINE_string(
-        "experiment_name",
-        None,
-        "The experiment's name. The default is the submission's, with a number if it is taken.",
-        values,
-    )
-    flags.DEFINE_bool("resume_last_run", False, "Continue an existing experiment.", values)
-    flags.DEFINE_bool("overwrite", False, "Replace an existing experiment.", values)
-    flags.DEFINE_bool("save_checkpoints", True, "Save a checkpoint at each evaluation.", values)
-    options.define_keeping(values)
-    flags.DEFINE_string(
-        "replay_from", None, "Go on from this checkpoint, as a new experiment.", values
-    )
-    options.define_stop_at_target(values)
-    options.define_wandb(values)
+    options.define(values, RunArguments)
     flags.DEFINE_string(
         "coordinator_address",
         None,
         "The first process's HOST:PORT, in a job of several processes.",
         values,
     )
-    options.define_count(
-        values,
+    flags.DEFINE_integer(
         "num_processes",
+        None,
         "The number of processes in the job. With 1, Slurm's variables are ignored.",
+        lower_bound=1,
+        flag_values=values,
     )
-    options.define_count(
-        values, "process_id", "This process's number in the job, counted from 0.", 0
+    flags.DEFINE_integer(
+        "process_id",
+        None,
+        "This process's number in the job, counted from 0.",
+        lower_bound=0,
+        flag_values=values,
     )
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     options.refuse_arguments(arguments)
-    chosen = options.options_of(values)
-    address, count, index = map(chosen.pop, ("coordinator_address", "num_processes", "process_id"))
-    place = cluster.find_place(address, count, index, os.environ)
-    train = functools.partial(run, chosen.pop("submission_path"), **chosen)
+    place = cluster.find_place(
+        values.coordinator_address, values.num_processes, values.process_id, os.environ
+    )
+    train = functools.partial(run, **options.given(values, RunArguments))
     try:
         with cluster.joined(place):
             if place is None or place.process_id == 0:
@@ -194,7 +131,9 @@ def _print_trials(experiment: Experiment) -> None:
     shared = [key for key in keys if all(p.get(key) == points[0].get(key) for p in points)]
     rows = []
     for number, (point, outcome) in experiment.trials.items():
-        reached = f"{outcome.seconds_to_target or 0:.2f} s, step {outcome.steps_to_target}"
+        reached = f"step {outcome.steps_to_target}"
+        if job.timed:
+            reached = f"{outcome.seconds_to_target or 0:.2f} s, {reached}"
         own = " ".join(f"{k}={shown(v)}" for k, v in (point or {}).items() if k not in shared)
         rows.append(
             (

@@ -9,45 +9,19 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from ..api.running import TrialsFailed, study
-from ..runner.plan.presets import BASELINE
-from . import launching, options
+from ..api.running import StudyArguments, TrialsFailed, study
+from . import options
 from .console import errors, output, print_table
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_submissions(values, [BASELINE, "nadamw"])
-    options.define_ruleset(values, "The ruleset.", "self")
-    options.define_search_space(values)
-    options.define_overrides(values, " LABEL:KEY=VALUE sets it for one submission.")
-    flags.DEFINE_multi_string(
-        "batch_size",
-        [],
-        "Use this batch size, or with LABEL:SIZE, for one submission. The step hint is scaled to "
-        "keep its number of examples.",
-        values,
-    )
-    options.define_count(
-        values,
-        "num_tuning_trials",
-        "The number of trials in a study under external tuning. The default is 5.",
-        1,
-        options.MAX_TRIALS,
-    )
-    flags.DEFINE_float(
-        "max_steps_factor", 1, "End trials at this multiple of the step hint.", 0, 1e6, values
-    )
-    options.define_stop_at_target(values)
-    launching.define_study_flags(values, "experiments/study")
+    options.define(values, StudyArguments)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     options.refuse_arguments(arguments)
-    given = launching.with_launch(options.options_of(values))
-    labelled = (item.rpartition(":") for item in given.pop("batch_size"))
-    sizes = {label: options.batch_size_from(size, "batch_size") for label, _, size in labelled}
     try:
-        done = study(batch_size=sizes, **given)
+        done = study(**options.launched(values, StudyArguments))
     except TrialsFailed as error:
         done = error.study
     endings: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)

@@ -10,62 +10,25 @@ from collections.abc import Iterable, Sequence
 
 from absl import flags
 
-from ..api.running import tune
-from ..runner.plan.presets import TUNING_SEED
+from ..api.searching import TuneArguments, tune
 from ..runner.plan.search_space import Point, Range, SearchSpace
-from ..tuner.campaign import FIVE_POINTS, SHARED, TUNED, Campaign, Finding
-from ..tuner.procedure import BROAD, HORIZON, MOST, NEAR, Result, edges
+from ..tuner.campaign import FIVE_POINTS, SHARED, TUNED, Campaign
+from ..tuner.procedure import Result, edges
 from ..tuner.ranges import identity, left_alone
-from . import launching, options
+from ..tuner.search import Finding
+from . import options
 from .console import errors, output, print_table, shown
 
 _LOG = logging.getLogger(__name__)
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    options.define_submission(values)
-    options.define_workloads(values)
-    flags.DEFINE_string(
-        "tuning_search_space",
-        None,
-        "The search space, a JSON file. The default is ranges around the submission's defaults.",
-        values,
-    )
-    options.define_overrides(values)
-    flags.DEFINE_bool("grid", False, "Try each combination of feasible_points once.", values)
-    flags.DEFINE_list(
-        "batch_sizes", [], "Also search these batch sizes, each on as many examples.", values
-    )
-    options.define_count(
-        values,
-        "num_tuning_trials",
-        f"The number of trials on each workload. The default is the baseline's: {BROAD + NEAR}, "
-        f"and up to {MOST} while the best point lies at an edge.",
-        1,
-        options.MAX_TRIALS,
-    )
-    flags.DEFINE_bool("stop_early", True, "End trials that lag behind the earlier ones.", values)
-    flags.DEFINE_float(
-        "horizon", HORIZON, "A trial's length, as a share of the step hint.", 1e-6, 1e6, values
-    )
-    flags.DEFINE_integer(
-        "rng_seed", TUNING_SEED, "The trials' seed, which no study should use.", 0, 2**31, values
-    )
-    text = "Run each workload's five best points on so many seeds in all, and go by their mean."
-    flags.DEFINE_integer("num_seeds", 1, text, 1, 1000, values)
-    options.define_data_dir(values)
-    flags.DEFINE_string("experiment_dir", "experiments/tune", "The folder of all searches.", values)
-    flags.DEFINE_string(
-        "experiment_name", None, "The search's name. The default is the submission's.", values
-    )
-    launching.define_flags(values)
+    options.define(values, TuneArguments)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     options.refuse_arguments(arguments)
-    given = launching.with_launch(options.options_of(values))
-    given["batch_sizes"] = [options.batch_size_from(x, "batch_sizes") for x in given["batch_sizes"]]
-    done = tune(given.pop("submission_path"), on_plan=_announce, **given)
+    done = tune(on_plan=_announce, **options.launched(values, TuneArguments))
     _print_points(done.findings, done.shared)
     tuned, single, five = (
         shlex.quote(str(done.folder / name)) for name in (TUNED, SHARED, FIVE_POINTS)
@@ -104,20 +67,20 @@ def _print_points(findings: Sequence[Finding], shared: Point) -> None:
         return " ".join(f"{key}={_exactly(value)}" for key, value in point.items())
 
     def of_shared(finding: Finding) -> str | None:
-        results = (*finding.searched, *finding.guests)
+        results = (*finding.searched, *finding.transferred)
         found = (r for r in results if identity(r.point) == identity(shared) and not r.undone)
-        return next((shown(finding.course.value_of(result)) for result in found), None)
+        return next((shown(finding.search.value_of(result)) for result in found), None)
 
     print_table(
         "Final validation results, on the tuning seed",
         ["workload", "metric", "trials", "cut short", "best", "point for all"],
         (
             (
-                f.course.title,
-                f.course.metric,
+                f.search.name,
+                f.search.objective.metric,
                 len(f.searched),
                 sum(result.undone > 0 for result in f.searched),
-                shown(f.course.value_of(f.best)),
+                shown(f.search.value_of(f.best)),
                 of_shared(f),
             )
             for f in findings
@@ -125,11 +88,11 @@ def _print_points(findings: Sequence[Finding], shared: Point) -> None:
     )
     output.print()
     for finding in findings:
-        output.print(f"{finding.course.title}: {spelled(finding.best.point)}", soft_wrap=True)
-        _warn_of_edges(f"on {finding.course.title}", finding.best.point, finding.searched)
+        output.print(f"{finding.search.name}: {spelled(finding.best.point)}", soft_wrap=True)
+        _warn_of_edges(f"on {finding.search.name}", finding.best.point, finding.searched)
     if len(findings) > 1:
         output.print(f"For all: {spelled(shared)}", soft_wrap=True)
-        _warn_of_edges("for all", shared, (r for f in findings for r in (*f.searched, *f.guests)))
+        _warn_of_edges("for all", shared, (r for f in findings for r in (*f.searched, *f.transferred)))
 
 
 def _exactly(value: object) -> str:

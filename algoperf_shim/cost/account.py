@@ -50,7 +50,7 @@ def account(
 def _compiled(
     submission: LoadedSubmission, point: Point | None, found: Estimate
 ) -> dict[str, compiled.Program]:
-    task = str(submission.path), point, found.facts.name, found.batch_size
+    task = submission.source, point, found.facts.name, found.batch_size
     return compiled.in_own_process(compiled.official_programs, *task)
 
 

@@ -18,6 +18,7 @@ from submissions.harness import Batch, ModelState, evaluation, has_statistics, j
 
 from ..errors import ShimError, summary
 from ..runner.plan.loading import load_submission
+from ..runner.plan.objects import Source
 from ..runner.plan.search_space import Point
 from . import official_models, topology
 from .hlo import Contents, contents_of, scratch_bytes
@@ -96,13 +97,13 @@ def serve() -> None:
 
 
 def official_programs(
-    path: str, point: Point | None, name: str, size: int, wanted: Collection[str] = PROGRAMS
+    source: Source, point: Point | None, name: str, size: int, wanted: Collection[str] = PROGRAMS
 ) -> dict[str, Program]:
-    """Those of the submission in a file, on an official workload at a batch size."""
+    """Those of a submission, on an official workload at a batch size."""
     workload, params, model_state = official_models.abstract_model(name)
     batch, mesh = official_models.abstract_batch(name, size), topology.mesh()
     first = model_state, batch
-    config = official_config(load_submission(path), point, workload, params, mesh, first)
+    config = official_config(load_submission(source), point, workload, params, mesh, first)
     return programs_of(config, model_state, batch, wanted)
 
 

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 
 from ..runner.plan.search_space import Choice, Point, SearchSpace
-from .procedure import Result, best_of
+from .procedure import Result
 from .ranges import BATCH_SIZE, identity
 
 _COVER = 5  # The trials of a study under external tuning.
@@ -15,9 +15,8 @@ _COVER = 5  # The trials of a study under external tuning.
 Table = Sequence[Sequence[Result]]  # Each workload's trials.
 
 
-def candidates(space: SearchSpace, searches: Table) -> list[Point]:
+def candidates(space: SearchSpace, bests: Sequence[Point]) -> list[Point]:
     """For the best single point: each workload's best, and the middle of those."""
-    bests = [best_of(results).point for results in searches]
     middle = [] if space.listed is not None or len(bests) == 1 else [_middle(space, bests)]
     return list({identity(point): point for point in (*bests, *middle)}.values())
 

@@ -11,6 +11,7 @@ Start at `step.py`. Each file has one of four jobs, which its docstring names fi
 from ..optim.role import Role
 from .algorithm import Context
 from .fields import HyperparameterError, setting
+from .from_optax import from_optax
 from .gradients import Gradient
 from .settings import AdamSettings, MomentumSettings, ScheduleName, Settings, ShardingName
 from .step import init_state, train_step
@@ -29,6 +30,7 @@ __all__ = [
     "ShardingName",
     "StepConfig",
     "Submission",
+    "from_optax",
     "init_state",
     "setting",
     "train_step",

@@ -8,6 +8,7 @@ from typing import TypeVar
 from ...errors import ShimError, summary
 from ...old_api import changes_needed
 from ...runner.plan.loading import find_submission
+from ...runner.plan.objects import Source
 from ...runner.plan.options import Options
 from ...runner.plan.tuning import default_ruleset, search_space_of
 from . import devices, fitting, interface, own_workload, saving, training
@@ -44,13 +45,13 @@ class Result:
 
 
 def check(
-    options: Options, workload: str | None = None, submission_too: bool = True
+    options: Options, workload: Source | None = None, submission_too: bool = True
 ) -> Iterator[Result]:
     """Yields each check's result as it ends. Those on `workload` come first."""
     try:
         submission = find_submission(options.submission_path)
     except Exception as error:
-        if not Path(options.submission_path).expanduser().exists():
+        if not Path(str(options.submission_path)).expanduser().exists():
             raise
         problem = str(error) if isinstance(error, ShimError) else f"{summary(error)}."
         yield Result("import", [Finding(problem, "Make it import on the runner's versions.")])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -24,16 +25,16 @@ _FIX = (
 
 def devices(plain: Plain) -> Findings:
     count = _SEVERAL if jax.device_count() == 1 else 1
-    task = json.dumps([plain.subject.submission.module.__file__, plain.subject.point, plain.steps])
+    task = pickle.dumps((plain.subject.submission.source, plain.subject.point, plain.steps))
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         done = subprocess.run(
-            [sys.executable, "-c", f"from {__name__} import serve; serve()", task, result],
+            [sys.executable, "-c", f"from {__name__} import serve; serve()", result],
+            input=task,
             env={**os.environ, "JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu"},
             capture_output=True,
-            text=True,
         )
-        answer = json.loads(result.read_text()) if result.exists() else done.stderr[-400:]
+        answer = json.loads(result.read_text()) if result.exists() else done.stderr[-400:].decode(errors="replace")
     if isinstance(answer, str):
         yield Finding(f"With a device count of {count} it stops with {answer}", _FIX)
     elif (gap := plain.gap(np.array(answer))) > plain.tolerance:
@@ -43,11 +44,11 @@ def devices(plain: Plain) -> Findings:
 
 def serve() -> None:
     """The other process. It answers with the weights, or with what went wrong."""
-    path, point, steps = json.loads(sys.argv[1])
-    submission = load_submission(path)
+    source, point, steps = pickle.load(sys.stdin.buffer)
+    submission = load_submission(source)
     try:
         trial = ProbeTrial(submission.module, Probe(), point).train(steps).evaluated()
         answer = flat(trial.params).tolist()
     except Exception as error:
         answer = Subject(submission, None).describe(error)
-    Path(sys.argv[2]).write_text(json.dumps(answer))
+    Path(sys.argv[1]).write_text(json.dumps(answer))

@@ -13,7 +13,9 @@ from ...runner.store.restore import restore
 from ...runner.trial.calls import Calls
 from ...runner.trial.compiles import compiles
 from ...runner.trial.progress import Progress
-from ...workloads import load_workload, prepare_data
+from ...runner.plan.loading import load_workload
+from ...runner.plan.objects import Source
+from ...workloads import prepare_data
 from ...workloads.batches import Batch
 from .findings import Finding, Findings, Subject
 
@@ -23,8 +25,8 @@ _STEPS, _SAVED_AT = 8, 4
 class OnWorkload:
     """A short run, which `workload_training` makes and the other checks read."""
 
-    def __init__(self, subject: Subject, reference: str, data_dir: str | None) -> None:
-        self.subject, (name, self.workload) = subject, load_workload(reference)
+    def __init__(self, subject: Subject, source: Source, data_dir: str | None) -> None:
+        self.subject, (name, self.workload) = subject, load_workload(source)
         self.data_dir = prepare_data(self.workload, data_dir)
         self.batch_size = subject.submission.batch_size(name, self.workload)
 

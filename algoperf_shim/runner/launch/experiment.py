@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import shutil
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,9 +14,9 @@ from ... import hosts
 from ...errors import ShimError, is_disk_full, summary
 from ...files import append, read_json
 from ...old_api import old_api_notice
-from ...workloads import workload_name
 from ..plan.job import Job, make_job
-from ..plan.loading import LoadedSubmission, load_submission
+from ..plan.loading import LoadedSubmission, workload_name
+from ..plan.objects import is_description
 from ..plan.options import Options
 from ..plan.search_space import Point
 from ..plan.tuning import default_ruleset, self_tuning_point, suited, trial_points
@@ -25,11 +24,13 @@ from ..store import identity as store
 from ..store import records
 from ..store.dashboard import Dashboard, require_wandb
 from ..store.folders import claim, discard, workload_folder
-from ..store.identity import Identity, Planned
-from ..store.versions import Version, version_of, workload_digest
-from ..trial.compiles import forget_compiles
+from ..store.identity import Identity, is_finished
+from ..store.origin import Origin
+from ..store.versions import Version
+from ..trial.compiles import compile_caches
 from ..trial.loop import OnStep, TrialLoop
-from ..trial.progress import CRASHED, SCHEDULE_OVER, STEP_LIMIT, Outcome, crashed
+from ..trial.progress import CRASHED, Outcome, crashed
+from .subjects import Subjects, load_afresh
 
 _PATHS = ("submission_path", "workload", "data_dir")  # These may differ from host to host.
 
@@ -52,17 +53,19 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
     """Checks all that it can before it writes anything. It fills in the undecided options."""
     if options.use_wandb:
         require_wandb()
-    submission = load_submission(options.submission_path)
-    overrides, subject = dict(options.hparams), (submission.name, workload_name(options.workload))
-    first_subject, first, folder, points = hosts.on_first(_plan, options, submission)
-    if subject != first_subject:
+    subjects = Subjects()
+    submission = subjects.submission(options.submission_path)
+    overrides, names = dict(options.hparams), (submission.name, workload_name(options.workload))
+    first_names, first, folder, points = hosts.on_first(_plan, options, submission)
+    if names != first_names:
         raise ShimError(
-            f"This process was given {' on '.join(subject)}, and the first one "
-            f"{' on '.join(first_subject)}. Give them all the same flags."
+            f"This process was given {' on '.join(names)}, and the first one "
+            f"{' on '.join(first_names)}. Give them all the same flags."
         )
     options = first.but(**{name: getattr(options, name) for name in _PATHS})
-    job = make_job(options, submission)
-    version = version_of(submission, workload_digest(options.workload, job.workload))
+    loaded = load_afresh(options.workload, options.data_dir)
+    subject = subjects.of(options.submission_path, loaded)
+    job = make_job(options, submission, loaded=(loaded.name, loaded.workload))
     options.batch_size = job.batch_size
     points = {n: suited(point, options, submission, job.workload) for n, point in points.items()}
     self_tuned = None
@@ -75,10 +78,10 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
         )
         folders, replace = {n: folder / f"trial_{n}" for n in points}, options.overwrite
         if not replace:
-            hosts.on_first(_refuse_edits, folder, version, job.max_global_steps)
+            hosts.on_first(_refuse_edits, folder, subject.version, job.max_global_steps)
             resumed = functools.partial(hosts.on_first, records.resumed_point)
             points = {n: resumed(folders[n], self_tuned, p, overrides) for n, p in points.items()}
-        trials, has_run = {}, False
+        trials = {}
         for number, point in points.items():
             outcome = None if replace else hosts.on_first(store.read_outcome, folders[number])
             if (
@@ -86,13 +89,16 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
                 or outcome.ending == CRASHED
                 or not is_finished(outcome, job.max_global_steps)
             ):
-                if has_run:
-                    forget_compiles()
-                trial = store.planned(version, submission, options, point)
                 outcome = run_trial(
-                    job, trial, folders[number], options, on_trial(job, number), replace
+                    job,
+                    folder=folders[number],
+                    options=options,
+                    point=point,
+                    identity=store.identity_of(subject.version, submission, options, point),
+                    origin=subject.origin,
+                    on_step=on_trial(job, number),
+                    replace=replace,
                 )
-                has_run = True
             trials[number], replace = (point, outcome), False
     return Experiment(job, folder, trials)
 
@@ -104,7 +110,14 @@ def replayed(checkpoint: Path, options: Options) -> Options:
     if options.resume_last_run or options.overwrite:
         raise ShimError("--replay_from makes a new experiment. Give it without the other flag.")
     flags, number = read_json(checkpoint.parent / "flags_0.json"), int(checkpoint.parent.name[6:])
-    options = options.but(submission_path=flags["submission_path"], workload=flags["workload"])
+    # The caller passes again what the trial got as a Python object.
+    named = (name for name in ("submission_path", "workload") if not is_description(flags[name]))
+    options = options.but(**{name: flags[name] for name in named})
+    if any(str(getattr(options, name)) != flags[name] for name in ("submission_path", "workload")):
+        raise ShimError(
+            f"That trial ran {flags['submission_path']} on {flags['workload']}. Pass the same "
+            "from Python."
+        )
     folder = workload_folder(options, flags["submission_name"], workload_name(options.workload))
     others = shutil.ignore_patterns("checkpoint_*", "outcome.json", "wandb")
     with claim(folder, resume=False, overwrite=False):
@@ -124,7 +137,7 @@ def _refuse_edits(folder: Path, version: Version, max_global_steps: int | None) 
         if not (trial.is_result and trial.outcome and trial.identity and trial.identity.version):
             continue
         old, goes_on = trial.identity.version, not is_finished(trial.outcome, max_global_steps)
-        is_same_code = old.code.endswith(version.code)
+        is_same_code = old.code.endswith(version.code) and old.plugin.endswith(version.plugin)
         if not (old.workload.endswith(version.workload) and (is_same_code or goes_on)):
             raise ShimError(
                 f"{trial.folder} ran another version of the submission or the workload. Start "
@@ -136,20 +149,14 @@ def _plan(
     options: Options, submission: LoadedSubmission
 ) -> tuple[tuple[str, str], Options, Path, dict[int, Point | None]]:
     """What is run, with which options, where, and with which hyperparameters."""
-    subject = submission.name, workload_name(options.workload)
-    folder = workload_folder(options, *subject)
+    names = submission.name, workload_name(options.workload)
+    folder = workload_folder(options, *names)
     if options.resume_last_run:
         records.inherit_flags(options, folder, submission)
     options.rng_seed = options.rng_seed or 0
+    options.timed = bool(options.loader_sec) if options.timed is None else options.timed
     options.tuning_ruleset = options.tuning_ruleset or default_ruleset(options, submission)
-    return subject, options, folder, trial_points(options, submission)
-
-
-def is_finished(outcome: Outcome, max_global_steps: int | None) -> bool:
-    """A trial that a step limit or its schedule ended goes on under a higher limit."""
-    if outcome.ending == SCHEDULE_OVER:
-        return outcome.steps >= (max_global_steps or 0)
-    return outcome.ending != STEP_LIMIT or outcome.steps >= (max_global_steps or math.inf)
+    return names, options, folder, trial_points(options, submission)
 
 
 @contextlib.contextmanager
@@ -171,32 +178,37 @@ def record_crash(folder: Path, identity: Identity, reason: str) -> None:
     store.write_outcome(folder, crashed(reason))
 
 
-def _write_identity(folder: Path, new: Identity) -> None:
+def _write_identity(folder: Path, new: Identity, origin: Origin) -> None:
     """A trial that goes on under another version is of neither. One that had none gets none."""
-    if (old := store.read_identity(folder)) is None:
+    if (old := store.read_identity(folder)) is None or not records.times_started(folder):
+        origin.write(folder)
         new.write(folder)
     elif old.version and new.version:
         pairs = zip(old.version, new.version, strict=True)
         both = Version(*(a if a.endswith(b) else f"{a}+{b}" for a, b in pairs))
+        if both != old.version:
+            origin.write(folder, suffix=f"_{records.times_started(folder)}")
         dataclasses.replace(new, version=both).write(folder)
 
 
 def run_trial(
     job: Job,
-    trial: Planned,
+    *,
     folder: Path,
     options: Options,
+    point: Point | None,
+    identity: Identity,
+    origin: Origin,
     on_step: OnStep,
     replace: bool = False,
 ) -> Outcome:
     """With `replace`, the experiment that `folder` is part of is removed after the first step."""
-    point = trial.point
 
     def begin() -> None:
         if replace:
             discard(folder.parent)
         folder.mkdir(exist_ok=True)
-        _write_identity(folder, trial.identity)
+        _write_identity(folder, identity, origin)
         records.write_start(folder, job, point, options)
 
     has_stepped = False
@@ -207,16 +219,15 @@ def run_trial(
         on_step(step, result)
 
     try:
-        if replace:
-            loop = TrialLoop(job, point, folder, 0, lambda: hosts.on_first(begin))
-        else:
-            hosts.on_first(lambda: folder.mkdir(exist_ok=True))
-            loop = TrialLoop(job, point, folder, hosts.on_first(records.times_started, folder))
-            hosts.on_first(begin)
-        with (
-            Dashboard(job, point, options) if options.use_wandb else contextlib.nullcontext() as to
-        ):
-            outcome = loop.run(after_step, to)
+        with compile_caches(job.timed), contextlib.ExitStack() as stack:
+            if replace:
+                loop = TrialLoop(job, point, folder, 0, lambda: hosts.on_first(begin))
+            else:
+                hosts.on_first(lambda: folder.mkdir(exist_ok=True))
+                loop = TrialLoop(job, point, folder, hosts.on_first(records.times_started, folder))
+                hosts.on_first(begin)
+            dashboard = Dashboard(job, point, options) if options.use_wandb else None
+            outcome = loop.run(after_step, dashboard and stack.enter_context(dashboard))
     except HyperparameterError as error:  # Some show only beside a batch.
         raise ShimError(str(error)) from None
     except Exception as error:

@@ -17,18 +17,20 @@ from unittest import mock
 
 import jax
 
+from ...declaring import Declared, option
 from ...errors import ShimError
-from ..trial.compiles import forget_compiles
 from .gpus import equal_share, visible_gpus, worker_variables
 from .slurm import SlurmLauncher
-from .tasks import Complaint, Handle, Launcher, Task, run_tasks, work
+from .tasks import Task
+from .workers import SPARE_SECONDS, Complaint, Handle, Launcher, run_tasks, work
 
 _LOG = logging.getLogger(__name__)
 _PRELOADED = ["algoperf_shim.runner.launch.study", "sklearn.metrics"]
 _EXIT_SECONDS = 3
 _SLURM_SLOTS = 100
 
-Watch = Callable[[Sequence[Task]], contextlib.AbstractContextManager[Callable[[list[Task]], None]]]
+OnPoll = Callable[[list[Task]], None]
+Watch = Callable[[Sequence[Task]], contextlib.AbstractContextManager[OnPoll]]
 
 
 def _work(task: Task, cores: list[int], variables: dict[str, str], parent: Connection) -> None:
@@ -127,49 +129,64 @@ class InProcess:
     slots, poll_seconds = 1, 0.0
 
     def start(self, task: Task, slot: int) -> Handle:
-        forget_compiles()
         return _Finished(work(task))
 
 
+def _unwatched(tasks: Sequence[Task]) -> contextlib.AbstractContextManager[OnPoll]:
+    return contextlib.nullcontext(lambda active: None)
+
+
 @dataclasses.dataclass(frozen=True)
-class Launch:
-    """Where trials run.
+class Runner:
+    """Runs tasks, and returns why any gave up."""
 
-    Attributes:
-        launcher: On this machine, or through Slurm.
-        jobs: The processes that run at once; by default 1, or 100 on Slurm. With 0, trials run in
-            the caller's own process.
-        sbatch: Options for sbatch, each as NAME=VALUE.
-        stuck_after_sec: A trial that takes no step for so long is ended. By default that is its
-            budget and a minute.
-        watch: Is given the tasks. The result is entered while they run, and hears of each poll.
-    """
+    launcher: Launcher
+    stuck_after_sec: float | None
+    watch: Watch | None
 
-    launcher: Literal["local", "slurm"] = "local"
-    jobs: int | None = None
-    sbatch: Sequence[str] = ()
-    stuck_after_sec: float | None = None
-    watch: Watch = lambda tasks: contextlib.nullcontext(lambda active: None)
+    @property
+    def slots(self) -> int:
+        return self.launcher.slots
 
-    def runner(self, root: Path) -> Callable[[Sequence[Task]], list[str]]:
-        """The result runs tasks, and returns why any gave up."""
-        if (
-            self.jobs != 0 and jax.config.jax_platforms != "cpu"
-        ):  # Planning opens the GPUs, whose memory the workers need.
+    def __call__(self, tasks: Sequence[Task]) -> list[str]:
+        with (self.watch or _unwatched)(tasks) as on_poll:
+            return run_tasks(tasks, self.launcher, on_poll, self.stuck_after_sec)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Launch(Declared):
+    """Where trials run."""
+
+    launcher: Literal["local", "slurm"] = option("local", "Where the trials run.")
+    jobs: int | None = option(
+        None,
+        "How many processes run at once: by default 1, or 100 on Slurm. With 0, the trials run in "
+        "the calling process.",
+        at_least=0,
+    )
+    sbatch: Sequence[str] = option((), "Options for sbatch, each as NAME=VALUE, such as gpus=1.")
+    stuck_after_sec: float | None = option(
+        None,
+        "End a trial that takes no step for this long. The default is self-tuning's time budget "
+        f"plus {SPARE_SECONDS} s.",
+        at_least=1,
+    )
+    watch: Watch | None = option(
+        None,
+        "A function of the tasks. It returns a context that is entered while they run, and that "
+        "gives a function to call with the running tasks at each poll.",
+        flag=False,
+    )
+
+    def runner(self, root: Path) -> Runner:
+        if self.jobs != 0 and jax.config.jax_platforms != "cpu":
+            # Planning opens the GPUs, whose memory the workers need.
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         if self.launcher == "slurm":
-            chosen: Launcher = SlurmLauncher(
-                self.jobs or _SLURM_SLOTS, root / ".slurm", self.sbatch
-            )
-        elif self.sbatch or self.launcher != "local":
-            raise ShimError(
-                "--sbatch needs --launcher=slurm, and the only other launcher is local."
-            )
+            options = [self.sbatch] if isinstance(self.sbatch, str) else self.sbatch
+            chosen: Launcher = SlurmLauncher(self.jobs or _SLURM_SLOTS, root / ".slurm", options)
+        elif self.sbatch:
+            raise ShimError("--sbatch needs --launcher=slurm.")
         else:
             chosen = InProcess() if self.jobs == 0 else LocalLauncher(self.jobs or 1)
-
-        def run(tasks: Sequence[Task]) -> list[str]:
-            with self.watch(tasks) as on_poll:
-                return run_tasks(tasks, chosen, on_poll, self.stuck_after_sec)
-
-        return run
+        return Runner(chosen, self.stuck_after_sec, self.watch)

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ShimError
-from .tasks import Complaint, Handle, Interrupted, Task, work
+from .tasks import Task
+from .workers import Complaint, Handle, Interrupted, work
 
 _SQUEUE_SECONDS = 10
 _RESULT_SECONDS = 30  # A shared file system may show a result some time after its job ends.

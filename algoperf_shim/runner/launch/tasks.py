@@ -1,166 +1,227 @@
-"""Sees tasks through to their end, each in a process of its own, whatever happens to that."""
+"""A task is the work of one process: trials of one submission on one workload.
 
-import collections
-import concurrent.futures
-import logging
-import time
+A study and a search differ only in how they choose those trials. Either one asks for each result
+by the trial's identity, and the task takes it from the store or else runs the trial.
+"""
+
+import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from ...errors import ShimError, is_disk_full
-from ..store.folders import last_sign_of_life, show_life
+from ...errors import ShimError
+from ...workloads import data_digest, prepare_data
+from ..plan.job import Pruner, make_job, set_fact
+from ..plan.loading import load_submission, load_workload
+from ..plan.options import Options
+from ..plan.search_space import Point
+from ..store import identity as store
+from ..store.folders import claim
+from ..store.identity import Identity, Stored
 from ..trial.loop import OnStep
-from ..trial.progress import Outcome
+from ..trial.progress import STOPPED_EARLY, Outcome
+from .experiment import crash_recorded, record_crash, run_trial
+from .subjects import Subject
 
-SPARE_SECONDS = 60  # For what is off a trial's clock: loading, evaluating and saving.
-
-_TOO_SHORT = "Its job reached the time limit before it saved anything. Raise --sbatch time=MINUTES."
-_BEAT_SECONDS = 0.5
-_LONGEST_POLL = 5  # After a longer gap the watcher was suspended, and perhaps its workers too.
-
-# What a worker sends back: nothing, or why it gave up.
-Complaint = ShimError | OSError | None
+_NO_TIME_LIMIT = 1e9  # Seconds. Where no time is scored, a busy machine must not change a result.
 
 
-class Interrupted(Exception):
-    """The cluster ended a job that had done no wrong. The argument says if its time was up."""
+@dataclasses.dataclass(frozen=True)
+class Planned:
+    """A trial whose result is wanted.
+
+    Attributes:
+        folder: The workload's folder, in which the trial gets a number when it starts.
+        pruner: It may end the trial early. A stored trial that was ended early serves only if
+            `would_prune` accepts its outcome.
+        repeat: How many earlier trials of its folder have the same identity.
+    """
+
+    title: str
+    folder: Path
+    options: Options
+    point: Point | None
+    identity: Identity
+    pruner: Pruner | None = None
+    would_prune: Callable[[Outcome], bool] | None = None
+    repeat: int = 0
+
+    def is_served_by(self, stored: Stored) -> bool:
+        if stored.identity != self.identity or stored.outcome is None:
+            return False
+        if stored.outcome.ending == STOPPED_EARLY:
+            return bool(self.would_prune and self.would_prune(stored.outcome))
+        limit = self.options.max_global_steps
+        return store.is_finished(stored.outcome, limit) and stored.outcome.steps <= (limit or 0)
 
 
-class Task(Protocol):
-    """The trials in one workload's folder. They share a process."""
+class Ended(NamedTuple):
+    trial: Planned
+    folder: Path
+    outcome: Outcome
 
-    @property
-    def title(self) -> str: ...
 
-    @property
-    def folder(self) -> Path: ...
+ResultOf = Callable[[Planned], Ended]
 
-    @property
-    def budget(self) -> float:
-        """A trial's time, in seconds."""
 
-    @property
-    def expected_trials(self) -> int:
-        """How many it will have run at its end, as far as that is known."""
+class Effort(NamedTuple):
+    trials: int
+    steps: int
 
-    def outcomes(self) -> dict[int, Outcome]:
-        """Of the trials that need not run again."""
 
-    def next_trial(self) -> int | None:
-        """The number of the trial that is running or would run, or `None` when all are done."""
+class Procedure(Protocol):
+    def follow(self, result_of: ResultOf) -> object:
+        """Asks for the trials in turn. Which ones it asks for depends on the results alone."""
+
+    def expected(self, ended: Sequence[Ended]) -> Effort:
+        """Estimates its whole effort, given the trials that have ended."""
+
+
+class Listed(NamedTuple):
+    """The procedure of a study, whose trials are known beforehand."""
+
+    trials: Sequence[Planned]
+
+    def follow(self, result_of: ResultOf) -> list[Ended]:
+        return [result_of(trial) for trial in self.trials]
+
+    def expected(self, ended: Sequence[Ended]) -> Effort:
+        steps = sum(trial.options.max_global_steps or 0 for trial in self.trials)
+        return Effort(len(self.trials), steps)
+
+
+class NotEnded(Exception):
+    """The store has no result for the trial that is its argument."""
+
+
+class Results:
+    """Finds the results of trials in their folders. It reads each outcome once."""
+
+    def __init__(self) -> None:
+        self._read: dict[Path, dict[Path, tuple[int, Stored]]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Results, ()
+
+    def find(self, trial: Planned) -> Ended | None:
+        return self._among_read(trial) or self._among_read(trial, refresh=True)
+
+    def result_of(self, trial: Planned) -> Ended:
+        if (found := self.find(trial)) is None:
+            raise NotEnded(trial)
+        return found
+
+    def _among_read(self, trial: Planned, refresh: bool = False) -> Ended | None:
+        known = self._read.get(trial.folder, {})
+        if refresh:
+            before, known = known, {}
+            for path in store.trial_folders(trial.folder):
+                with contextlib.suppress(FileNotFoundError):
+                    written = (path / "outcome.json").stat().st_mtime_ns
+                    is_known = path in before and before[path][0] == written
+                    known[path] = before[path] if is_known else (written, store.read_stored(path))
+            self._read[trial.folder] = known
+        serving = [stored for _, stored in known.values() if trial.is_served_by(stored)]
+        for stored in serving[trial.repeat :]:
+            assert stored.outcome is not None
+            return Ended(trial, stored.folder, stored.outcome)
+        return None
+
+
+class Status(NamedTuple):
+    ended: list[Ended]
+    pending: Planned | None  # The trial that is running or would run next.
+
+
+class Task:
+    def __init__(self, subject: Subject, procedure: Procedure) -> None:
+        self.subject, self.procedure, self.results = subject, procedure, Results()
+        self._status: Status | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[Subject, Procedure]]:
+        return Task, (self.subject, self.procedure)
+
+    def status(self) -> Status:
+        """It follows the procedure again only once the pending trial has ended."""
+        known = self._status
+        if known and not (known.pending and self.results.find(known.pending)):
+            return known
+        ended: dict[Path, Ended] = {}
+
+        def result_of(trial: Planned) -> Ended:
+            found = self.results.result_of(trial)
+            ended.setdefault(found.folder, found)
+            return found
+
+        pending = None
+        try:
+            self.procedure.follow(result_of)
+        except NotEnded as missing:
+            pending = missing.args[0]
+        self._status = Status(list(ended.values()), pending)
+        return self._status
 
     def record_death(self, reason: str) -> None:
         """Blames the trial that was running, so that the rest can go on."""
+        if trial := self.status().pending:
+            with claim(trial.folder, resume=True, overwrite=False, wait=True):
+                if self.results.find(trial) is None:
+                    record_crash(_folder_for(trial), trial.identity, reason)
 
-    def run(self, on_step: OnStep) -> None: ...
+    def run(self, on_step: Callable[[Path], OnStep]) -> None:
+        """Runs the trials that have no result. `on_step` gets each one's workload's folder."""
+        subject = self.subject
+        submission = load_submission(subject.submission)
+        name, workload = load_workload(subject.workload)
+        time_limit = workload.max_allowed_runtime_sec
+        usual = {fact: getattr(workload, fact, None) for fact in ("step_hint", "max_global_steps")}
 
+        @functools.cache
+        def check_version(data_dir: str | None) -> None:
+            data = data_digest(workload, prepare_data(workload, data_dir))
+            if not subject.is_unchanged(data):
+                raise ShimError(
+                    "The submission, the workload or its data is not what it was when the command "
+                    "began. Run the command again, and let a workload make its data from a fixed "
+                    "seed."
+                )
 
-class Handle(Protocol):
-    def done(self) -> bool: ...
+        def run_missing(trial: Planned) -> None:
+            options, folder = trial.options, _folder_for(trial)
+            check_version(options.data_dir)
+            limit = time_limit if options.timed else _NO_TIME_LIMIT
+            for fact, value in (usual | {"max_allowed_runtime_sec": limit}).items():
+                if value is not None:
+                    set_fact(workload, fact, value)
+            job = make_job(options, submission, loaded=(name, workload))
+            with crash_recorded(folder, trial.identity):
+                run_trial(
+                    dataclasses.replace(job, pruner=trial.pruner),
+                    folder=folder,
+                    options=options,
+                    point=trial.point,
+                    identity=trial.identity,
+                    origin=subject.origin,
+                    on_step=on_step(trial.folder),
+                )
 
-    def is_queued(self) -> bool: ...
+        def result_of(trial: Planned) -> Ended:
+            if self.results.find(trial) is None:
+                with claim(trial.folder, resume=True, overwrite=False, wait=True):
+                    if self.results.find(trial) is None:  # Another command may have run it.
+                        run_missing(trial)
+            return self.results.result_of(trial)
 
-    def result(self) -> Complaint:
-        """That of `work`. Raises `ChildProcessError` if the process died, or `Interrupted`."""
-
-    def cancel(self) -> None: ...
-
-
-class Launcher(Protocol):
-    slots: int
-    poll_seconds: float
-
-    def start(self, task: Task, slot: int) -> Handle: ...
-
-
-def work(task: Task) -> Complaint:
-    """What a worker's process does."""
-    if not logging.getLogger().handlers:  # Planning has shown the warnings.
-        logging.getLogger().addHandler(logging.NullHandler())
-    last_beat = 0.0
-
-    def on_step(step: int, result: dict[str, float] | None) -> None:
-        nonlocal last_beat
-        if result is not None or time.monotonic() - last_beat > _BEAT_SECONDS:
-            show_life(task.folder)
-            last_beat = time.monotonic()
-
-    try:
-        task.run(on_step)
-    except (ShimError, OSError) as error:
-        return error
-    return None
-
-
-def _saved_work(task: Task) -> set[Path]:
-    return {
-        *task.folder.glob("trial_*/checkpoint_*.zip"),
-        *task.folder.glob("trial_*/outcome.json"),
-    }
-
-
-class _Worker:
-    def __init__(self, task: Task, handle: Handle, stuck_after_sec: float | None) -> None:
-        self.task, self.handle = task, handle
-        self._patience = stuck_after_sec or task.budget + SPARE_SECONDS
-        self._sign, self._silence = last_sign_of_life(task.folder), 0.0
-        self._last_poll, self.saved = time.monotonic(), _saved_work(task)
-
-    def is_over(self) -> bool:
-        sign, now = last_sign_of_life(self.task.folder), time.monotonic()
-        self._silence += min(now - self._last_poll, _LONGEST_POLL)
-        if sign != self._sign or self.handle.is_queued():
-            self._silence = 0
-        self._sign, self._last_poll = sign, now
-        return self.handle.done() or self._silence > self._patience
-
-    def result(self) -> Complaint:
-        if self.handle.done():
-            return self.handle.result()
-        self.handle.cancel()
-        raise ChildProcessError(
-            f"It was stuck: it took no step for {self._patience:g} s, so its process was ended. "
-            "If it only needs longer, raise --stuck_after_sec."
-        )
+        self.procedure.follow(result_of)
 
 
-def run_tasks(
-    tasks: Sequence[Task],
-    launcher: Launcher,
-    on_poll: Callable[[list[Task]], None],
-    stuck_after_sec: float | None = None,
-) -> list[str]:
-    """Returns why tasks gave up. `on_poll` gets those that are running, or just were."""
-    waiting = collections.deque(task for task in tasks if task.next_trial() is not None)
-    running: dict[int, _Worker] = {}
-    refusals = []
-    try:
-        while waiting or running:
-            while waiting and len(running) < launcher.slots:
-                slot, task = min(set(range(len(running) + 1)) - running.keys()), waiting.popleft()
-                running[slot] = _Worker(task, launcher.start(task, slot), stuck_after_sec)
-            time.sleep(launcher.poll_seconds)
-            active = [worker.task for worker in running.values()]
-            for slot in [slot for slot, worker in running.items() if worker.is_over()]:
-                task = running[slot].task
-                try:
-                    complaint = running[slot].result()
-                except Interrupted as interruption:
-                    is_futile = interruption.args[0] and running[slot].saved == _saved_work(task)
-                    complaint = ShimError(_TOO_SHORT) if is_futile else None
-                    waiting.extendleft([task] * (not is_futile and task.next_trial() is not None))
-                except ChildProcessError as error:
-                    complaint = None
-                    task.record_death(str(error))
-                    waiting.extendleft([task] * (task.next_trial() is not None))
-                del running[slot]
-                if complaint is not None:
-                    if is_disk_full(complaint):  # No other task would fare better.
-                        raise complaint
-                    refusals.append(f"{task.title}: {complaint}")
-            on_poll(active)
-    finally:
-        with concurrent.futures.ThreadPoolExecutor(32) as pool:  # Each may wait for Slurm.
-            list(pool.map(lambda worker: worker.handle.cancel(), running.values()))
-    return refusals
+def _folder_for(trial: Planned) -> Path:
+    """Returns that of the same trial if it has steps left, and else a new one."""
+    limit = trial.options.max_global_steps
+    for stored in store.stored_in(trial.folder):
+        has_steps_left = stored.outcome is None or not store.is_finished(stored.outcome, limit)
+        if stored.identity in (None, trial.identity) and has_steps_left:
+            return stored.folder
+    return store.free_folder(trial.folder)

@@ -1,41 +1,147 @@
-"""Who takes part in a study, each under a label and with settings of its own."""
+"""Who takes part in a command, each under a label and with settings of its own."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from submissions.core import Settings
-from submissions.harness import field_name, fields_of, first_settings, is_number
+from submissions.harness import field_name, fields_of, first_settings, is_number, trial_settings
 
 from ... import spec
 from ...errors import ShimError, did_you_mean
+from ...rivals import RIVALS
 from ...workloads import example_batch
+from .accepting import several, submission_source
 from .loading import builtin_names, load_submission
+from .objects import Source
 from .options import Options
-from .presets import BASELINE, is_preset, preset_of, read_preset
+from .presets import BASELINE, Preset, baseline_for, read_preset, tuned_rival
 from .search_space import Point, overridden
 from .tuning import self_tuning_point, suited
 
 
 @dataclasses.dataclass(frozen=True)
 class Entrant:
-    source: str  # A submission, the baseline or a settings file.
+    """A submission, perhaps with a configuration."""
+
+    source: Source
+    preset: Preset | None = None
+    is_baseline: bool = False  # Its configuration then comes with each workload.
     hparams: Point = dataclasses.field(default_factory=dict)
     batch_size: int | None = None
     scaled: tuple[str, float] | None = None  # A key, and a factor on the value that it would have.
 
+    @property
+    def is_configured(self) -> bool:
+        return self.is_baseline or self.preset is not None
+
+    @property
+    def label(self) -> str:
+        if self.is_configured:
+            return str(self.preset.name) if self.preset else BASELINE
+        return load_submission(self.source).name
+
+    def preset_for(self, name: str | None, workload: spec.Workload | None) -> Preset | None:
+        return baseline_for(name, workload) if self.is_baseline else self.preset
+
+    def check_workloads(self, names: Collection[str]) -> None:
+        if self.preset:
+            self.preset.check_workloads(names)
+
     def options(self, shared: Options, name: str, workload: spec.Workload) -> Options:
-        """What is already tuned runs one trial under either ruleset."""
-        preset = preset_of(self.source, name, workload) if is_preset(self.source) else None
-        path = preset.submission_path if preset else self.source
-        hparams = overridden(shared.hparams, self.hparams, load_submission(path).field_names)
-        options = shared.but(submission_path=path, hparams=hparams, batch_size=self.batch_size)
-        if preset:
+        """Returns its options on a workload. What is configured runs one self-tuning trial."""
+        hparams = overridden(shared.hparams, self.hparams, load_submission(self.source).field_names)
+        options = shared.but(
+            submission_path=self.source, hparams=hparams, batch_size=self.batch_size
+        )
+        if preset := self.preset_for(name, workload):
             options = preset.under(options, name).but(tuning_ruleset="self")
             options.num_tuning_trials = options.tuning_search_space = None
         return _scaled(options, name, workload, *self.scaled) if self.scaled else options
+
+    def for_all_workloads(self, shared: Options) -> Options:
+        """Returns its options as a leaderboard entry, which can't know its workload."""
+        options = shared.but(submission_path=self.source)
+        preset = self.preset_for(None, None)
+        return preset.for_entry(options) if preset else options
+
+
+def entrant_of(given: Any) -> Entrant:
+    """Takes a submission in any form, a settings file, a tuned rival or the result of `tune`."""
+    if isinstance(entrant := getattr(given, "entrant", given), Entrant):
+        return entrant
+    source = submission_source(given)
+    if source == BASELINE:
+        return Entrant("nadamw", is_baseline=True)
+    if source in (f"tuned_{rival}" for rival in RIVALS):
+        preset = tuned_rival(str(source).removeprefix("tuned_"))
+    elif isinstance(source, str) and source.lower().endswith(".json"):
+        preset = read_preset(source)
+    else:
+        return Entrant(source)
+    return Entrant(preset.submission_path, preset)
+
+
+def entrants_of(
+    submissions: Any, overrides: Point, batch_sizes: Mapping[str, int]
+) -> dict[str, Entrant]:
+    """By label. Each gets the keys of `overrides` that begin with `LABEL:`, and its batch size."""
+    entrants = _labelled(submissions)
+    points: dict[str, Point] = {}
+    for key, value in overrides.items():
+        label, _, name = key.rpartition(":")
+        points.setdefault(label, {})[name] = value
+    check_labels_exist({*points, *batch_sizes} - {""}, entrants)
+    return {
+        label: dataclasses.replace(
+            entrant, hparams=points.get(label, {}), batch_size=batch_sizes.get(label)
+        )
+        for label, entrant in entrants.items()
+    }
+
+
+def without_labels(overrides: Point) -> Point:
+    """Returns the hyperparameters that apply to every entrant."""
+    return {key: value for key, value in overrides.items() if ":" not in key}
+
+
+def check_labels_exist(asked: Collection[str], labels: Collection[str]) -> None:
+    for label in sorted(set(asked) - set(labels)):
+        raise ShimError(
+            f"No submission has the label {label!r}.{did_you_mean(label, labels)} The labels are "
+            f"{', '.join(labels)}."
+        )
+
+
+def check_label(label: str) -> None:
+    if not label or Path(label).name != label or label.startswith("."):
+        raise ShimError(f"The label {label!r} can't name a folder. Use a plain name.")
+
+
+def _labelled(submissions: Any) -> dict[str, Entrant]:
+    """A text may be `LABEL=SUBMISSION`, or `all` for every built-in submission."""
+    items = []
+    for label, item in several(submissions):
+        if label is None and isinstance(item, str) and item == "all":
+            items += [(name, name) for name in builtin_names()]
+        elif label is None and isinstance(item, str) and not Path(item).exists():
+            items.append(item.rpartition("=")[::2])
+        else:
+            items.append((label or "", item))
+    entrants: dict[str, Entrant] = {}
+    for given_label, item in items:
+        entrant = entrant_of(item)
+        check_label(label := given_label or entrant.label)
+        if entrants.setdefault(label, entrant) != entrant:
+            raise ShimError(
+                f"Two submissions are named {label}. Tell them apart as LABEL=PATH, or in Python "
+                "with a mapping from labels to submissions."
+            )
+    return entrants
 
 
 def resolved(options: Options, name: str, workload: spec.Workload) -> Settings | None:
@@ -43,12 +149,31 @@ def resolved(options: Options, name: str, workload: spec.Workload) -> Settings |
     submission = load_submission(options.submission_path)
     if submission.definition is None:
         return None
-    point = self_tuning_point(submission, options.hparams)
-    point = suited(point, options.but(tuning_ruleset="self"), submission, workload) or {}
     size = options.batch_size or submission.batch_size(name, workload)
-    start = workload.init_model_fn(jax.random.PRNGKey(0))
     batch = example_batch(workload, size, options.data_dir)
-    return first_settings(submission.definition, workload, point, *start, batch)
+    point = _self_tuning_point(options, workload)
+    return first_settings(submission.definition, workload, point, *_first_weights(workload), batch)
+
+
+def _self_tuning_point(options: Options, workload: spec.Workload) -> Point:
+    submission = load_submission(options.submission_path)
+    point = self_tuning_point(submission, options.hparams)
+    return suited(point, options.but(tuning_ruleset="self"), submission, workload) or {}
+
+
+@functools.lru_cache(maxsize=1)
+def _first_weights(workload: spec.Workload) -> spec.ModelInitState:
+    return workload.init_model_fn(jax.random.PRNGKey(0))
+
+
+def _value_in_use(options: Options, name: str, workload: spec.Workload, field: str) -> Any:
+    """Most values follow from the number of steps alone, so the model need not be made."""
+    definition = load_submission(options.submission_path).definition
+    assert definition is not None
+    settings = trial_settings(definition, workload, _self_tuning_point(options, workload))
+    value = getattr(settings, field, None)
+    is_plain = isinstance(value, float)
+    return value if is_plain else getattr(resolved(options, name, workload), field, None)
 
 
 def _scaled(
@@ -57,56 +182,23 @@ def _scaled(
     """For a decay rate such as a momentum's, the factor is on its distance from 1."""
     submission = load_submission(options.submission_path)
     name, point = field_name(key, submission.field_names), options.hparams
+
+    def with_value(value: float) -> Options:
+        return options.but(hparams=overridden(point, {key: value}, submission.field_names))
+
     value, is_decay = point.get(key), False
     if settings := submission.check(self_tuning_point(submission, point), "--hparam"):
-        value = getattr(settings, name, None)
-        value = getattr(resolved(options, title, workload), name, None) if value is None else value
         field = fields_of(type(settings)).get(name)
         key, is_decay = name, bool(field and field.is_decay_rate)
+        value = getattr(settings, name, None)
+        if value is None and (value := _value_in_use(options, title, workload, name)):
+            # Other hyperparameters may multiply a given value, as they have multiplied this one.
+            multiplier = _value_in_use(with_value(value), title, workload, name) / value
+            value = value if multiplier == 1 else value / multiplier
     if not (is_number(value) and value):
         raise ShimError(
             f"{submission.name} has {value!r} for {key}, which no factor changes. Choose a key "
             "that it has, or give that one a value with --hparam."
         )
     new = float(f"{1 - (1 - value) * factor if is_decay else value * factor:.12g}")
-    new = round(new) if isinstance(value, int) and new >= 1 else new
-    return options.but(hparams=overridden(point, {key: new}, submission.field_names))
-
-
-def entrants_of(
-    submissions: Sequence[str], overrides: Point, batch_sizes: Mapping[str, int]
-) -> dict[str, Entrant]:
-    """By label. Each gets the keys of `overrides` that begin with `LABEL:`, and its batch size."""
-    sources = _labelled(submissions)
-    points: dict[str, Point] = {}
-    for key, value in overrides.items():
-        label, _, name = key.rpartition(":")
-        points.setdefault(label, {})[name] = value
-    for label in sorted({*points, *batch_sizes} - {"", *sources}):
-        raise ShimError(
-            f"No submission has the label {label!r}.{did_you_mean(label, sources)} The labels are "
-            f"{', '.join(sources)}."
-        )
-    return {x: Entrant(sources[x], points.get(x, {}), batch_sizes.get(x)) for x in sources}
-
-
-def check_label(label: str) -> None:
-    if Path(label).name != label or label.startswith("."):
-        raise ShimError(f"The label {label!r} can't name a folder. Use a plain name.")
-
-
-def label_of(source: str) -> str:
-    if not is_preset(source):
-        return load_submission(source).name
-    return source if source == BASELINE else str(read_preset(source).name)
-
-
-def _labelled(submissions: Sequence[str]) -> dict[str, str]:
-    """By folder name, from `NAME`, `FILE.py`, `FILE.json`, `LABEL=any of these` or `all`."""
-    entries: dict[str, str] = {}
-    for item in (name for s in submissions for name in (builtin_names() if s == "all" else [s])):
-        label, _, path = ("", "", item) if Path(item).exists() else item.rpartition("=")
-        check_label(label := label or label_of(path))
-        if entries.setdefault(label, path) != path:
-            raise ShimError(f"Two submissions are named {label}. Tell them apart as LABEL=PATH.")
-    return entries
+    return with_value(round(new) if isinstance(value, int) and new >= 1 else new)

@@ -7,12 +7,12 @@ from submissions.harness import SELF_TUNING_BUDGET
 
 from ... import spec
 from ...errors import ShimError
-from ...workloads import load_workload, prepare_data
-from .loading import LoadedSubmission, check_divisible
+from ...workloads import prepare_data
+from .loading import LoadedSubmission, check_divisible, load_workload
 from .options import Options
 
 # Gets the step and the result of an evaluation. It returns why the trial should end, if it should.
-Referee = Callable[[int, dict[str, float]], str | None]
+Pruner = Callable[[int, dict[str, float]], str | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,9 @@ class Job:
     max_global_steps: int | None
     save_checkpoints: bool
     keeps_all_checkpoints: bool = False
-    referee: Referee | None = None  # If set, it ends a trial, and reaching the target does not.
+    stops_at_target: bool = True
+    pruner: Pruner | None = None
+    timed: bool = False  # Whether its time may be scored.
     loader_sec: float | None = None  # If set, the loader takes so long for a batch.
 
     @property
@@ -63,9 +65,14 @@ def check_batch_size(size: int, workload: spec.Workload) -> None:
         )
 
 
-def make_job(options: Options, submission: LoadedSubmission) -> Job:
-    """Loads the workload and its data, so that any problem shows before a folder is touched."""
-    name, workload = load_workload(options.workload)
+def make_job(
+    options: Options, submission: LoadedSubmission, loaded: tuple[str, spec.Workload] | None = None
+) -> Job:
+    """Loads the workload and its data, so that any problem shows before a folder is touched.
+
+    Jobs that get one `loaded` workload, with its name, share its data and what was compiled for it.
+    """
+    name, workload = loaded or load_workload(options.workload)
     if options.step_hint:
         set_fact(workload, "step_hint", options.step_hint)
         if getattr(workload, "max_global_steps", None):
@@ -88,8 +95,9 @@ def make_job(options: Options, submission: LoadedSubmission) -> Job:
         eval_period_steps=options.eval_period_steps or by_steps,
         eval_period_sec=options.eval_period_sec or workload.eval_period_time_sec,
         max_global_steps=options.max_global_steps or getattr(workload, "max_global_steps", None),
-        save_checkpoints=options.save_checkpoints,
+        save_checkpoints=options.save_checkpoints is not False,
         keeps_all_checkpoints=options.save_intermediate_checkpoints,
-        referee=(lambda step, result: None) if options.stop_at_target is False else None,
+        stops_at_target=options.stop_at_target is not False,
+        timed=bool(options.timed),
         loader_sec=options.loader_sec,
     )

@@ -1,7 +1,10 @@
-"""Finds a submission, ours or a user's, and reads what the runner needs from it."""
+"""Loads a submission or a workload, and reads what the runner needs from it."""
 
+import copy
 import dataclasses
+import functools
 import importlib
+import inspect
 import logging
 import pkgutil
 from pathlib import Path
@@ -14,14 +17,18 @@ import submissions
 from submissions.core import HyperparameterError, Settings, Submission
 from submissions.harness import fields_of, read_settings
 
-from ... import spec
+from ... import spec, workloads
 from ...errors import ShimError, did_you_mean
 from ...importing import import_file
 from ...old_api import old_api_notice
+from . import optax_names
+from .accepting import submission_of
+from .objects import Given, Source, is_description
 from .search_space import Point
 
 _LOG = logging.getLogger(__name__)
 _REQUIRED = ("init_optimizer_state", "update_params", "data_selection", "get_batch_size")
+_FUNCTIONS = (*_REQUIRED, "prepare_for_eval")
 PLUGIN = Path(submissions.__file__).resolve().parent
 _FALLBACK_BATCH_SIZE = 64
 
@@ -31,9 +38,11 @@ class LoadedSubmission:
     name: str
     module: ModuleType
     search_space: Path | None  # The file that comes with it, if any.
+    source: Source = ""  # It loads the submission again, in any process.
 
     @property
     def path(self) -> Path:
+        """For an object, that of the file or the notebook's cell that defines it."""
         return Path(str(self.module.__file__))
 
     @property
@@ -42,7 +51,7 @@ class LoadedSubmission:
         owner = getattr(getattr(self.module, "init_optimizer_state", None), "__self__", None)
         return owner if isinstance(owner, Submission) else None
 
-    @property
+    @functools.cached_property
     def field_names(self) -> set[str]:
         return set(fields_of(self.definition.settings)) if self.definition else set()
 
@@ -95,19 +104,38 @@ def hparams_dir() -> Path:
     return package / "hparams" if (package / "hparams").is_dir() else package.parent / "hparams"
 
 
-def load_submission(name_or_path: str) -> LoadedSubmission:
-    loaded = find_submission(name_or_path)
+def workload_name(source: Source) -> str:
+    return source.name if isinstance(source, Given) else workloads.workload_name(source)
+
+
+def load_workload(source: Source) -> tuple[str, spec.Workload]:
+    """A trial may change a workload's facts, such as its step hint, so an object is copied."""
+    if isinstance(source, Given):
+        return source.name, copy.copy(source.value)
+    _refuse_description(source)
+    return workloads.load_workload(source)
+
+
+def load_submission(source: Source) -> LoadedSubmission:
+    loaded = find_submission(source)
+    if isinstance(source, Given):
+        return loaded
     if notice := old_api_notice(loaded.path):  # No refusal: code that splits its own batch works.
         _LOG.warning("%s", notice)
     missing = [name for name in _REQUIRED if not callable(getattr(loaded.module, name, None))]
     if missing:
-        raise ShimError(f"{name_or_path} is not a submission: define {', '.join(missing)} in it.")
+        raise ShimError(f"{source} is not a submission: define {', '.join(missing)} in it.")
     return loaded
 
 
-def find_submission(name_or_path: str) -> LoadedSubmission:
-    """Takes a file, or one of ours as `nadamw` or `submissions/nadamw.py` from any folder."""
-    path = Path(name_or_path).expanduser()
+def find_submission(source: Source) -> LoadedSubmission:
+    """Takes an object, a file, optax's name, or one of ours from any folder."""
+    if isinstance(source, Given):
+        return _load_object(source)
+    _refuse_description(source)
+    path = Path(source).expanduser()
+    if source.startswith("optax.") and not path.exists():
+        return LoadedSubmission(source, import_file(optax_names.file_for(source)), None, source)
     if path.is_dir() and (path / "submission.py").is_file():
         path /= "submission.py"
     if path.is_file() and path.resolve().parent != PLUGIN:
@@ -117,10 +145,11 @@ def find_submission(name_or_path: str) -> LoadedSubmission:
     ):
         module = importlib.import_module(f"submissions.{path.stem}")
         space = hparams_dir() / f"{path.stem}.json"
-        return LoadedSubmission(path.stem, module, space if space.is_file() else None)
+        return LoadedSubmission(path.stem, module, space if space.is_file() else None, path.stem)
     raise ShimError(
-        f"There is no submission {name_or_path!r}.{did_you_mean(path.stem, builtin_names())} "
-        f"Give the path of a .py file, or one of: {', '.join(builtin_names())}."
+        f"There is no submission {source!r}.{did_you_mean(path.stem, builtin_names())} "
+        f"Give the path of a .py file, a name such as optax.lion, or one of: "
+        f"{', '.join(builtin_names())}."
     )
 
 
@@ -128,4 +157,18 @@ def _load_file(path: Path) -> LoadedSubmission:
     is_entry = path.stem == "submission"  # The leaderboard's layout.
     space = path.with_name("tuning_search_space.json") if is_entry else path.with_suffix(".json")
     name = path.parent.name if is_entry else path.stem
-    return LoadedSubmission(name, import_file(path), space if space.is_file() else None)
+    return LoadedSubmission(name, import_file(path), space if space.is_file() else None, str(path))
+
+
+@functools.lru_cache(maxsize=64)  # Trials share a compile only if they share a `Submission`.
+def _load_object(source: Given) -> LoadedSubmission:
+    definition, module = submission_of(source.value), ModuleType(source.name)
+    vars(module).update({name: getattr(definition, name) for name in _FUNCTIONS})
+    function = source.value if inspect.isfunction(source.value) else definition.build
+    module.__file__ = getattr(getattr(function, "__code__", None), "co_filename", "")
+    return LoadedSubmission(source.name, module, None, source)
+
+
+def _refuse_description(reference: str) -> None:
+    if is_description(reference):
+        raise ShimError(f"That was {reference[1:-1]}, which no file holds. Pass it from Python.")

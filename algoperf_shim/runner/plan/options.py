@@ -1,64 +1,182 @@
-"""The options of a trial, which travel in this one form from a command to its worker."""
+"""The options of a trial, which travel in one form from a command to its worker.
+
+Those that the official runner has keep its names. `None` is decided later, or is not used.
+"""
 
 import dataclasses
-import numbers
 from typing import Any, Literal, Self
 
-from ...errors import ShimError, did_you_mean
+from ...declaring import Declared, PathLike, option, options_in
+from ...errors import ShimError
+from ...files import JsonObject
+from .objects import Source
 
 Ruleset = Literal["self", "external"]
 
-_COUNTS = ("num_tuning_trials", "max_global_steps", "batch_size", "step_hint", "eval_period_steps")
+MOST_TRIALS = 10_000
 
 
 @dataclasses.dataclass(kw_only=True)
-class Options:
-    """Those that the official runner has keep its names. `None` is decided later, or not used."""
+class TrialOptions(Declared):
+    """What every command that trains takes."""
 
-    workload: str = "digits"
-    submission_path: str = "submissions/nadamw.py"
-    framework: str = "jax"
-    tuning_ruleset: str | None = None
-    tuning_search_space: str | None = None
-    num_tuning_trials: int | None = None
-    hparam_start_index: int | None = None
-    hparam_end_index: int | None = None
-    hparams: dict[str, Any] = dataclasses.field(default_factory=dict)
-    experiment_dir: str = "experiments"
-    experiment_name: str | None = None
-    data_dir: str | None = None
-    max_global_steps: int | None = None
-    batch_size: int | None = None
-    step_hint: int | None = None
-    eval_period_steps: int | None = None
-    eval_period_sec: float | None = None
-    loader_sec: float | None = None
-    rng_seed: int | None = None
-    stop_at_target: bool | None = None
-    resume_last_run: bool = False
-    overwrite: bool = False
-    save_checkpoints: bool = True
-    save_intermediate_checkpoints: bool = False
-    use_wandb: bool = False
-    tuned_with: int | None = None  # The trials of the search that found `hparams`.
+    hparams: dict[str, Any] = option(
+        None,
+        "Hyperparameters to set in every trial. From the shell, each is KEY=VALUE, where VALUE is "
+        "read as JSON or else as text. Among several submissions, LABEL:KEY applies to one.",
+        flag="hparam",
+    )
+    experiment_dir: PathLike = option("experiments", "The folder for the trials.")
+    data_dir: PathLike | None = option(
+        None, "The folder with the data. Without it, the data is downloaded into a cache."
+    )
+    rng_seed: int | None = option(
+        None,
+        "The seed, or the first of several. The default is 0, and for a search it is 100.",
+        at_least=0,
+        at_most=2**32 - 1001,
+    )
+    save_checkpoints: bool | None = option(
+        None,
+        "Save a checkpoint at each evaluation, so that an interrupted trial goes on. It is the "
+        "default for `run` and on Slurm.",
+    )
+    save_intermediate_checkpoints: bool = option(
+        False, "Keep every checkpoint, and not only the last two."
+    )
+    use_wandb: bool = option(False, "Also log each trial to Weights & Biases, as a run of its own.")
 
     def __post_init__(self) -> None:
-        for name in _COUNTS:
-            count = getattr(self, name)
-            if count is not None and not (isinstance(count, numbers.Integral) and int(count) > 0):
-                raise ShimError(f"{name} is {count!r}. Give a whole number above 0.")
-        if self.tuning_ruleset not in (None, "self", "external"):
-            raise ShimError(f'The ruleset is {self.tuning_ruleset!r}. Give "self" or "external".')
-        if self.resume_last_run and self.overwrite:
-            raise ShimError("--resume_last_run and --overwrite contradict each other. Keep one.")
+        super().__post_init__()
+        self.hparams = {} if self.hparams is None else self.hparams
+        if not (isinstance(self.hparams, dict) and all(isinstance(k, str) for k in self.hparams)):
+            raise ShimError('hparams must be a mapping, such as {"learning_rate": 0.01}.')
+        if self.save_intermediate_checkpoints:
+            if self.save_checkpoints is False:
+                raise ShimError("--save_intermediate_checkpoints needs --save_checkpoints.")
+            self.save_checkpoints = True
+
+
+@dataclasses.dataclass(kw_only=True)
+class SpaceOptions(Declared):
+    """Which configurations of a search space run."""
+
+    tuning_search_space: PathLike | None = option(
+        None,
+        "The search space, a JSON file. The default is the one that comes with the submission, "
+        "and for a search it is ranges around the submission's defaults.",
+    )
+    num_tuning_trials: int | None = option(
+        None,
+        "How many configurations to try. The default is 1 for `run`, 5 for a study under external "
+        "tuning, and from 24 to 48 for a search.",
+        above=0,
+        at_most=MOST_TRIALS,
+    )
+
+
+@dataclasses.dataclass(kw_only=True)
+class NameOptions(Declared):
+    experiment_name: str | None = option(
+        None,
+        "The experiment's name. The default is the submission's, with a number if that is taken.",
+    )
+
+
+@dataclasses.dataclass(kw_only=True)
+class BudgetOptions(Declared):
+    """How long a trial is, and how it is measured."""
+
+    max_global_steps: int | None = option(
+        None, "End each trial at this step, wherever its schedule is by then.", above=0
+    )
+    step_hint: int | None = option(
+        None, "The steps that schedules span, in place of the workload's step hint.", above=0
+    )
+    eval_period_steps: int | None = option(None, "Evaluate every so many steps.", above=0)
+    eval_period_sec: float | None = option(None, "Evaluate every so many seconds.", at_least=1e-3)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.eval_period_steps and self.eval_period_sec:
             raise ShimError("--eval_period_steps and --eval_period_sec are alternatives. Keep one.")
 
+
+@dataclasses.dataclass(kw_only=True)
+class ScoringOptions(Declared):
+    """The rules under which a trial is scored."""
+
+    tuning_ruleset: Ruleset | None = option(
+        None,
+        "The ruleset. A study is self-tuning by default. Otherwise the default is external if "
+        "there is a search space, and else self.",
+    )
+    stop_at_target: bool | None = option(
+        None, "End a trial at its target, which is the default. `compare` needs it to be off."
+    )
+    timed: bool | None = option(
+        None,
+        "Let each trial compile afresh, without any cache, so that its time can be scored. It is "
+        "the default for a study that stops at its targets.",
+    )
+
+
+@dataclasses.dataclass(kw_only=True)
+class RunOptions(TrialOptions, SpaceOptions, NameOptions, BudgetOptions, ScoringOptions):
+    framework: Literal["jax"] = option("jax", "The shim runs JAX only.")
+    hparam_start_index: int | None = option(
+        None,
+        "Start at the search space's configuration of this index, counted from 0.",
+        at_least=0,
+        at_most=MOST_TRIALS,
+    )
+    hparam_end_index: int | None = option(
+        None,
+        "Stop before the search space's configuration of this index.",
+        at_least=0,
+        at_most=MOST_TRIALS,
+    )
+    batch_size: int | None = option(
+        None, "Use this batch size in place of the submission's.", above=0
+    )
+    loader_sec: float | None = option(
+        None,
+        "Slow the training data down to one batch in so many seconds, delivered in bursts.",
+        at_least=0,
+        at_most=3600,
+    )
+    resume_last_run: bool = option(False, "Continue an existing experiment.")
+    overwrite: bool = option(False, "Replace an existing experiment.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.resume_last_run and self.overwrite:
+            raise ShimError("--resume_last_run and --overwrite contradict each other. Keep one.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Options(RunOptions):
+    """All that one trial runs with, besides its configuration."""
+
+    submission_path: Source = option("nadamw", "The submission.", flag=False)
+    workload: Source = option("digits", "The workload.", flag=False)
+    tuned_with: int | None = option(None, "How many trials chose `hparams`.", flag=False)
+    tuned_on_other_code: bool = option(
+        False, "Whether those trials ran another version of the submission.", flag=False
+    )
+
+    @classmethod
+    def of(cls, arguments: Declared, **changes: Any) -> Self:
+        """Takes from a command's arguments those that a trial has too."""
+        own = options_in(RunOptions)
+        shared = {name: value for name, value in vars(arguments).items() if name in own}
+        return cls(**(shared | changes))
+
     def but(self, **changes: Any) -> Self:
-        """Returns a copy with those changes that are not `None`. A path becomes text."""
-        for name in changes.keys() - vars(self).keys():
-            raise ShimError(f"There is no option {name!r}.{did_you_mean(name, vars(self))}")
-        given: dict[str, Any] = {
-            k: str(v) if hasattr(v, "__fspath__") else v for k, v in changes.items()
-        }
-        return dataclasses.replace(self, **{k: v for k, v in given.items() if v is not None})
+        """Returns a copy with those changes that are not `None`."""
+        return dataclasses.replace(self, **{k: v for k, v in changes.items() if v is not None})
+
+    def as_flags(self) -> JsonObject:
+        """Returns the options as they are logged, with a description in place of an object."""
+        described = {"submission_path": str(self.submission_path), "workload": str(self.workload)}
+        return vars(self) | described

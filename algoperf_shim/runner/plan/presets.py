@@ -10,9 +10,10 @@ import msgspec
 
 from submissions.harness import field_name, fields_of
 
-from ... import spec
+from ... import rivals, spec
 from ...errors import ShimError, did_you_mean
 from ...workloads import NAMES
+from ..store.versions import code_of
 from .json_file import read_user_json
 from .loading import LoadedSubmission, load_submission
 from .options import Options
@@ -40,34 +41,57 @@ class Preset(Setting, kw_only=True):
     workloads: dict[str, Setting] | None = None
     tuning_seed: int | None = None
     tuning_search_space: str | None = None
+    tuned_code: str | None = None  # The digest of the submission's code when it was tuned.
+
+    def setting_on(self, submission: LoadedSubmission, workload: str | None) -> Setting:
+        """Returns the workload's own setting, laid over the shared one."""
+        own, point = (self.workloads or {}).get(workload or "", Setting()), _untuned(submission)
+        for layer in (self.hparams, own.hparams):
+            point = overridden(point, layer or {}, submission.field_names)
+        return Setting(
+            hparams=point,
+            batch_size=own.batch_size or self.batch_size,
+            tuning_trials=own.tuning_trials or self.tuning_trials,
+        )
 
     def under(self, options: Options, workload: str | None) -> Options:
         """Returns the options of its one trial on a workload. What `options` give stays on top."""
-        submission = load_submission(self.submission_path)
-        own, point = (self.workloads or {}).get(workload or "", Setting()), _untuned(submission)
-        for layer in (self.hparams, own.hparams, options.hparams):
-            point = overridden(point, layer or {}, submission.field_names)
+        submission = load_submission(options.submission_path)
+        own = self.setting_on(submission, workload)
         if self.tuning_seed is not None and self.tuning_seed == options.rng_seed:
             _LOG.warning(
                 "%s was tuned on seed %d, so that study flatters it. Choose another --rng_seed.",
                 self.name,
                 self.tuning_seed,
             )
+        is_stale = bool(own.tuning_trials) and self.tuned_code != code_of(submission).digest
+        if is_stale:
+            _LOG.warning(
+                "%s was tuned on another version of the code, and tables will say so. Run `tune` "
+                "again to tune this version.",
+                self.name,
+            )
         return options.but(
-            submission_path=self.submission_path,
-            hparams=point,
-            batch_size=options.batch_size or own.batch_size or self.batch_size,
-            tuned_with=own.tuning_trials or self.tuning_trials,
+            hparams=overridden(own.hparams or {}, options.hparams, submission.field_names),
+            batch_size=options.batch_size or own.batch_size,
+            tuned_with=own.tuning_trials,
+            tuned_on_other_code=is_stale,
         )
 
     def check_workloads(self, asked: Collection[str]) -> None:
-        """A point that goes unused, while a workload lacks one, is a misspelled name."""
+        """Refuses a workload that it has no configuration for, or whose name is misspelled."""
         named = (self.workloads or {}).keys()
         if (lacking := set(asked) - named) and (unused := named - {*asked, *NAMES}):
             raise ShimError(
                 f"{self.name} has a point for {min(unused)!r}, which is not among the workloads, "
                 f"and none for {min(lacking)}.{did_you_mean(min(unused), lacking)} Correct the "
                 "name, or take a file without `workloads`, such as shared.json."
+            )
+        if lacking and named and (self.hparams is None or self.tuning_seed is not None):
+            raise ShimError(
+                f"{self.name} has no configuration for {min(lacking)}, and is tuned only for "
+                f"{', '.join(named)}. Run `algoperf-shim tune` on that workload, or take a file "
+                "without `workloads`, such as shared.json."
             )
 
     def for_entry(self, options: Options) -> Options:
@@ -85,12 +109,12 @@ class Preset(Setting, kw_only=True):
         if options.tuning_ruleset == "external" and not options.tuning_search_space:
             space = self.tuning_search_space
             if space:
-                return options.but(submission_path=self.submission_path, tuning_search_space=space)
+                return options.but(tuning_search_space=space)
         found = self.under(options, None)
         if CLOCK_KEY not in {*(self.hparams or {}), *options.hparams}:
             found.hparams.pop(CLOCK_KEY, None)
         if options.tuning_ruleset == "external":  # A search space's own values stay.
-            own = load_submission(self.submission_path).field_names
+            own = load_submission(options.submission_path).field_names
             found.hparams = overridden(self.hparams or {}, options.hparams, own)
         return found
 
@@ -104,23 +128,41 @@ def _untuned(submission: LoadedSubmission) -> Point:
     return {name: field.default for name, field in fields_of(settings).items() if name in changed}
 
 
-def is_preset(reference: str) -> bool:
-    return reference == BASELINE or reference.lower().endswith(".json")
-
-
-def preset_of(reference: str, name: str | None, workload: spec.Workload | None) -> Preset:
-    """The baseline's point is the workload's own."""
-    if reference != BASELINE:
-        return read_preset(reference)
+def baseline_for(name: str | None, workload: spec.Workload | None) -> Preset:
+    """Returns the configuration of NAdamW that set a built-in workload's target."""
     if not (point := getattr(workload, "baseline", None)):
         raise ShimError(
             f"{BASELINE} has settings for the built-in groups, but not for "
             f"{name or 'the official workloads'}. Run `algoperf-shim tune` for nadamw, and name "
             "the file that it writes."
         )
-    trials = getattr(workload, "baseline_trials", None)
-    facts: Any = {"name": BASELINE, "tuning_seed": TUNING_SEED, "tuning_trials": trials}
-    return Preset(submission_path="nadamw", hparams=point, **facts)
+    return Preset(
+        submission_path="nadamw",
+        name=BASELINE,
+        hparams=point,
+        tuning_seed=TUNING_SEED,
+        tuning_trials=getattr(workload, "baseline_trials", None),
+        tuned_code=rivals.code_of_rival("nadamw"),
+    )
+
+
+def tuned_rival(rival: str) -> Preset:
+    """Returns a rival's configurations for the largest budget at which they were measured."""
+    settings = {}
+    for envelope in rivals.read_rival(rival).envelopes:
+        best = envelope.budgets[-1]
+        settings[envelope.workload] = Setting(
+            hparams=best.hparams,
+            tuning_trials=sum(budget.tuning_trials for budget in envelope.budgets),
+            tuning_steps=best.steps,
+        )
+    return Preset(
+        submission_path=rival,
+        name=f"tuned_{rival}",
+        workloads=settings,
+        tuning_seed=TUNING_SEED,
+        tuned_code=rivals.code_of_rival(rival),
+    )
 
 
 def read_preset(reference: str) -> Preset:

@@ -25,7 +25,7 @@ class Dashboard(contextlib.ExitStack):
     def __init__(self, job: Job, point: Point | None, options: Options) -> None:
         super().__init__()
         self._tags = [job.workload_name, options.framework]
-        self._config = {**vars(options), "batch_size": job.batch_size, **(point or {})}
+        self._config = {**options.as_flags(), "batch_size": job.batch_size, **(point or {})}
 
     def start(self, folder: Path) -> None:
         import wandb

@@ -39,9 +39,9 @@ def workload_folder(options: Options, submission_name: str, workload_name: str) 
 
 
 @contextlib.contextmanager
-def claim(folder: Path, resume: bool, overwrite: bool) -> Iterator[None]:
+def claim(folder: Path, resume: bool, overwrite: bool, wait: bool = False) -> Iterator[None]:
     """Holds the folder for this process. The system frees the lock if the process is killed."""
-    lock = filelock.FileLock(folder / _LOCK, timeout=0)
+    lock = filelock.FileLock(folder / _LOCK, timeout=-1 if wait else 0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()

@@ -1,7 +1,11 @@
-"""A trial is known by what it ran, and never by its number or its folder's name."""
+"""The one rule for "the same trial": the same code, data, hyperparameters, seed and budget.
+
+A trial's number and the names of its folders are no part of it.
+"""
 
 import dataclasses
 import json
+import math
 import re
 import shutil
 import tempfile
@@ -15,13 +19,21 @@ from ..plan.loading import LoadedSubmission
 from ..plan.options import Options
 from ..plan.search_space import Point
 from ..plan.tuning import self_tuning_point
-from ..trial.progress import CRASHED, Outcome
+from ..trial.progress import CRASHED, SCHEDULE_OVER, STEP_LIMIT, Outcome
 from .folders import is_discarded
 from .versions import Version
 
 _FILE = "identity.json"
-# With the batch size. A step limit is not among them, since a trial can go on under a higher one.
-_BUDGET = ("tuning_ruleset", "step_hint", "eval_period_steps", "eval_period_sec", "loader_sec")
+_FORMAT_VERSION = 4
+# A step limit is not among these, since a trial can go on under a higher one.
+BUDGET = (
+    "tuning_ruleset",
+    "batch_size",
+    "step_hint",
+    "eval_period_steps",
+    "eval_period_sec",
+    "loader_sec",
+)
 
 
 def _text(value: object) -> str:
@@ -34,67 +46,69 @@ def _text(value: object) -> str:
 class Identity:
     """The parts are canonical JSON, so that equal trials have equal identities."""
 
-    version: Version | None  # A release before format version 2 recorded none.
+    version: Version | None  # It is not known for a trial of an earlier release.
     seed: int
     budget: str
-    settings: str  # Resolved, if there is a version, and else as they were given.
+    settings: str  # With every default filled in, for a submission on the shared step.
 
     def write(self, folder: Path) -> None:
-        parts = {"budget": json.loads(self.budget), "settings": json.loads(self.settings)}
-        version = self.version and self.version._asdict()
-        write_json(folder / _FILE, {"version": version, "seed": self.seed, **parts})
+        """What an earlier release wrote there is kept inside."""
+        before = read_json(folder / _FILE) if (folder / _FILE).exists() else {}
+        earlier = before.get("earlier") if "format_version" in before else before
+        content = {
+            "format_version": _FORMAT_VERSION,
+            "version": self.version and self.version._asdict(),
+            "seed": self.seed,
+            "budget": json.loads(self.budget),
+            "settings": json.loads(self.settings),
+        }
+        write_json(folder / _FILE, content | ({"earlier": earlier} if earlier else {}))
 
 
-class Planned(NamedTuple):
-    point: Point | None
-    identity: Identity
-
-    @property
-    def identities(self) -> tuple[Identity, Identity]:
-        """Its own, and what an earlier release's trial of the same point would have."""
-        old = dataclasses.replace(self.identity, version=None, settings=_text(self.point))
-        return self.identity, old
-
-
-def _budget(flags: JsonObject) -> str:
-    budget = {name: flags.get(name) for name in (*_BUDGET, "batch_size")}
-    return _text(budget | {"stop_at_target": flags.get("stop_at_target") is not False})
-
-
-def planned(
+def identity_of(
     version: Version, submission: LoadedSubmission, options: Options, point: Point | None
-) -> Planned:
+) -> Identity:
     """`options` have their batch size filled in."""
     values = self_tuning_point(submission, {}) if point is None else point
     if settings := submission.check(values, "--hparam"):
         values = {name: getattr(settings, name) for name in fields_of(type(settings))}
-    budget = _budget(vars(options))
-    return Planned(point, Identity(version, options.rng_seed or 0, budget, _text(values)))
+    budget: JsonObject = {name: getattr(options, name) for name in BUDGET}
+    budget |= {"stop_at_target": options.stop_at_target is not False, "timed": bool(options.timed)}
+    return Identity(version, options.rng_seed or 0, _text(budget), _text(values))
+
+
+def read_identity(folder: Path) -> Identity | None:
+    """Returns `None` for a trial that has not begun."""
+    found = read_json(folder / _FILE) if (folder / _FILE).exists() else {}
+    if "format_version" in found:
+        version = Version(**found["version"])
+        return Identity(version, found["seed"], _text(found["budget"]), _text(found["settings"]))
+    if not (folder / "flags_0.json").exists():
+        return None
+    return Identity(None, read_json(folder / "flags_0.json").get("rng_seed") or 0, "", "")
 
 
 def read_outcome(folder: Path) -> Outcome | None:
-    path = folder / "outcome.json"
-    return Outcome(**read_json(path)) if path.exists() else None
+    try:
+        return Outcome(**read_json(folder / "outcome.json"))
+    except FileNotFoundError:
+        return None
 
 
 def write_outcome(folder: Path, outcome: Outcome) -> None:
     write_json(folder / "outcome.json", dataclasses.asdict(outcome))
 
 
-def read_identity(folder: Path) -> Identity | None:
-    """Returns `None` for a trial that has not begun."""
-    if (folder / _FILE).exists():
-        found = read_json(folder / _FILE)
-        version = found["version"] and Version(**found["version"])
-        return Identity(version, found["seed"], _text(found["budget"]), _text(found["settings"]))
-    if not (folder / "flags_0.json").exists():
-        return None
-    flags, path = read_json(folder / "flags_0.json"), folder / "hparams.json"
-    point = read_json(path) if path.exists() else None
-    return Identity(None, flags.get("rng_seed") or 0, _budget(flags), _text(point))
+def is_finished(outcome: Outcome, max_global_steps: int | None) -> bool:
+    """A trial that a step limit or its schedule ended goes on under a higher limit."""
+    if outcome.ending == SCHEDULE_OVER:
+        return outcome.steps >= (max_global_steps or 0)
+    return outcome.ending != STEP_LIMIT or outcome.steps >= (max_global_steps or math.inf)
 
 
 class Stored(NamedTuple):
+    """A trial's folder, with what it holds."""
+
     folder: Path
     identity: Identity | None
     outcome: Outcome | None
@@ -108,13 +122,27 @@ class Stored(NamedTuple):
         return bool(self.identity and self.outcome and self.outcome.ending != CRASHED)
 
 
-def stored_in(folder: Path, pattern: str = "") -> list[Stored]:
-    """The trials in a workload's folder, or in those below `folder` that match the pattern."""
+def read_stored(folder: Path) -> Stored:
+    return Stored(folder, read_identity(folder), read_outcome(folder))
+
+
+def trial_folders(folder: Path, pattern: str = "") -> list[Path]:
+    """Those in a workload's folder, or in the folders below `folder` that match the pattern."""
     paths = (p for p in folder.glob(f"{pattern}trial_*") if re.fullmatch(r"trial_\d+", p.name))
-    found = [
-        Stored(p, read_identity(p), read_outcome(p)) for p in paths if not is_discarded(p.parent)
-    ]
-    return sorted(found, key=lambda trial: (trial.folder.parent, trial.number))
+    kept = (path for path in paths if not is_discarded(path.parent))
+    return sorted(kept, key=lambda path: (path.parent, len(path.name), path.name))
+
+
+def stored_in(folder: Path, pattern: str = "") -> list[Stored]:
+    return [read_stored(path) for path in trial_folders(folder, pattern)]
+
+
+def free_folder(folder: Path) -> Path:
+    """Returns the first `trial_N` that a workload's folder does not have."""
+    number = 1
+    while (folder / f"trial_{number}").exists():
+        number += 1
+    return folder / f"trial_{number}"
 
 
 def set_aside(trial: Stored) -> None:
@@ -126,14 +154,3 @@ def set_aside(trial: Stored) -> None:
 def copy_result(source: Path, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
         shutil.copytree(source, Path(scratch, folder.name)).rename(folder)
-
-
-def study_numbers(trials: list[Stored], seeds: list[int]) -> dict[int, int]:
-    """By seed. A seed keeps the `study_N` that it has, and a new one gets the first free number."""
-    found: dict[int, int] = {}
-    for trial in trials:
-        if trial.identity and (match := re.fullmatch(r"study_(\d+)", trial.folder.parts[-3])):
-            found.setdefault(trial.identity.seed, int(match[1]))
-    for seed in seeds:
-        found.setdefault(seed, min(set(range(len(found) + 1)) - set(found.values())))
-    return found

@@ -30,6 +30,7 @@ _INHERITED = (
     "eval_period_sec",
     "loader_sec",
     "stop_at_target",
+    "timed",
 )
 # It keeps each of these groups unless it is given a flag of that group.
 _REPLACEABLE = (
@@ -68,6 +69,7 @@ def inherit_flags(options: Options, folder: Path, submission: LoadedSubmission) 
         "submission_name": submission.name,
         **{name: getattr(options, name) for name in _INHERITED},
     }
+    saved = {"timed": True} | saved  # A release without this flag timed every trial.
     for name, value in given.items():
         begun = saved.get(name) is not False if name == "stop_at_target" else saved.get(name)
         if value is not None and value != begun:
@@ -120,7 +122,7 @@ def write_start(folder: Path, job: Job, point: Point | None, options: Options) -
         (folder / "hparams.json").unlink(missing_ok=True)
     write_json(folder / f"meta_data_{count}.json", _meta_data(job))
     flags = {
-        **vars(options),
+        **options.as_flags(),
         "batch_size": job.batch_size,
         "submission_name": job.submission.name,
     }
@@ -128,6 +130,15 @@ def write_start(folder: Path, job: Job, point: Point | None, options: Options) -
         flags[name] = flags[name] and str(Path(flags[name]).expanduser().absolute())
     write_json(folder / f"flags_{count}.json", flags)
     (folder / "outcome.json").unlink(missing_ok=True)
+
+
+def write_tuning(folder: Path, options: Options) -> None:
+    """Notes how a finished trial's configuration was found, if that has changed since it ran."""
+    path = folder / "flags_0.json"
+    names = ("tuned_with", "tuned_on_other_code")
+    flags, tuning = read_json(path), {name: getattr(options, name) for name in names}
+    if any((flags.get(name) or None) != (value or None) for name, value in tuning.items()):
+        write_json(path, flags | tuning)
 
 
 def _meta_data(job: Job) -> JsonObject:

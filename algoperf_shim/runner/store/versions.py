@@ -1,58 +1,120 @@
 """Digests of the code and the data that a trial runs, which tell one version from another."""
 
-import functools
-import hashlib
+import dataclasses
+import importlib.metadata
 import inspect
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from ... import spec
-from ...importing import code_digest
-from ...workloads import file_of
+from ... import spec, workloads
+from ...errors import ShimError
+from ...fingerprint import Fingerprint
+from ...importing import is_edited
+from ...imports import Imports, code_digest, digest_of, is_ours
 from ..plan.loading import PLUGIN, LoadedSubmission
+from ..plan.objects import Given, Source
 
-_MOST_BYTES = 2**24  # Of a larger array, evenly spaced rows stand for all.
-_SHIM = Path(__file__).resolve().parents[2]
-_FACTS = ("target_metric_name", "validation_target_value", "num_train_examples")
+_FACTS = ("target_metric_name", "validation_target_value", "num_train_examples", "step_hint")
 
 
 class Version(NamedTuple):
-    code: str  # The user's files that the submission imports, or the name of a built-in one.
-    plugin: str
-    workload: str
+    code: str  # Of the user's code that the submission imports, or the name of a built-in one.
+    plugin: str  # Of the files of ours that it imports.
+    workload: str  # Of the workload's code, data and target.
 
 
-def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """The code that a submission or a workload runs.
+
+    Attributes:
+        users: The digest of the user's part, and of the versions of the libraries that it imports.
+        ours: The digest of our part.
+        files: Each file's own digest.
+        sources: The text of the user's files and notebook cells, by their paths.
+    """
+
+    users: str
+    ours: str
+    files: Mapping[Path, str]
+    sources: Mapping[str, bytes]
+
+    @property
+    def digest(self) -> str:
+        return digest_of([self.users, self.ours])
+
+    def is_on_disk(self) -> bool:
+        return all(path.is_file() and code_digest(path) == x for path, x in self.files.items())
 
 
-@functools.cache
-def _plugin() -> str:
-    return _digest(path.read_bytes() for path in sorted(PLUGIN.rglob("*.py")))
-
-
-def code_of(submission: LoadedSubmission) -> str:
+def code_of(submission: LoadedSubmission) -> Code:
+    if isinstance(submission.source, Given):
+        found = submission.source.fingerprint
+        found.imports.add_module("submissions.core", used=["Submission", "from_optax"])
+        return _code(found.imports, found)
+    code = _code(Imports().add_entry(submission.path))
     is_builtin = submission.path.resolve().parent == PLUGIN
-    return submission.name if is_builtin else code_digest(submission.path)
+    return dataclasses.replace(code, users=submission.name) if is_builtin else code
 
 
-def version_of(submission: LoadedSubmission, workload: str) -> Version:
-    """`workload` is from `workload_digest`."""
-    return Version(code_of(submission), _plugin(), workload)
+def _code(imports: Imports, found: Fingerprint | None = None) -> Code:
+    for path in imports.files:
+        if is_ours(path) and is_edited(path):
+            raise ShimError(f"{path} has changed since Python started. Restart Python to run it.")
+    files = {path: code_digest(path) for path in imports.files}
+    users = sorted(digest for path, digest in files.items() if not is_ours(path))
+    users += [f"{name} {_version_of_library(name)}" for name in sorted(imports.libraries)]
+    sources = {str(path): path.read_bytes() for path in imports.users_files}
+    if found:
+        users.append(found.digest)
+        sources |= {name: text.encode(errors="replace") for name, text in found.sources.items()}
+    ours = sorted(digest for path, digest in files.items() if is_ours(path))
+    return Code(digest_of(users), digest_of(ours), files, sources)
 
 
-def workload_digest(reference: str, workload: spec.Workload) -> str:
-    """Ours verify their data, so their code says all. A user's data counts if it is in memory."""
-    parts = [repr([getattr(workload, name) for name in _FACTS]).encode()]
-    if path := file_of(reference):
-        parts.append(f"{code_digest(path)}:{reference.partition('.py:')[2]}".encode())
+def _version_of_library(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        return ""
+
+
+class WorkloadVersion(NamedTuple):
+    digest: str
+    code: Code
+    data: str
+    is_builtin: bool
+
+
+def workload_version(source: Source, workload: spec.Workload, data_dir: str) -> WorkloadVersion:
+    """`data_dir` is from `prepare_data`. The workload's facts must be as they were loaded."""
+    parts: list[object] = [getattr(workload, name) for name in _FACTS]
+    imports, found, is_builtin = Imports(), None, False
+    if isinstance(source, Given):
+        found = source.fingerprint
+        imports = found.imports
+    elif path := workloads.file_of(source):
+        imports.add_entry(path)
+        parts += [source.partition(".py:")[2], _weights_digest(workload)]
     else:
-        ours = (c for c in type(workload).mro() if c.__module__.startswith(_SHIM.name))
-        parts += [reference.encode(), *(Path(inspect.getfile(c)).read_bytes() for c in ours)]
-    for array in jax.tree.leaves(getattr(workload, "examples", ())):
-        parts.append(np.asarray(array[:: array.nbytes // _MOST_BYTES + 1]).tobytes())
-    return _digest(parts)
+        is_builtin = True
+        parts.append(workloads.workload_name(source))
+        for cls in (*type(workload).mro(), type(getattr(workload, "model", None))):
+            if cls.__module__.startswith("algoperf_shim."):
+                imports.add_entry(Path(inspect.getfile(cls)))
+    code, data = _code(imports, found), workloads.data_digest(workload, data_dir)
+    return WorkloadVersion(digest_of([*parts, code.digest, data]), code, data, is_builtin)
+
+
+def _weights_digest(workload: spec.Workload) -> str:
+    """A file may read its model's sizes, or trained weights, from somewhere else."""
+    try:
+        start = jax.make_jaxpr(workload.init_model_fn)(jax.random.PRNGKey(0))
+    except (TypeError, ValueError):  # JAX's errors for a function that it can't trace.
+        return ""
+    shapes = [np.shape(leaf) for leaf in start.out_avals]
+    return Fingerprint([shapes, list(start.consts)]).digest

@@ -1,11 +1,18 @@
-"""Notes what XLA compiles, and forgets it, so that each trial pays for its own compile."""
+"""Notes what XLA compiles, and decides whether a trial may reuse what was compiled before."""
 
 import gc
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
+from ...cache import cache_dir
+
+CACHE_BYTES = 2**29  # Beyond this, JAX removes the programs that were used least recently.
+
+_LOG = logging.getLogger(__name__)
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _compiles: list[str] = []
 
@@ -33,3 +40,41 @@ def forget_compiles() -> None:
     held = gc.get_objects()
     jax.clear_caches()
     held.clear()
+
+
+@contextmanager
+def compile_caches(timed: bool) -> Iterator[None]:
+    """Lets a trial use JAX's persistent cache or, if its time is scored, no cache at all."""
+    if timed:
+        forget_compiles()
+    changes = {"jax_enable_compilation_cache": False} if timed else _persistent_cache()
+    before = {name: getattr(jax.config, name) for name in changes}
+    _configure(changes)
+    try:
+        yield
+    finally:
+        _configure(before)
+
+
+def _persistent_cache() -> dict[str, object]:
+    """Returns JAX's settings for our cache. A cache that the user has set up stays as it is."""
+    if jax.config.jax_compilation_cache_dir or jax.process_count() > 1:
+        return {}
+    folder = cache_dir() / "compiled"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # JAX runs what it finds there.
+    except OSError as error:
+        _LOG.warning("Compiled programs can't be kept in %s: %s.", folder, error.strerror)
+        return {}
+    return {
+        "jax_compilation_cache_dir": str(folder),
+        "jax_compilation_cache_max_size": CACHE_BYTES,
+        "jax_persistent_cache_min_compile_time_secs": 0.05,
+    }
+
+
+def _configure(settings: dict[str, object]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    if settings:
+        compilation_cache.reset_cache()  # JAX reads the settings only once.

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import jax
 
+from submissions.harness import timeline_of
+
 from ... import hosts, spec
 from ...files import JsonObject
 from ...workloads.batches import Batch
@@ -107,7 +109,16 @@ class TrialLoop:
         finally:
             self._logger.finish()
             self._workload.attach_metrics_logger(None)
-        return outcome_of(progress, *end, self._logger.rows, self._workload)
+        outcome = outcome_of(progress, *end, self._logger.rows, self._workload)
+        return dataclasses.replace(outcome, schedule_steps=self._schedule_steps())
+
+    def _schedule_steps(self) -> int | None:
+        """Returns the step at which the learning rate stops falling, if there is such a step."""
+        trial = self._calls.trial
+        if trial is None or trial.settings.schedule in ("constant", "inverse"):
+            return None
+        timeline = timeline_of(trial.settings, self._workload)
+        return int(timeline.warmup + timeline.stable + timeline.decay)
 
     def _start_writing(self) -> None:
         hosts.on_first(self._logger.write_to, self._folder)
@@ -118,9 +129,9 @@ class TrialLoop:
             return ending, self._progress.stop_message
         if reason := self._standstill.reason:
             return SCHEDULE_OVER, reason
-        results, referee = self._calls.eval_results, self._job.referee
-        if referee and results and results[-1][0] == self._progress.global_step:
-            reason = referee(*results[-1])
+        results, pruner = self._calls.eval_results, self._job.pruner
+        if pruner and results and results[-1][0] == self._progress.global_step:
+            reason = pruner(*results[-1])
         return (STOPPED_EARLY, reason) if reason else None
 
     def _iterate(self) -> dict[str, float] | None:
@@ -185,7 +196,7 @@ class TrialLoop:
             progress.global_step,
         )
         result: dict[str, float] = hosts.on_first(dict, jax.device_get(metrics))
-        if job.referee is None:
+        if job.stops_at_target:
             state["validation_goal_reached"] |= bool(
                 self._workload.has_reached_validation_target(result)
             )

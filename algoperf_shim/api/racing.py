@@ -1,0 +1,96 @@
+"""The function that compares optimizers by their final losses at several budgets: `race`."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+
+from ..declaring import PathLike, option, takes
+from ..errors import ShimError
+from ..rivals import RIVALS
+from ..runner.launch.subjects import load_workloads
+from ..runner.plan.accepting import Submissions, Workloads, several
+from ..runner.plan.entrants import check_labels_exist, entrants_of, without_labels
+from ..runner.plan.options import MOST_TRIALS, Options
+from ..runner.plan.presets import TUNING_SEED
+from ..tuner import protocol
+from ..tuner.procedure import MOST
+from .race_result import Race, race_of
+from .running import SUBMISSIONS, WORKLOADS, LaunchedOptions
+
+_USUAL_BASELINE = "muon"
+
+
+@dataclasses.dataclass
+class RaceArguments(LaunchedOptions):
+    submissions: Submissions = option((), SUBMISSIONS, flag=False)
+    workloads: Workloads = option(protocol.QUICK_WORKLOADS, WORKLOADS)
+    _: KW_ONLY
+    experiment_dir: PathLike = "experiments/race"
+    rivals: Submissions = option(
+        RIVALS,
+        "The tuned rivals. Those of the default are already measured on the workloads of "
+        "official_nine and one_pass, and are tuned here on any other.",
+    )
+    baseline: str | None = option(
+        None, "The entry that the main table compares with. The default is muon, if that races."
+    )
+    untuned: Sequence[str] = option(
+        (), "The labels of entries that run as they are, with a schedule for each budget."
+    )
+    anytime: Sequence[str] = option(
+        (), "The labels of entries that run as they are, once, and are read at each budget."
+    )
+    budgets: Sequence[float] = option(
+        protocol.BUDGETS, "Three or more budgets, as fractions of each workload's step hint."
+    )
+    num_seeds: int = option(
+        protocol.NUM_SEEDS, "How many fresh seeds each winner runs on.", at_least=2, at_most=100
+    )
+    num_tuning_trials: int = option(
+        MOST, "The most trials of an entry's search at one budget.", above=0, at_most=MOST_TRIALS
+    )
+
+
+@takes(RaceArguments)
+def race(given: RaceArguments) -> Race:
+    """Tunes each entry with equal effort at several budgets, and compares their final losses.
+
+    A speed-up is the ratio of the budgets, in examples, at which two entries end with the same
+    validation loss. The result has a row for each entry, rival and workload.
+    """
+    budgets = sorted(given.budgets)
+    is_spread = all(isinstance(x, int | float) for x in budgets) and len(budgets) >= 3
+    if not (is_spread and all(0 < a < b < 10**6 for a, b in itertools.pairwise(budgets))):
+        raise ShimError(f"budgets is {given.budgets!r}. Give three or more different numbers above 0.")
+    seeds = range(given.rng_seed or 0, (given.rng_seed or 0) + given.num_seeds)
+    if TUNING_SEED in seeds:
+        raise ShimError(f"The searches use the seed {TUNING_SEED}. Choose another --rng_seed.")
+
+    own = entrants_of(given.submissions, {}, {})
+    rivals = {k: x for k, x in entrants_of(given.rivals, {}, {}).items() if k not in own}
+    entrants = entrants_of(own | rivals, given.hparams, {})
+    if len(entrants) < 2:
+        raise ShimError("A race needs two entries. Name a submission, or more rivals.")
+    untuned, anytime = ([label for _, label in several(x)] for x in (given.untuned, given.anytime))
+    baseline = given.baseline or (_USUAL_BASELINE if _USUAL_BASELINE in entrants else [*entrants][-1])
+    check_labels_exist([*untuned, *anytime, baseline], entrants)
+    for label in set(untuned) & set(anytime):
+        raise ShimError(
+            f"{label} is both untuned and anytime. To race it both ways, enter it again under "
+            "another label, as in LABEL=NAME."
+        )
+    modes: dict[str, protocol.Mode] = dict.fromkeys(entrants, "tuned")
+    modes |= dict.fromkeys(untuned, "untuned")
+    modes |= dict.fromkeys(anytime, "anytime")
+
+    runner = given.runner(given.root)
+    envelopes = protocol.measure(
+        entries=[protocol.Entry(label, entrants[label], modes[label]) for label in entrants],
+        workloads=load_workloads(given.workloads, given.data_dir),
+        rules=protocol.Rules(budgets, list(seeds), given.num_tuning_trials),
+        shared=Options.of(given, hparams=without_labels(given.hparams), num_tuning_trials=None),
+        root=given.root,
+        runner=runner,
+    )
+    return race_of(envelopes, baseline, given.root)

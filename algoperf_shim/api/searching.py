@@ -1,0 +1,124 @@
+"""The function that searches hyperparameters: `tune`."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import Any
+
+from ..declaring import PathLike, option, takes
+from ..errors import ShimError
+from ..runner.launch.subjects import Subjects, load_workloads
+from ..runner.plan.accepting import SubmissionLike, Workloads, submission_source
+from ..runner.plan.entrants import Entrant, entrant_of
+from ..runner.plan.objects import Source
+from ..runner.plan.options import NameOptions, Options, SpaceOptions
+from ..runner.plan.presets import TUNING_SEED, read_preset
+from ..runner.plan.search_space import Point
+from ..runner.store.identity import stored_in
+from ..runner.trial.progress import CRASHED
+from ..tuner import campaign, ranges
+from ..tuner.procedure import HORIZON
+from ..tuner.search import Finding, Method
+from ..tuner.spaces import Request
+from .frames import Rows
+from .running import SUBMISSION, WORKLOADS, LaunchedOptions
+
+_LOG = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class TuneArguments(LaunchedOptions, SpaceOptions, NameOptions):
+    submission: SubmissionLike = option("nadamw", SUBMISSION, flag="submission_path")
+    workloads: Workloads = option("suite", WORKLOADS)
+    _: KW_ONLY
+    experiment_dir: PathLike = "experiments/tune"
+    rng_seed: int | None = TUNING_SEED
+    search: Method = option(
+        "quasi_random",
+        "How to search: as the baseline was, or by coordinate descent from the defaults, as `race` "
+        "does.",
+    )
+    grid: bool = option(False, "Try each combination of feasible_points once.")
+    batch_sizes: Sequence[int] = option(
+        (), "Also search these batch sizes, each on as many examples."
+    )
+    stop_early: bool = option(True, "End trials that lag behind the earlier ones.")
+    horizon: float = option(
+        HORIZON, "A trial's length, as a fraction of the step hint.", above=0, at_most=10**6
+    )
+    num_seeds: int = option(
+        1,
+        "Run each workload's five best configurations on so many seeds in all, and go by their "
+        "mean.",
+        above=0,
+        at_most=1000,
+    )
+    on_plan: Callable[[campaign.Campaign], None] | None = option(
+        None, "It is called with the plan, before the first trial.", flag=False
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning(Rows):
+    """It is accepted wherever a submission is, and it is a path too: that of tuned.json."""
+
+    folder: Path
+    findings: list[Finding] = dataclasses.field(repr=False)
+    shared: Point  # The best single configuration.
+    left_out: list[str]  # The algorithm's numbers that were not searched.
+    source: Source = dataclasses.field(repr=False)
+
+    def __fspath__(self) -> str:
+        return str(self.folder / campaign.TUNED)
+
+    @property
+    def entrant(self) -> Entrant:
+        return Entrant(self.source, read_preset(self.__fspath__()))
+
+    def on(self, submission: SubmissionLike) -> "Tuning":
+        """Returns the same configurations for another submission, such as an edited function."""
+        return dataclasses.replace(self, source=submission_source(submission))
+
+
+@takes(TuneArguments)
+def tune(given: TuneArguments) -> Tuning:
+    """Searches a submission's hyperparameters. The result has a row for each trial."""
+    if not all(isinstance(size, int) and size > 0 for size in given.batch_sizes):
+        raise ShimError(f"batch_sizes is {given.batch_sizes!r}. Give whole numbers above 0.")
+    request = Request(
+        method=given.search,
+        batch_sizes=sorted(set(given.batch_sizes)),
+        grid=given.grid,
+        num_tuning_trials=given.num_tuning_trials,
+        stop_early=given.stop_early,
+        horizons=[given.horizon],
+        num_seeds=given.num_seeds,
+    )
+    runner, entrant = given.runner(given.root), entrant_of(given.submission)
+    plan = campaign.plan(
+        label=given.experiment_name or entrant.label,
+        entrant=entrant,
+        workloads=load_workloads(given.workloads, given.data_dir),
+        request=request,
+        shared=Options.of(given),
+        subjects=Subjects(),
+    )
+    if given.on_plan:
+        given.on_plan(plan)
+    with campaign.placed([plan], given.root, runner) as (plan,):
+        findings = plan.run(runner)
+        shared = plan.conclude(findings)
+    rows: list[dict[str, Any]] = []
+    for finding in findings:
+        search = finding.search
+        for trial in stored_in(search.folder):
+            if trial.outcome and trial.outcome.ending == CRASHED:
+                _LOG.warning("%s crashed. The same command runs it again.", trial.folder)
+        for result in finding.searched:
+            found = {"validation": search.value_of(result), "finished": not result.undone}
+            is_best = result.point == finding.best.point
+            rows.append({"workload": search.name, **found, "best": is_best, **result.point})
+    left_out = ranges.left_alone(plan.submission, plan.space)
+    return Tuning(rows, plan.folder, findings, shared, left_out, plan.submission.source)

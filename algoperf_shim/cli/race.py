@@ -1,0 +1,42 @@
+"""Usage: algoperf-shim race SUBMISSION ... [flags]
+
+Tunes each submission with equal effort at several budgets, runs the winners on fresh seeds, and
+shows how much smaller a budget each needs than its rivals for the same final validation loss.
+Run the same command again to continue.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from ..api.racing import RaceArguments, race
+from . import options
+from .console import output, print_table
+from .report import checked_formats, define_formats
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    options.define(values, RaceArguments)
+    flags.DEFINE_string(
+        "output_dir",
+        None,
+        "The folder for the tables and figures. The default is `results` in --experiment_dir.",
+        values,
+    )
+    define_formats(values, default="pdf,png,tex,md")
+
+
+def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    formats = checked_formats(values.formats)
+    done = race(list(arguments), **options.launched(values, RaceArguments, watched=False))
+    folder = Path(values.output_dir or done.folder / "results").expanduser()
+    done.save(folder, formats)  # Before printing, which a closed pipe may cut short.
+    done.write_page(folder / "race.html")
+    title = f"Speed-ups over {done.baseline} at equal final validation loss, with 95% intervals"
+    print_table(title, *done.tables["speedups"])
+    print_table("Mean speed-ups of each entry over each rival", *done.tables["rivals"])
+    output.print()
+    for note in done.notes:
+        output.print(note, soft_wrap=True)
+    output.print(f"\nThe tables, the figures and race.html are in {folder}.", soft_wrap=True)

@@ -1,0 +1,211 @@
+"""Finds the source files that a module really imports, and digests their code."""
+
+import ast
+import dataclasses
+import functools
+import hashlib
+import importlib.util
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_ROOT = Path(__file__).resolve().parents[1]
+_OUR_PACKAGES = ("algoperf_shim", "submissions")
+_LIBRARY_FOLDERS = [
+    Path(folder).resolve()
+    for folder in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+]
+_EVERYTHING = "*"
+_WITHOUT_EFFECT = ("ctx", "kind", "type_comment", "type_ignores")  # Fields of a syntax tree.
+
+
+def is_ours(path: Path) -> bool:
+    return any(path.is_relative_to(_ROOT / package) for package in _OUR_PACKAGES)
+
+
+def is_installed(path: Path) -> bool:
+    """Whether the file belongs to Python or to a library, and not to the user or to us."""
+    return not is_ours(path) and any(map(path.is_relative_to, _LIBRARY_FOLDERS))
+
+
+def digest_of(parts: Iterable[object]) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:16]
+
+
+def code_digest(path: Path) -> str:
+    """Of the file as it is now. Comments, docstrings, layout and Python's version don't count."""
+    return _parsed(path.read_bytes())[1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(source: bytes) -> tuple[ast.Module, str]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # Its import reports that.
+        return ast.Module([], []), digest_of([source])
+    words: list[str] = []
+    _spell(tree, words)
+    return tree, digest_of(words)
+
+
+def _spell(node: object, words: list[str]) -> None:
+    """Appends a syntax tree's words. Empty fields are left out, since Python's versions add some."""
+    if isinstance(node, list):
+        for item in node:
+            _spell(item, words)
+    elif not isinstance(node, ast.AST):
+        words.append(repr(node))
+    elif not _is_mere_text(node):
+        words.append(f"{type(node).__name__}(")
+        for name, value in ast.iter_fields(node):
+            if name not in _WITHOUT_EFFECT and value is not None and value != []:
+                words.append(name)
+                _spell(value, words)
+        words.append(")")
+
+
+def _is_mere_text(node: ast.AST) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+@dataclasses.dataclass
+class Imports:
+    """Gathers files with all that they import, by reading them.
+
+    Our own packages import many modules only to offer their names. Of those, only the modules
+    behind the names in use count, so that Muon does not depend on sprint.
+
+    Attributes:
+        files: Ours and the user's.
+        libraries: The installed libraries that the user's files import.
+    """
+
+    files: set[Path] = dataclasses.field(default_factory=set)
+    libraries: set[str] = dataclasses.field(default_factory=set)
+    _folders: list[Path] = dataclasses.field(default_factory=lambda: [Path.cwd()])
+
+    @property
+    def users_files(self) -> list[Path]:
+        return sorted(path for path in self.files if not is_ours(path))
+
+    def add_entry(self, path: Path) -> "Imports":
+        """Adds a file that is run by its path, and so may import the files beside it."""
+        if not is_ours(path := path.resolve()):
+            self._folders.append(path.parent)
+        self._add_file(path)
+        return self
+
+    def add_module(self, name: str, used: Iterable[str] = (_EVERYTHING,)) -> None:
+        """Adds a module by its absolute name. `used` are the names that are taken from it."""
+        self._add_dotted(self._roots_of(name, by_user=True), name.split("."), set(used))
+
+    def _add_file(self, path: Path) -> None:
+        if path in self.files:
+            return
+        self.files.add(path)
+        tree = _parsed(path.read_bytes())[0]
+        for node in _imports_in(tree):
+            for alias in node.names:
+                self._add_import(path, node, alias, _attributes(tree, alias.asname or alias.name))
+
+    def _add_import(
+        self, path: Path, node: ast.Import | ast.ImportFrom, alias: ast.alias, used: set[str]
+    ) -> None:
+        """`used` are the attributes that are read of what the import gives."""
+        by_user = not is_ours(path)
+        if isinstance(node, ast.Import):
+            self._add_dotted(self._roots_of(alias.name, by_user), alias.name.split("."), used)
+            return
+        parts = node.module.split(".") if node.module else []
+        if node.level:
+            roots = list(path.parents[node.level - 1 : node.level])
+        else:
+            roots = self._roots_of(node.module or "", by_user)
+        self._add_dotted(roots, [*parts, alias.name], used)
+
+    def _add_dotted(self, roots: list[Path], parts: list[str], used: set[str]) -> None:
+        """Follows a dotted name, whose last part may be a module or a name in one."""
+        for folder in roots:
+            for position, part in enumerate(parts):
+                if self._add_offered(folder, part, used) and position == len(parts) - 1:
+                    break
+                module, folder = folder / f"{part}.py", folder / part
+                if module.is_file():
+                    self._add_file(module.resolve())
+                if not folder.is_dir():
+                    break
+            else:
+                for name in used:
+                    self._add_dotted([folder], [name], {_EVERYTHING})
+
+    def _add_offered(self, package: Path, name: str, used: set[str]) -> bool:
+        """Adds what a package's `__init__.py` needs to give a name. Returns whether it gave it."""
+        if not (index := package / "__init__.py").is_file():
+            return False
+        if not is_ours(index := index.resolve()):
+            self._add_file(index)
+            return False
+        tree = _parsed(index.read_bytes())[0]
+        for node in _imports_in(tree):
+            for alias in node.names:
+                is_submodule = getattr(node, "level", 0) == 1 and not getattr(node, "module", None)
+                if (alias.asname or alias.name) == name and not is_submodule:
+                    self._add_import(index, node, alias, used)
+                    return True
+        if not ((package / f"{name}.py").is_file() or (package / name).is_dir()):
+            self._add_file(index)  # It defines the name itself.
+        return False
+
+    def _roots_of(self, name: str, by_user: bool) -> list[Path]:
+        """Returns the folders in which an absolute name may start. A library has none."""
+        top = name.partition(".")[0]
+        if top in _OUR_PACKAGES:  # The leaderboard's entries lie in another `submissions` folder.
+            return [_ROOT, *self._folders * (by_user and top == "submissions")]
+        if not by_user or top in sys.stdlib_module_names:
+            return []
+        try:
+            found = importlib.util.find_spec(top)
+        except (ImportError, ValueError):
+            found = None
+        places = found and (found.submodule_search_locations or [found.origin or ""])
+        folders = [Path(place).resolve().parent for place in places or []]
+        if any(map(is_installed, folders)):
+            self.libraries.add(top)
+            return []
+        beside = [x for x in self._folders[::-1] if (x / f"{top}.py").exists() or (x / top).is_dir()]
+        return beside or folders
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports_in(tree: ast.Module) -> list[ast.Import | ast.ImportFrom]:
+    return [node for node in _nodes(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _nodes(tree: ast.Module) -> list[ast.AST]:
+    return list(ast.walk(tree))
+
+
+def _attributes(tree: ast.Module, variable: str) -> set[str]:
+    return _attributes_by_variable(tree).get(variable, {_EVERYTHING})
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_by_variable(tree: ast.Module) -> dict[str, set[str]]:
+    """Those that the code reads of each variable; everything, if it passes the variable around."""
+    read = {node.value: node.attr for node in _nodes(tree) if isinstance(node, ast.Attribute)}
+    found: dict[str, set[str]] = {}
+    for node in _nodes(tree):
+        if isinstance(node, ast.Name):
+            found.setdefault(node.id, set()).add(read.get(node, _EVERYTHING))
+    return found
+
+
+def modules_from(files: Iterable[Path]) -> Iterator[str]:
+    """Yields the names under which these files are imported at present."""
+    wanted = {str(file) for file in files}
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and getattr(module, "__dict__", {}).get("__file__") in wanted:
+            yield name

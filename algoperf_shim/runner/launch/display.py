@@ -1,0 +1,70 @@
+"""Shows the progress of many trials: a line for each that ends, above a bar with the time left."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from rich import progress as bars
+from rich.console import Console
+
+from ..trial.progress import Outcome
+from .tasks import Task
+
+_CONSOLE = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+@contextlib.contextmanager
+def show_progress(
+    tasks: Sequence[Task], later_steps: int = 0, each_trial: bool = True
+) -> Iterator[Callable[[list[Task]], None]]:
+    """Gives the function to call with the running tasks at each poll.
+
+    Args:
+        tasks: All tasks, finished or not.
+        later_steps: The steps that the command will take afterwards, for the time left.
+        each_trial: If false, a line is printed only for the first trial and then once a minute.
+    """
+    ended = {trial.folder: trial for task in tasks for trial in task.status().ended}
+    efforts = {task: task.procedure.expected(task.status().ended) for task in tasks}
+    started, last_line = time.monotonic(), -float("inf")
+
+    def steps_done() -> int:
+        return sum(trial.trial.options.max_global_steps or 0 for trial in ended.values())
+
+    def time_left() -> str:
+        steps = sum(effort.steps for effort in efforts.values()) + later_steps - steps_done()
+        seconds = steps * (time.monotonic() - started) / max(steps_done() - steps_before, 1)
+        return f", about {max(seconds / 60, 1):.0f} min left" if steps > 0 else ""
+
+    steps_before, columns = steps_done(), (bars.BarColumn(), bars.MofNCompleteColumn())
+    with bars.Progress(*columns, "trials{task.description}", console=_CONSOLE) as progress:
+        bar = progress.add_task("", total=sum(x.trials for x in efforts.values()))
+        progress.update(bar, completed=len(ended))
+
+        def on_poll(active: list[Task]) -> None:
+            nonlocal last_line
+            for task in active:
+                for new in [x for x in task.status().ended if x.folder not in ended]:
+                    ended[new.folder] = new
+                    efforts[task] = task.procedure.expected(task.status().ended)
+                    total, left = sum(effort.trials for effort in efforts.values()), time_left()
+                    progress.update(bar, completed=len(ended), total=total, description=left)
+                    if each_trial or time.monotonic() - last_line > 60:
+                        last_line, number = time.monotonic(), new.folder.name.replace("_", " ")
+                        line = f"{new.trial.title}, {number}: {_described(new.outcome)}"
+                        _CONSOLE.print(f"[{len(ended)}/{total}{left}] {line}", soft_wrap=True)
+
+        try:
+            yield on_poll
+        except KeyboardInterrupt:
+            _CONSOLE.print("To go on, run the same command again.")
+            raise
+
+
+def announce(text: str) -> None:
+    _CONSOLE.print(text, soft_wrap=True)
+
+
+def _described(outcome: Outcome) -> str:
+    result = "" if outcome.validation is None else f", validation {outcome.validation:.4g}"
+    return f"{outcome.ending}{result}. {outcome.message}".strip()

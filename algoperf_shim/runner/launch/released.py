@@ -1,0 +1,136 @@
+"""Lets new trials join those of an earlier release, if the code still does what it did then.
+
+Those trials do not say what they imported. So the longest one of each label and workload runs
+again, and if its evaluations agree, it and the others beside it get today's identities.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ...errors import ShimError
+from ...files import read_json
+from ...results.tables import STEP, read_columns
+from ..plan.loading import load_submission
+from ..plan.options import Options
+from ..store import identity as store
+from ..store.identity import Stored
+from ..store.reservations import ALL_WORKLOADS
+from .subjects import LoadedWorkload, Subject
+from .tasks import Listed, Planned, Task
+
+_FOLDER = ".replays"
+_TOLERANCE = 1e-3  # Relative. Another machine or version of JAX rounds differently.
+_FACTS = ("target_metric_name", "validation_target_value", "num_train_examples")
+
+RunTasks = Callable[[Sequence[Task]], list[str]]
+
+
+class Candidate(NamedTuple):
+    """What a command would run under a label."""
+
+    label: str
+    loaded: LoadedWorkload
+    subject: Subject
+    options: Options
+
+
+def adopt(root: Path, candidates: Iterable[Candidate], run_tasks: RunTasks) -> dict[str, set[str]]:
+    """Returns, for each workload, the names under which earlier releases ran the same one."""
+    groups: dict[tuple[str, str], list[Stored]] = collections.defaultdict(list)
+    for trial in store.stored_in(root, ALL_WORKLOADS):
+        if trial.is_result and _is_released(trial.folder):
+            groups[trial.folder.parts[-4], trial.folder.parent.name[:-4]].append(trial)
+    names: dict[str, set[str]] = collections.defaultdict(set)
+    replays = []
+    for candidate in candidates:
+        for (label, name), trials in groups.items():
+            if not _ran_on(candidate.loaded, name, trials[0]):
+                continue
+            versions = {trial.identity and trial.identity.version for trial in trials}
+            digests = {version.workload for version in versions if version}
+            if candidate.loaded.version.is_builtin or candidate.loaded.version.digest in digests:
+                names[candidate.loaded.name].add(name)
+            if label == candidate.label and None in versions:
+                replays += [(candidate, name, trials, task) for task in _replay(candidate, trials)]
+    if replays:
+        run_tasks([task for *_, task in replays])
+    for candidate, name, trials, task in replays:
+        if any(_agree(_longest(trials), ended.folder) for ended in task.status().ended):
+            names[candidate.loaded.name].add(name)
+            for trial in trials:
+                _planned(candidate, trial).identity.write(trial.folder)
+    return names
+
+
+def _is_released(folder: Path) -> bool:
+    return not (folder / "origin.json").exists() and (folder / "meta_data_0.json").exists()
+
+
+def _ran_on(loaded: LoadedWorkload, name: str, trial: Stored) -> bool:
+    """An earlier release named `FILE.py:NAME` by its file alone."""
+    reference = read_json(trial.folder / "flags_0.json").get("workload")
+    facts = read_json(trial.folder / "meta_data_0.json")
+    is_alike = all(facts.get(f"workload.{x}") == getattr(loaded.workload, x) for x in _FACTS)
+    return is_alike and (name == loaded.name or reference == loaded.source)
+
+
+def _longest(trials: Sequence[Stored]) -> Stored:
+    return max(trials, key=lambda trial: trial.outcome.steps if trial.outcome else 0)
+
+
+def _planned(candidate: Candidate, trial: Stored) -> Planned:
+    """Returns a stored trial as today's code would plan it."""
+    flags, path = read_json(trial.folder / "flags_0.json"), trial.folder / "hparams.json"
+    point = read_json(path) if path.exists() else None
+    is_of_a_search = (trial.folder.parents[2] / "search.json").exists()
+    options = Options.of(
+        candidate.options,
+        submission_path=candidate.subject.submission,
+        workload=candidate.subject.workload,
+        stop_at_target=False if is_of_a_search else flags.get("stop_at_target"),
+        **{name: flags.get(name) for name in (*store.BUDGET, "rng_seed")},
+    )
+    submission = load_submission(candidate.subject.submission)
+    identity = store.identity_of(candidate.subject.version, submission, options, point)
+    return Planned("", trial.folder.parent, options, point, identity)
+
+
+def _replay(candidate: Candidate, trials: Sequence[Stored]) -> list[Task]:
+    """Returns the task that runs the longest trial again, unless today's code refuses a trial."""
+    longest, subject = _longest(trials), candidate.subject
+    assert longest.outcome is not None
+    try:
+        planned = {trial.folder: _planned(candidate, trial) for trial in trials}[longest.folder]
+    except ShimError:
+        return []
+    options = planned.options.but(
+        max_global_steps=longest.outcome.steps, stop_at_target=False, timed=False, use_wandb=False
+    )
+    submission, root = load_submission(subject.submission), longest.folder.parents[3]
+    again = Planned(
+        title=f"{candidate.label} on {candidate.loaded.name}, to check an earlier release's result",
+        folder=root / _FOLDER / longest.folder.parent.relative_to(root),
+        options=options,
+        point=planned.point,
+        identity=store.identity_of(subject.version, submission, options, planned.point),
+    )
+    return [Task(subject, Listed([again]))]
+
+
+def _agree(released: Stored, replayed: Path) -> bool:
+    """Whether the validation results are the same at the last step, and wherever both have one."""
+    metric = read_json(released.folder / "meta_data_0.json")["workload.target_metric_name"]
+    for column in dict.fromkeys((f"validation/{metric}", "validation/loss")):
+        logs = (
+            read_columns(folder / "eval_measurements.csv", (STEP, column), lambda problem: None)
+            for folder in (released.folder, replayed)
+        )
+        old, new = (dict(zip(log.get(STEP, ()), log.get(column, ()), strict=False)) for log in logs)
+        if max(old, default=0) != max(new, default=0) or not all(
+            math.isclose(old[step], new[step], rel_tol=_TOLERANCE) for step in old.keys() & new.keys()
+        ):
+            return False
+    return True

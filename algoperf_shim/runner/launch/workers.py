@@ -1,0 +1,147 @@
+"""Sees tasks through to their end, each in a process of its own, whatever happens to that."""
+
+import collections
+import concurrent.futures
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from submissions.harness import SELF_TUNING_BUDGET
+
+from ...errors import ShimError, is_disk_full
+from ..store.folders import last_sign_of_life, show_life
+from .tasks import Task
+
+SPARE_SECONDS = 60  # For what is off a trial's clock: loading, evaluating and saving.
+
+_TOO_SHORT = "Its job reached the time limit before it saved anything. Raise --sbatch time=MINUTES."
+_BEAT_SECONDS = 0.5
+_LONGEST_POLL = 5  # After a longer gap the watcher was suspended, and perhaps its workers too.
+
+# What a worker sends back: nothing, or why it gave up.
+Complaint = ShimError | OSError | None
+
+
+class Interrupted(Exception):
+    """The cluster ended a job that had done no wrong. The argument says if its time was up."""
+
+
+class Handle(Protocol):
+    def done(self) -> bool: ...
+
+    def is_queued(self) -> bool: ...
+
+    def result(self) -> Complaint:
+        """That of `work`. Raises `ChildProcessError` if the process died, or `Interrupted`."""
+
+    def cancel(self) -> None: ...
+
+
+class Launcher(Protocol):
+    slots: int
+    poll_seconds: float
+
+    def start(self, task: Task, slot: int) -> Handle: ...
+
+
+def work(task: Task) -> Complaint:
+    """What a worker's process does."""
+    if not logging.getLogger().handlers:  # Planning has shown the warnings.
+        logging.getLogger().addHandler(logging.NullHandler())
+    last_beat = 0.0
+
+    def on_step(folder: Path, step: int, result: dict[str, float] | None) -> None:
+        nonlocal last_beat
+        if result is not None or time.monotonic() - last_beat > _BEAT_SECONDS:
+            show_life(folder)
+            last_beat = time.monotonic()
+
+    try:
+        task.run(lambda folder: functools.partial(on_step, folder))
+    except (ShimError, OSError) as error:
+        return error
+    return None
+
+
+def _saved_work(task: Task) -> set[Path]:
+    ended, pending = task.status()
+    checkpoints = pending.folder.glob("trial_*/checkpoint_*.zip") if pending else ()
+    return {*(trial.folder for trial in ended), *checkpoints}
+
+
+def _sign_of_life(task: Task) -> tuple[int, int | None]:
+    """It changes whenever the task takes steps or ends a trial."""
+    ended, pending = task.status()
+    return len(ended), pending and last_sign_of_life(pending.folder)
+
+
+class _Worker:
+    def __init__(self, task: Task, handle: Handle, stuck_after_sec: float | None) -> None:
+        self.task, self.handle = task, handle
+        self._patience = stuck_after_sec or SELF_TUNING_BUDGET * task.subject.seconds + SPARE_SECONDS
+        self._sign, self._silence = _sign_of_life(task), 0.0
+        self._last_poll, self.saved = time.monotonic(), _saved_work(task)
+
+    def is_over(self) -> bool:
+        sign, now = _sign_of_life(self.task), time.monotonic()
+        self._silence += min(now - self._last_poll, _LONGEST_POLL)
+        if sign != self._sign or self.handle.is_queued():
+            self._silence = 0
+        self._sign, self._last_poll = sign, now
+        return self.handle.done() or self._silence > self._patience
+
+    def result(self) -> Complaint:
+        if self.handle.done():
+            return self.handle.result()
+        self.handle.cancel()
+        raise ChildProcessError(
+            f"It was stuck: it took no step for {self._patience:g} s, so its process was ended. "
+            "If it only needs longer, raise --stuck_after_sec."
+        )
+
+
+def run_tasks(
+    tasks: Sequence[Task],
+    launcher: Launcher,
+    on_poll: Callable[[list[Task]], None],
+    stuck_after_sec: float | None = None,
+) -> list[str]:
+    """Returns why tasks gave up. `on_poll` gets those that are running, or just were."""
+    waiting = collections.deque(task for task in tasks if task.status().pending)
+    running: dict[int, _Worker] = {}
+    refusals = []
+    try:
+        while waiting or running:
+            while waiting and len(running) < launcher.slots:
+                slot, task = min(set(range(len(running) + 1)) - running.keys()), waiting.popleft()
+                running[slot] = _Worker(task, launcher.start(task, slot), stuck_after_sec)
+            time.sleep(launcher.poll_seconds)
+            active = [worker.task for worker in running.values()]
+            for slot in [slot for slot, worker in running.items() if worker.is_over()]:
+                task = running[slot].task
+                try:
+                    complaint = running[slot].result()
+                except Interrupted as interruption:
+                    is_futile = interruption.args[0] and running[slot].saved == _saved_work(task)
+                    complaint = ShimError(_TOO_SHORT) if is_futile else None
+                    if not is_futile and task.status().pending:
+                        waiting.appendleft(task)
+                except ChildProcessError as error:
+                    complaint = None
+                    task.record_death(str(error))
+                    if task.status().pending:
+                        waiting.appendleft(task)
+                del running[slot]
+                if complaint is not None:
+                    if is_disk_full(complaint):  # No other task would fare better.
+                        raise complaint
+                    trial = task.status().pending
+                    refusals.append(f"{trial.title}: {complaint}" if trial else str(complaint))
+            on_poll(active)
+    finally:
+        with concurrent.futures.ThreadPoolExecutor(32) as pool:  # Each may wait for Slurm.
+            list(pool.map(lambda worker: worker.handle.cancel(), running.values()))
+    return refusals

@@ -1,0 +1,108 @@
+"""Coordinate descent over hyperparameters, as in Wen et al. 2025 (arXiv 2509.02046, section 3.2).
+
+One hyperparameter at a time moves along a ladder of values for as long as the result improves. So
+the winner has a tried value on both sides, unless it has reached the limit of what is allowed.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+
+from ..runner.plan.search_space import Choice, Point, Range, SearchSpace
+from .procedure import Result
+from .ranges import identity
+
+LEARNING_RATE = "learning_rate"
+
+_LEARNING_RATE_STEP, _OTHER_STEP = 2, 3  # The factor between neighbours on a logarithmic ladder.
+_LINEAR_STEPS = 4  # A linear range is cut into so many parts.
+_TOLERANCE = 2e-4  # A smaller relative gain is no reason to move, or a plateau would never end.
+_MOST_FAILED_STARTS = 4
+
+
+class _OutOfTrials(Exception):
+    pass
+
+
+class _Descent:
+    def __init__(
+        self, space: SearchSpace, start: Point, budget: int, attempt: Callable[[Point], Result]
+    ) -> None:
+        self._space, self._budget, self._attempt = space, budget, attempt
+        self.tried: dict[str, Result] = {}
+        self.best = self._result_at(start)
+
+    def _result_at(self, point: Point) -> Result:
+        if identity(point) not in self.tried:
+            if len(self.tried) == self._budget:
+                raise _OutOfTrials
+            self.tried[identity(point)] = self._attempt(point)
+        return self.tried[identity(point)]
+
+    def _moves_to(self, key: str, value: object) -> bool:
+        result = self._result_at(self.best.point | {key: value})
+        gain = self.best.loss - result.loss
+        if is_better := math.isfinite(result.loss) and gain > _TOLERANCE * abs(result.loss):
+            self.best = result
+        return is_better
+
+    def leave_divergence(self) -> None:
+        """Lowers the learning rate until a trial comes to a result."""
+        axis, point = self._space.axes.get(LEARNING_RATE), self.best.point
+        for _ in range(_MOST_FAILED_STARTS):
+            if math.isfinite(self.best.loss) or not isinstance(axis, Range):
+                return
+            point = point | {LEARNING_RATE: max(point[LEARNING_RATE] / 8, axis.floor)}
+            self.best = self._result_at(point)
+
+    def improve(self, key: str) -> bool:
+        """Returns whether the hyperparameter has moved."""
+        axis, before = self._space.axes[key], self.best
+        if isinstance(axis, Choice):
+            for value in axis.values:
+                self._moves_to(key, value)
+            return self.best is not before
+        for direction in (1, -1):
+            while self._moves_to(key, _neighbour(key, axis, self.best.point[key], direction)):
+                pass
+            if self.best is not before:
+                return True
+        return False
+
+
+def _neighbour(key: str, axis: Range, value: float, direction: int) -> float:
+    if axis.log:
+        value *= (_LEARNING_RATE_STEP if key == LEARNING_RATE else _OTHER_STEP) ** direction
+    else:
+        value += direction * (axis.high - axis.low) / _LINEAR_STEPS
+    return min(max(value, axis.floor), axis.ceiling)
+
+
+def descend(
+    space: SearchSpace,
+    start: Point,
+    keys: Sequence[str],
+    budget: int,
+    attempt: Callable[[Point], Result],
+) -> tuple[list[Result], Result]:
+    """Returns all trials and the winner.
+
+    Each hyperparameter has one turn, and those that moved have a second one. The learning rate has
+    a turn before and after each of these two rounds, since its best value depends on the others.
+
+    Args:
+        space: The ranges. A value may leave one as far as its floor and its ceiling.
+        start: The first configuration.
+        keys: The hyperparameters that may move.
+        budget: The most trials.
+        attempt: Runs a trial.
+    """
+    descent = _Descent(space, start, budget, attempt)
+    learning_rate = [key for key in keys if key == LEARNING_RATE]
+    others = [key for key in keys if key != LEARNING_RATE]
+    with contextlib.suppress(_OutOfTrials):
+        descent.leave_divergence()
+        moved = [key for key in learning_rate + others if descent.improve(key)]
+        for key in learning_rate + [key for key in others if key in moved] + learning_rate:
+            descent.improve(key)
+    return list(descent.tried.values()), descent.best

@@ -1,0 +1,251 @@
+"""A search on one workload, at one budget and with one seed."""
+
+import dataclasses
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from ..results.divergence import DIVERGED
+from ..results.tables import STEP, read_columns
+from ..runner.launch.subjects import Subject
+from ..runner.launch.tasks import Effort, Ended, Planned, ResultOf
+from ..runner.plan.job import rescaled
+from ..runner.plan.loading import load_submission
+from ..runner.plan.options import Options
+from ..runner.plan.search_space import Point, SearchSpace
+from ..runner.store.identity import identity_of
+from ..runner.trial.progress import CRASHED, STOPPED_EARLY, Outcome
+from . import coordinates
+from .procedure import BROAD, MOST, NEAR, STAGES, Curve, Result, best_of, explore, is_hopeless
+from .ranges import BATCH_SIZE, identity
+
+Method = Literal["quasi_random", "coordinate"]
+
+_FINALISTS = 5
+# Their best values depend on the length of a run (arXiv 2509.02046, section 3.3).
+_MAY_MOVE_WITH_THE_BUDGET = (coordinates.LEARNING_RATE, "weight_decay", "warmup_factor")
+_TRIALS_PER_KEY = 4  # About what coordinate descent takes.
+
+
+def hparams_of(point: Point) -> Point:
+    return {key: value for key, value in point.items() if key != BATCH_SIZE}
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """What a search judges a trial by: a column of its evaluations."""
+
+    metric: str
+    higher_is_better: bool
+    by_loss: bool = False  # If the workload reports a validation loss, that is taken instead.
+
+    def curve(self, folder: Path) -> dict[float, float]:
+        """Returns, by step, values of which the lowest is the best. A failure is infinite."""
+        own = f"validation/{self.metric}"
+        wanted = (*("validation/loss", "validation/ctc_loss") * self.by_loss, own)
+        log = read_columns(folder / "eval_measurements.csv", (STEP, *wanted), lambda problem: None)
+        column = next((column for column in wanted if column in log), own)
+        values = (self.signed(x) if column == own else _or_infinite(x) for x in log.get(column, ()))
+        return dict(zip(log.get(STEP, ()), values, strict=False))
+
+    def signed(self, metric: float | None) -> float:
+        return _or_infinite(-metric if metric and self.higher_is_better else metric)
+
+
+def _or_infinite(value: float | None) -> float:
+    return value if value is not None and math.isfinite(value) else math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """What a search has found.
+
+    Attributes:
+        searched: Its own trials.
+        winner: The best of those, on the search's seed.
+        transferred: The trials of other workloads' winners, which don't count to its own best.
+        repeats: For each further seed, the trials of the finalists.
+        smaller: What was found at the next smaller budget.
+    """
+
+    search: "Search"
+    searched: list[Result]
+    winner: Result
+    transferred: list[Result]
+    repeats: Sequence[Sequence[Result]] = ()
+    smaller: "Finding | None" = None
+
+    @property
+    def finalists(self) -> list[Result]:
+        finished = (result for result in self.searched if not result.undone)
+        return sorted(finished, key=lambda result: result.loss)[:_FINALISTS]
+
+    @property
+    def best(self) -> Result:
+        """With several seeds, its loss is their mean."""
+        if not self.repeats:
+            return self.winner
+        rows = zip(self.finalists, *self.repeats, strict=True)
+        return best_of([x[0]._replace(loss=statistics.fmean(r.loss for r in x)) for x in rows])
+
+    @property
+    def trials(self) -> int:
+        return len(self.searched) + sum(map(len, self.repeats))
+
+    @property
+    def by_budget(self) -> list["Finding"]:
+        """The findings at all budgets up to its own."""
+        return [*(self.smaller.by_budget if self.smaller else ()), self]
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """It is the procedure of a task.
+
+    Attributes:
+        name: The workload's.
+        options: With the submission's own batch size, and a trial's steps at that as the hint.
+        start: Where coordinate descent starts, unless it goes on from a smaller budget.
+        smaller_steps: Smaller budgets that are searched first, in ascending order.
+        transferred: Other workloads' winners. They run to their end, after the search.
+    """
+
+    name: str
+    subject: Subject
+    options: Options
+    space: SearchSpace
+    objective: Objective
+    method: Method
+    trial_budget: int | None
+    stop_early: bool
+    start: Point
+    smaller_steps: Sequence[int] = ()
+    transferred: Sequence[Point] = ()
+    title: str = ""
+    folder: Path = Path()  # It is chosen once the command holds the store.
+    _planned: dict[str, Planned] = dataclasses.field(default_factory=dict, init=False)
+    _curves: dict[Path, Curve] = dataclasses.field(default_factory=dict, init=False)
+
+    @property
+    def steps(self) -> int:
+        assert self.options.step_hint
+        return self.options.step_hint
+
+    @functools.cached_property
+    def _smaller(self) -> "Search | None":
+        if not self.smaller_steps:
+            return None
+        *rest, steps = self.smaller_steps
+        options = self.options.but(step_hint=steps)
+        return dataclasses.replace(self, options=options, smaller_steps=rest, transferred=())
+
+    def follow(self, result_of: ResultOf) -> Finding:
+        smaller = self._smaller and self._smaller.follow(result_of)
+        curves: list[Curve] = []
+
+        def attempt(point: Point, may_stop: bool = self.stop_early) -> Result:
+            ended = result_of(self._with_pruning(point, rivals=curves if may_stop else []))
+            curves.append(self._curve(ended, point))
+            return self._result(point, ended.outcome, curves[-1])
+
+        if self.method == "coordinate" and self.space.listed is None:
+            searched, winner = coordinates.descend(
+                self.space,
+                start=smaller.winner.point if smaller else self.start,
+                keys=self._keys_after(smaller),
+                budget=self.trial_budget or MOST,
+                attempt=attempt,
+            )
+        else:
+            searched = explore(self.space, self.trial_budget, attempt)
+            winner = best_of(searched)
+        settled = {identity(result.point) for result in searched if result.undone in (0, 1)}
+        others = [attempt(p, False) for p in self.transferred if identity(p) not in settled]
+        return Finding(self, searched, winner, transferred=others, smaller=smaller)
+
+    def _keys_after(self, smaller: Finding | None) -> list[str]:
+        """All are searched at the first budget. From the third on, only those that have moved."""
+        keys = self.space.varied
+        if smaller is None or coordinates.LEARNING_RATE not in keys:
+            return keys
+        if smaller.smaller is None:
+            return [key for key in keys if key in _MAY_MOVE_WITH_THE_BUDGET]
+        before, after = smaller.smaller.winner.point, smaller.winner.point
+        return [k for k in keys if k == coordinates.LEARNING_RATE or before[k] != after[k]]
+
+    def expected(self, ended: Sequence[Ended]) -> Effort:
+        smaller = self._smaller.expected(ended) if self._smaller else Effort(0, 0)
+        hints = [trial.trial.options.step_hint for trial in ended]
+        done = len(ended) - sum(map(hints.count, self.smaller_steps))
+        if self.space.listed is not None:
+            usual = len(self.space.listed[: self.trial_budget])
+        elif self.method == "coordinate":
+            keys = 2 if self.smaller_steps else len(self.space.varied)
+            usual = min(_TRIALS_PER_KEY * keys, self.trial_budget or MOST)
+        else:
+            usual = self.trial_budget or max(BROAD + NEAR, NEAR * math.ceil(done / NEAR))
+        trials = max(usual, done)
+        return Effort(smaller.trials + trials, smaller.steps + trials * self.steps)
+
+    def value_of(self, result: Result) -> float:
+        """Returns the validation result with its own sign."""
+        is_negated = self.objective.higher_is_better and not self.objective.by_loss
+        return -result.loss if is_negated else result.loss
+
+    def trial_at(self, point: Point) -> Planned:
+        if (name := identity(point)) not in self._planned:
+            options = self.options.but(
+                batch_size=point.get(BATCH_SIZE),
+                step_hint=self._steps_at(point),
+                max_global_steps=self._steps_at(point),
+                eval_period_steps=self._period(point),
+            )
+            submission, hparams = load_submission(self.subject.submission), hparams_of(point)
+            own = identity_of(self.subject.version, submission, options, hparams)
+            self._planned[name] = Planned(self.title, self.folder, options, hparams, own)
+        return self._planned[name]
+
+    def _with_pruning(self, point: Point, rivals: Sequence[Curve]) -> Planned:
+        """A trial ends early if it diverges, or lags far behind the `rivals`."""
+
+        def reason_to_stop(step: int, metric: float | None) -> str | None:
+            stage, loss = self._stage(point, step), self.objective.signed(metric)
+            if stage and loss == math.inf:
+                return "It diverged."
+            if is_hopeless(stage, loss, rivals):
+                return f"After {stage}/{STAGES} of its steps, it was behind most earlier trials."
+            return None
+
+        column = f"validation/{self.objective.metric}"
+        return dataclasses.replace(
+            self.trial_at(point),
+            pruner=lambda step, evaluation: reason_to_stop(step, evaluation[column]),
+            would_prune=lambda outcome: bool(reason_to_stop(outcome.steps, outcome.validation)),
+        )
+
+    def _result(self, point: Point, outcome: Outcome, curve: Curve) -> Result:
+        stage = self._stage(point, outcome.steps)
+        if (loss := curve.get(stage, math.inf)) == math.inf or outcome.ending in (DIVERGED, CRASHED):
+            return Result(point, 1, math.inf)
+        return Result(point, 1 - stage / STAGES if outcome.ending == STOPPED_EARLY else 0, loss)
+
+    def _steps_at(self, point: Point) -> int:
+        assert self.options.batch_size
+        size = self.options.batch_size
+        return rescaled(self.steps, size, point.get(BATCH_SIZE, size))
+
+    def _period(self, point: Point) -> int:
+        """Coordinate descent prunes no trial, so it needs the last evaluation alone."""
+        return math.ceil(self._steps_at(point) / (1 if self.method == "coordinate" else STAGES))
+
+    def _stage(self, point: Point, step: float) -> int:
+        return STAGES if step == self._steps_at(point) else int(step // self._period(point))
+
+    def _curve(self, ended: Ended, point: Point) -> Curve:
+        if ended.folder not in self._curves:
+            by_step = self.objective.curve(ended.folder)
+            self._curves[ended.folder] = {self._stage(point, s): x for s, x in by_step.items()}
+        return self._curves[ended.folder]

@@ -1,0 +1,114 @@
+"""Turns a request for a search into a checked search space."""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from submissions.harness import field_name, is_number
+
+from .. import spec
+from ..errors import ShimError
+from ..runner.plan.loading import LoadedSubmission
+from ..runner.plan.options import Options
+from ..runner.plan.search_space import Choice, Point, SearchSpace, check_keys, overridden
+from ..runner.plan.tuning import suited
+from . import ranges
+from .procedure import BROAD, HORIZON, MOST, NEAR
+from .ranges import Axis
+from .search import Method, hparams_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """How to search.
+
+    Attributes:
+        horizons: The trials' lengths, as ascending fractions of the step hint.
+        by_loss: Whether the validation loss decides, and not the workload's metric.
+        more_axes: They join the ranges around a submission's defaults.
+    """
+
+    method: Method = "quasi_random"
+    batch_sizes: Sequence[int] = ()
+    grid: bool = False
+    num_tuning_trials: int | None = None
+    stop_early: bool = True
+    horizons: Sequence[float] = (HORIZON,)
+    num_seeds: int = 1
+    by_loss: bool = False
+    more_axes: dict[str, Axis] = dataclasses.field(default_factory=dict)
+
+    def budgets_on(self, workload: spec.Workload) -> list[int]:
+        """Returns each horizon in steps. Only the first is rounded down, so their ratios hold."""
+        first = max(int(self.horizons[0] * workload.step_hint), 1)
+        return [round(first * horizon / self.horizons[0]) for horizon in self.horizons]
+
+
+def checked_space(
+    request: Request,
+    options: Options,
+    start: Point,
+    submission: LoadedSubmission,
+    workloads: Sequence[spec.Workload],
+) -> SearchSpace:
+    """`start` has the values of the hyperparameters that the space does not name."""
+    check_keys(options.hparams, "--hparam")
+    own = submission.field_names
+    path = Path(options.tuning_search_space) if options.tuning_search_space else None
+    if request.grid or submission.definition is None:
+        path = path or submission.search_space
+    if request.grid and request.num_tuning_trials:
+        raise ShimError("--grid tries every combination. Remove it, or --num_tuning_trials.")
+    content: list[Point] | dict[str, Axis]
+    if path:
+        keys = {"dropout_rate": 0, "label_smoothing": 0}
+        taken = [suited(keys, options, submission, workload) or {} for workload in workloads]
+        left_out = [key for key in keys if any(key not in point for point in taken)]
+        content = ranges.from_file(path.expanduser(), left_out)
+    elif submission.definition is not None:
+        horizon = statistics.median_low(request.budgets_on(x)[0] for x in workloads)
+        content = ranges.around_defaults(submission, horizon, start) | request.more_axes
+    else:
+        raise ShimError(
+            f"{submission.name} is not built on `Submission`, so its defaults are not known. Pass "
+            "--tuning_search_space=FILE."
+        )
+    if isinstance(content, list):
+        content = [overridden(start, point, own) for point in content]
+    else:
+        content = overridden({key: Choice([value]) for key, value in start.items()}, content, own)
+    budget = request.num_tuning_trials or BROAD + NEAR
+    space = ranges.space_of(
+        content, options.hparams, request.batch_sizes, request.grid, budget, own
+    )
+    sample = ([(n + 0.5) / MOST] * len(space.varied) for n in range(MOST))
+    source = " with ".join(
+        [str(path or "The default ranges")] + ["--hparam"] * bool(options.hparams)
+    )
+    for point in space.listed or map(space.at, sample):
+        submission.check(hparams_of(point), source)
+        for workload in workloads:
+            suited(point, options, submission, workload)
+    return space
+
+
+def defaults_in(
+    space: SearchSpace, submission: LoadedSubmission, start: Point, horizon: int
+) -> Point:
+    """Returns the submission's own values where the space allows them, and else its middle."""
+    if space.listed is not None:
+        return space.listed[0]
+    point = space.at([0.5] * len(space.varied))
+    settings = submission.check(start, "The tuned configuration")
+    defaults = vars(settings.for_horizon(horizon)) if settings else {}
+    for key in space.varied:
+        axis, name = space.axes[key], field_name(key, submission.field_names)
+        value = defaults.get(name)
+        if is_number(value) and key == f"one_minus_{name}":
+            value = 1 - value
+        if isinstance(axis, Choice):
+            point[key] = value if value in axis.values else axis.values[0]
+        elif is_number(value) and axis.floor <= value <= axis.ceiling and (value or not axis.log):
+            point[key] = float(f"{value:.3g}")
+    return point
