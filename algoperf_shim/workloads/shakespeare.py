@@ -1,6 +1,7 @@
 """A likeness of finewebedu_lm: a decoder on Tiny Shakespeare (compiled by Andrej Karpathy)."""
 
 import math
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -36,7 +37,7 @@ class Decoder(nn.Module):
 class Workload(SuiteWorkload, name="shakespeare"):
     """Like finewebedu_lm: character decoder on Tiny Shakespeare."""
 
-    files = (
+    files: ClassVar[tuple[DataFile, ...]] = (
         DataFile(
             "tinyshakespeare",
             "input.txt",
@@ -46,7 +47,7 @@ class Workload(SuiteWorkload, name="shakespeare"):
             plain_text,
         ),
     )
-    model = Decoder()
+    model: Any = Decoder()
     output_layer = "head"
     target_metric_name, higher_is_better = "ppl", False
     num_train_examples = 34_088

@@ -30,7 +30,7 @@ def test_each_case_has_a_target_and_three_tuned_rivals():
 
 @pytest.mark.slow
 @pytest.mark.once
-@pytest.mark.parametrize("name", [n for n in NAMES if not n.endswith(("long", "128", "256"))])
+@pytest.mark.parametrize("name", workloads.GROUPS["official_nine"])
 @jax.numpy_dtype_promotion("standard")  # Flax's RNN and the speech models' masks need it.
 def test_the_loss_is_a_number_and_the_text_models_tie_their_table(name):
     workload, key = workloads.builtin_class(name)(), jax.random.PRNGKey(0)

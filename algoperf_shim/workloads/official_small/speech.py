@@ -1,5 +1,8 @@
 """The official Conformer and DeepSpeech, made small."""
 
+import functools
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,8 +11,9 @@ from .. import fsdd
 from ..batches import Batch
 from ..layers import Dropout
 from .parts import XAVIER, Dense, sinusoids
+from .resizable import Resizable
 
-_WIDTH, _TAPS, _SYMBOLS = 32, 5, 11
+_TAPS, _SYMBOLS = 5, 11
 
 
 class _Norm(nn.Module):
@@ -31,6 +35,8 @@ class _Norm(nn.Module):
 class _FrontEnd(nn.Module):
     """SpecAugment, with two bands and two spans of time masked, and a subsampling by four."""
 
+    width: int
+
     @nn.compact
     def __call__(self, batch: Batch, train: bool) -> tuple[jax.Array, jax.Array]:
         x, paddings = batch["inputs"]
@@ -40,55 +46,68 @@ class _FrontEnd(nn.Module):
                 offset = jnp.arange(x.shape[axis])[None] - start * x.shape[axis]
                 x *= jnp.expand_dims((offset < 0) | (offset >= length * longest), 3 - axis)
         for _ in range(2):
-            x, paddings = nn.relu(nn.Conv(_WIDTH, (3,), 2, kernel_init=XAVIER)(x)), paddings[:, ::2]
+            x = nn.relu(nn.Conv(self.width, (3,), 2, kernel_init=XAVIER)(x))
+            paddings = paddings[:, ::2]
         return x * (1 - paddings[..., None]), paddings
 
 
 class _Conformer(nn.Module):
+    width: int = 32
+    depth: int = 1
+
     @nn.compact
     def __call__(
         self, batch: Batch, train: bool, update: bool, rate: float
     ) -> tuple[jax.Array, ...]:
-        x, paddings = _FrontEnd()(batch, train)
+        x, paddings = _FrontEnd(self.width)(batch, train)
         spoken = paddings[..., None] == 0
 
         def feed_forward(x: jax.Array) -> jax.Array:
-            return Dense(_WIDTH)(nn.swish(Dense(2 * _WIDTH)(x))) / 2
+            return Dense(self.width)(nn.swish(Dense(2 * self.width)(x))) / 2
 
         def attention(x: jax.Array) -> jax.Array:
             return nn.MultiHeadAttention(2, kernel_init=XAVIER)(x, mask=spoken.mT[:, None])
 
-        def convolution(x: jax.Array) -> jax.Array:
-            x = nn.glu(Dense(2 * _WIDTH)(x)) * spoken
-            taps = self.param("depthwise", XAVIER, (_TAPS, 1, _WIDTH))
+        def convolution(x: jax.Array, name: str) -> jax.Array:
+            x = nn.glu(Dense(2 * self.width)(x)) * spoken
+            taps = self.param(name, XAVIER, (_TAPS, 1, self.width))
             # A CPU's grouped convolution is slow.
             padded = jnp.pad(x, [(0, 0), (_TAPS // 2, _TAPS // 2), (0, 0)])
             mixed = sum(padded[:, i : i + x.shape[1]] * taps[i][None] for i in range(_TAPS))
-            return Dense(_WIDTH)(nn.swish(_Norm()(jnp.asarray(mixed), spoken, update)))
+            return Dense(self.width)(nn.swish(_Norm()(jnp.asarray(mixed), spoken, update)))
 
-        x += sinusoids(x.shape[1], _WIDTH)
-        for part in (feed_forward, attention, convolution, feed_forward):
-            x += Dropout()(part(_Norm()(x)), train, rate)
+        x += sinusoids(x.shape[1], self.width)
+        for block in range(self.depth):
+            name = f"depthwise_{block}" if block else "depthwise"
+            own_convolution = functools.partial(convolution, name=name)
+            for part in (feed_forward, attention, own_convolution, feed_forward):
+                x += Dropout()(part(_Norm()(x)), train, rate)
         return Dense(_SYMBOLS, name="head")(_Norm()(x)), paddings
 
 
 class _Deepspeech(nn.Module):
+    width: int = 32
+    depth: int = 1  # The number of LSTM layers, and of the dense layers after them.
+
     @nn.compact
     def __call__(
         self, batch: Batch, train: bool, update: bool, rate: float
     ) -> tuple[jax.Array, ...]:
-        x, paddings = _FrontEnd()(batch, train)
-        ahead, back = (nn.RNN(nn.OptimizedLSTMCell(_WIDTH // 2)) for _ in range(2))
+        x, paddings = _FrontEnd(self.width)(batch, train)
         lengths = (paddings == 0).sum(1)
-        x += jnp.asarray(nn.Bidirectional(ahead, back)(_Norm()(x), seq_lengths=lengths))
-        x += Dropout()(nn.relu(Dense(_WIDTH)(_Norm()(x))), train, rate)
+        for _layer in range(self.depth):
+            ahead, back = (nn.RNN(nn.OptimizedLSTMCell(self.width // 2)) for _ in range(2))
+            x += jnp.asarray(nn.Bidirectional(ahead, back)(_Norm()(x), seq_lengths=lengths))
+        for _layer in range(self.depth):
+            x += Dropout()(nn.relu(Dense(self.width)(_Norm()(x))), train, rate)
         return Dense(_SYMBOLS, name="head")(_Norm()(x)), paddings
 
 
-class SmallConformer(fsdd.Workload):
+class SmallConformer(Resizable, fsdd.Workload):
     """Like librispeech_conformer: one Conformer block with batch norm, SpecAugment and CTC."""
 
-    model: nn.Module = _Conformer()  # type: ignore[assignment]
+    model: Any = _Conformer()
+    family, width_multiple = "small_conformer", 2
     output_layer, chosen_batch_size, max_allowed_runtime_sec = "head", 16, 600
     target_metric_name = "loss"  # The error rate of so few words is too coarse to count steps by.
     num_train_examples, num_validation_examples = 3072, 512
@@ -99,3 +118,4 @@ class SmallDeepspeech(SmallConformer):
     """Like librispeech_deepspeech: a residual bidirectional LSTM, with SpecAugment and CTC."""
 
     model = _Deepspeech()
+    family = "small_deepspeech"
