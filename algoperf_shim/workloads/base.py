@@ -1,11 +1,12 @@
 """What the small workloads share. Each adds its data, its flax model and its figures."""
 
 import abc
+import copy
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
@@ -19,6 +20,22 @@ from .. import param_utils, spec
 from .batches import Batch, ShuffledQueue, Split, in_order, size_of, take
 from .data import DataFile
 
+# Optimising the random-number code of each layer takes ten times as long as running it.
+QUICK_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+# What an object gains as it is used. It is neither pickled nor copied.
+_RUN_TIME_STATE = (
+    "metrics_logger",
+    "_param_shapes",
+    "_param_types",
+    "_eval_iters",
+    "_eval_batches",
+    "_splits",
+    "_set_by_loading",
+    "_init",
+    "_evaluate_batch",
+)
+_UNSET = object()
+
 
 def _summed(per_example: jax.Array, mask: jax.Array | None) -> dict[str, jax.Array]:
     mask = jnp.ones(per_example.shape) if mask is None else mask.astype(per_example.dtype)
@@ -26,6 +43,10 @@ def _summed(per_example: jax.Array, mask: jax.Array | None) -> dict[str, jax.Arr
         mask = jnp.broadcast_to(mask[:, None], per_example.shape)
     masked = per_example * mask
     return {"summed": masked.sum(), "n_valid_examples": mask.sum(), "per_example": masked}
+
+
+def _unshared(value: object) -> object:
+    return copy.copy(value) if isinstance(value, (dict, list, set)) else value
 
 
 class SmallWorkload(spec.Workload):
@@ -36,6 +57,8 @@ class SmallWorkload(spec.Workload):
     """
 
     files: ClassVar[tuple[DataFile, ...]] = ()
+    name: str | None = None  # For folders and tables.
+    reference: str | None = None  # The text from which `builtin` makes the same workload again.
     model: nn.Module
     output_layer: str
     default_batch_size: int
@@ -50,17 +73,58 @@ class SmallWorkload(spec.Workload):
     eval_period_time_sec = 1.0
 
     def __init__(self) -> None:
-        super().__init__()
         # Our own models take a traced dropout rate. A subclass's might branch on it.
-        self.traces_rates = type(self).__module__.startswith(f"{__package__}.")
+        self.traces_rates = self.is_ours()
+        self._reset_run_time_state()
+
+    @classmethod
+    def is_ours(cls) -> bool:
+        """Returns whether this package defines the class, as opposed to a user's subclass."""
+        return cls.__module__.startswith(f"{__package__}.")
+
+    def _reset_run_time_state(self) -> None:
+        spec.Workload.__init__(self)
         self._splits: dict[str | None, dict[str, Split]] = {}
+        # For each attribute that `_load` has set, its value before and after.
+        self._set_by_loading: dict[str, tuple[object, object]] = {}
         self._eval_batches: dict[tuple[str, int, str], list[Batch]] = {}
-        # Optimising the random-number code of each layer takes ten times as long as running it.
-        quick = {"xla_backend_optimization_level": 0}
         self._init = jax.jit(
-            self._init_variables, out_shardings=sharding.replicated(), compiler_options=quick
+            self._init_variables,
+            out_shardings=sharding.replicated(),
+            compiler_options=QUICK_COMPILE,
         )
         self._evaluate_batch = jax.jit(self._predict_and_measure)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns the attributes that define the workload, the same before and after its use."""
+        attributes = dict(vars(self))
+        for name, (before, after) in self._set_by_loading.items():
+            if attributes.get(name) is after:
+                attributes[name] = before
+        return {
+            name: value
+            for name, value in attributes.items()
+            if name not in _RUN_TIME_STATE and value is not _UNSET
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset_run_time_state()
+
+    def _can_share_data(self) -> bool:
+        """Returns whether the loaded splits are sure to be those that a copy would load."""
+        return self.is_ours() and bool(self.files)
+
+    def __copy__(self) -> Self:
+        """Returns an unused workload, whose attributes can be changed without touching this one."""
+        keeps_data = self._can_share_data()
+        state = vars(self) if keeps_data else self.__getstate__()
+        twin = object.__new__(type(self))
+        twin.__setstate__({name: _unshared(value) for name, value in state.items()})
+        if keeps_data:
+            twin._splits = dict(self._splits)
+            twin._set_by_loading = dict(self._set_by_loading)
+        return twin
 
     @abc.abstractmethod
     def _load(self, *contents: bytes) -> dict[str, Split]:
@@ -76,7 +140,11 @@ class SmallWorkload(spec.Workload):
 
     def splits(self, data_dir: str | None) -> dict[str, Split]:
         if data_dir not in self._splits:
+            defined, before = self.__getstate__(), dict(vars(self))
             splits = self._load(*(file.read(data_dir) for file in self.files))
+            for name, value in vars(self).items():
+                if value is not before.get(name, _UNSET):
+                    self._set_by_loading[name] = defined.get(name, _UNSET), value
             spread = np.linspace(0, size_of(splits["train"]) - 1, self.num_eval_train_examples)
             self._splits[data_dir] = {
                 **splits,

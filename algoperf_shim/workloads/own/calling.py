@@ -33,7 +33,7 @@ class Pass(NamedTuple):
         return {**self.flags(), **rates, "key": self.key, "rng": self.key}
 
 
-Init = Callable[[jax.Array], spec.ModelInitState]
+Init = Callable[[jax.Array, spec.Tensor], spec.ModelInitState]  # Of a key and a batch of inputs.
 
 
 class Apply(Protocol):

@@ -8,13 +8,23 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from ...errors import ShimError, summary
+from ...errors import ShimError
 from ..batches import Split, shuffled, size_of, take
-from .sources import Stream, as_split, check_alike, fingerprints, is_arrays, whole
+from .sources import (
+    HEAD_BYTES,
+    HEAD_EXAMPLES,
+    MOST_BYTES,
+    MOST_EXAMPLES,
+    Stream,
+    as_split,
+    check_alike,
+    fingerprints,
+    is_arrays,
+    whole,
+)
+from .stream_digest import stable_digest
 
 _LOG = logging.getLogger(__name__)
-_HEAD_EXAMPLES, _HEAD_BYTES = 10_000, 2**28  # How much of a stream is kept, and held out at most.
-_MOST_EXAMPLES, _MOST_BYTES = 10**6, 2**31  # A stream that goes on past these may never end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,22 +36,19 @@ class Dataset:
     stream: Stream | None = None
     held_out: frozenset[int] = frozenset()  # The fingerprints of a stream's validation examples.
     batch_size: int | None = None  # The stream's own.
+    # For each held-out split that was read from a stream of its own, that stream's digest.
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def _pass(stream: Stream, seed: int, fix: str) -> Iterator[Split]:
     """Reads a stream to its end, or refuses one that does not seem to have any."""
     examples = size = 0
-    try:
-        for batch in stream.one_pass(seed):
-            examples += size_of(batch)
-            size += sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
-            if not stream.is_finite and (examples > _MOST_EXAMPLES or size > _MOST_BYTES):
-                raise ShimError(f"data goes on past a million examples or 2 GB. {fix}")
-            yield batch
-    except ShimError:
-        raise
-    except Exception as error:
-        raise ShimError(f"data fails after {examples} examples, with {summary(error)}.") from error
+    for batch in stream.checked_pass(seed):
+        examples += size_of(batch)
+        size += sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
+        if not stream.is_finite and (examples > MOST_EXAMPLES or size > MOST_BYTES):
+            raise ShimError(f"data goes on past a million examples or 2 GB. {fix}")
+        yield batch
 
 
 def _held_out(stream: Stream, share: float, most: int) -> tuple[Split, frozenset[int], int]:
@@ -67,15 +74,25 @@ def _held_out(stream: Stream, share: float, most: int) -> tuple[Split, frozenset
 
 
 def read_dataset(data: object, validation: object, test: object, needs_length: bool) -> Dataset:
+    digests: dict[str, str] = {}
+
+    def read_held_out(source: object, name: str) -> Split:
+        if is_arrays(source):
+            return as_split(source, name)
+        own_stream = Stream(source, name)
+        split = whole(own_stream, name)
+        digests[name] = stable_digest(own_stream).digest
+        return split
+
     stream, batch_size, held_out = None, None, frozenset[int]()
     if is_arrays(data):
         examples = as_split(data, "data")
     else:
         stream = Stream(data, "data")
-        examples, batch_size, _ = stream.head(_HEAD_EXAMPLES, _HEAD_BYTES)
+        examples, batch_size, _ = stream.head(HEAD_EXAMPLES, HEAD_BYTES)
     length = size_of(examples)
     if not isinstance(validation, numbers.Real):
-        splits = {"train": examples, "validation": whole(validation, "validation")}
+        splits = {"train": examples, "validation": read_held_out(validation, "validation")}
         if stream and needs_length:
             length = sum(map(size_of, _pass(stream, 0, "Pass `steps`, the length of a run.")))
     elif stream:
@@ -90,10 +107,10 @@ def read_dataset(data: object, validation: object, test: object, needs_length: b
         }
         length -= count
     if test is not None:
-        splits["test"] = whole(test, "test")
+        splits["test"] = read_held_out(test, "test")
     for name, split in splits.items():
         _check(split, examples, name)
-    return Dataset(splits, length, stream, held_out, batch_size)
+    return Dataset(splits, length, stream, held_out, batch_size, digests)
 
 
 def _count(validation: float, size: int) -> int:

@@ -20,7 +20,7 @@ class EquinoxModel:
     def __init__(self, given: Given) -> None:
         model, state = _with_state(given)
         params, buffers, self._static = _parts(model)
-        self._forms = [jax.tree.structure(tree) for tree in (params, buffers, state)]
+        self._forms: list[Any] = [jax.tree.structure(tree) for tree in (params, buffers, state)]
         self._indices = {index.marker: index for index in _find(self._static, eqx.nn.StateIndex)}
         norms = _find(self._static, eqx.nn.BatchNorm)
         self._batch_mode_norms = [norm for norm in norms if norm.mode == "batch"]
@@ -28,6 +28,18 @@ class EquinoxModel:
         if len(axes) > 1:
             raise ShimError(f"The batch norms name the axes {sorted(axes)}. Give them one name.")
         self._axis = axes.pop() if axes else "batch"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Replaces each tree structure by a tree of zeros that has it.
+
+        Equinox's structures hold a sentinel object, whose identity a pickle does not keep.
+        """
+        trees = [jax.tree.unflatten(form, [0] * form.num_leaves) for form in self._forms]
+        return vars(self) | {"_forms": trees}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forms = [jax.tree.structure(tree) for tree in state["_forms"]]
 
     def arrays_of(self, given: Given) -> spec.ModelInitState:
         model, state = _with_state(given)

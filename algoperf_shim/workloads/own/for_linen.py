@@ -14,7 +14,7 @@ from ... import spec
 from .calling import Apply, Init, Pass, drop, named
 
 
-def functions_of(module: nn.Module, example: spec.Tensor) -> tuple[Init, Apply]:
+def functions_of(module: nn.Module) -> tuple[Init, Apply]:
     def prepared(how: Pass) -> tuple[nn.Module, dict[str, Any]]:
         """A flag may be a field of the module, or an argument of its call."""
         arguments = named(module.__call__, how.offered())
@@ -23,7 +23,7 @@ def functions_of(module: nn.Module, example: spec.Tensor) -> tuple[Init, Apply]:
         keys = dict(zip(("params", "dropout"), jax.random.split(how.key), strict=True))
         return module.clone(**flags), {**arguments, "rngs": keys}
 
-    def init(key: jax.Array) -> spec.ModelInitState:
+    def init(key: jax.Array, example: spec.Tensor) -> spec.ModelInitState:
         model, arguments = prepared(Pass(True, key))
         variables = dict(nn.meta.unbox(model.init(arguments.pop("rngs"), example, **arguments)))
         params = variables.pop("params", {})

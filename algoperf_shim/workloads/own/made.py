@@ -14,12 +14,13 @@ from submissions import sharding
 
 from ... import param_utils, spec
 from ...errors import ShimError
-from ..base import SmallWorkload
+from ..base import QUICK_COMPILE, SmallWorkload
 from ..batches import Batch, Split, size_of, take
-from .calling import Apply, Init, Pass
+from ..names import check_name
+from .calling import Pass
 from .criteria import Criteria, Measure, check_labels, criteria_of, summed, widened
 from .dataset import Dataset, read_dataset
-from .models import functions_of
+from .models import Functions, functions_of
 from .sources import shapes_of
 
 _BATCH_SIZE, _EPOCHS, _FEWEST_STEPS, _EVALUATIONS = 64, 10, 1000, 20
@@ -31,6 +32,7 @@ def make_workload(
     loss: Measure,
     data: Any,
     *,
+    name: str | None = None,
     validation: Any = 0.1,
     test: Any = None,
     metric: str | Measure | None = None,
@@ -42,7 +44,7 @@ def make_workload(
     eval_period_steps: int | None = None,
     roles: Mapping[str, str] | None = None,
 ) -> spec.Workload:
-    """Returns a workload. Assign it to a name in a file, and pass that file as `--workload`.
+    """Returns a workload. Pass it to the API, or define it in a file and pass the file.
 
     Args:
         model: A linen, NNX or Equinox module; a function that makes one from a key, so that each
@@ -50,6 +52,7 @@ def make_workload(
         loss: `loss(outputs, targets)` gives a value for each example, or for each token.
         data: `(inputs, targets)`, perhaps with weights third, or a dict of them. Or else an
             iterator of such batches, or a function that makes one.
+        name: What folders and tables call the object. A file's workload is named after the file.
         validation: The share or the number of examples to hold out, or data of its own.
         test: Data that is evaluated too, and has no target.
         metric: "accuracy", "loss", or a function like `loss`. By default it is the accuracy of a
@@ -62,10 +65,12 @@ def make_workload(
         eval_period_steps: By default a twentieth of `steps`.
         roles: Overrides of the parameters' roles, by path pattern.
     """
+    if name is not None:
+        check_name(name)
     counts = {"batch_size": batch_size, "steps": steps, "eval_period_steps": eval_period_steps}
-    for name, count in counts.items():
+    for argument, count in counts.items():
         if count is not None and not (isinstance(count, numbers.Integral) and count > 0):
-            raise ShimError(f"{name} is {count!r}. Give a whole number above 0.")
+            raise ShimError(f"{argument} is {count!r}. Give a whole number above 0.")
     if not (isinstance(seconds, numbers.Real) and seconds > 0):
         raise ShimError(f"seconds is {seconds!r}. Give a number above 0.")
     if target is not None and not (isinstance(target, numbers.Real) and math.isfinite(target)):
@@ -74,14 +79,15 @@ def make_workload(
     dataset = read_dataset(data, validation, test, needs_length=steps is None)
     train = dataset.splits["train"]
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_ODD_SIZE, *x.shape[1:]), x.dtype), train)
-    init, apply, outputs = _traced(model, take(train, np.zeros(2, int))["inputs"], batch["inputs"])
+    functions, outputs = _traced(model, example=_first_inputs(dataset), inputs=batch["inputs"])
     criteria = criteria_of(loss, metric, higher_is_better, outputs, batch)
     for split in dataset.splits.values():
         check_labels(loss, outputs, split)
     if dataset.stream:
         dataset.stream.check = functools.partial(check_labels, loss, outputs)
 
-    workload = MadeWorkload(init, apply, criteria, dataset, target)
+    workload = MadeWorkload(functions=functions, criteria=criteria, dataset=dataset, target=target)
+    workload.name = name or "workload"
     workload.chosen_batch_size = batch_size or dataset.batch_size
     workload.default_batch_size = workload.eval_batch_size = size = int(
         workload.chosen_batch_size or _BATCH_SIZE
@@ -95,14 +101,21 @@ def make_workload(
     return workload
 
 
-def _traced(model: Any, example: spec.Tensor, inputs: spec.Tensor) -> tuple[Init, Apply, Any]:
+def _first_inputs(dataset: Dataset) -> spec.Tensor:
+    """Returns the small batch on which the model is initialised."""
+    return take(dataset.splits["train"], np.zeros(2, int))["inputs"]
+
+
+def _traced(model: Any, example: spec.Tensor, inputs: spec.Tensor) -> tuple[Functions, Any]:
     """Also returns the shapes of the outputs. A model that can't train is refused here."""
     key = jax.random.PRNGKey(0)
     try:
-        init, apply = functions_of(model, example)
-        params, state = jax.eval_shape(init, key)
+        functions = functions_of(model)
+        params, state = jax.eval_shape(lambda key: functions.init(key, example), key)
         how = Pass(True, key)
-        outputs, _ = jax.eval_shape(lambda p, s, x: apply(p, s, x, how), params, state, inputs)
+        outputs, _ = jax.eval_shape(
+            lambda p, s, x: functions.apply(p, s, x, how), params, state, inputs
+        )
     except (TypeError, ValueError) as error:
         shapes = ", ".join(str(shape[1:]) for shape in shapes_of(inputs).values())
         reason = str(error).replace(str(_ODD_SIZE), "batch")
@@ -112,7 +125,7 @@ def _traced(model: Any, example: spec.Tensor, inputs: spec.Tensor) -> tuple[Init
     leaves = jax.tree.leaves(params)
     if not leaves or not all(jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in leaves):
         raise ShimError("The model needs parameters, and all of them must be floating arrays.")
-    return init, apply, outputs
+    return functions, outputs
 
 
 class MadeWorkload(SmallWorkload):
@@ -126,17 +139,13 @@ class MadeWorkload(SmallWorkload):
     eval_batch_size = step_hint = 0
 
     def __init__(
-        self, init: Init, apply: Apply, criteria: Criteria, dataset: Dataset, target: float | None
+        self, functions: Functions, criteria: Criteria, dataset: Dataset, target: float | None
     ) -> None:
         super().__init__()
         self.traces_rates = False  # The model and the loss are the user's.
-        self._new_model, self._apply = init, apply
-        self._criteria, self._dataset = criteria, dataset
+        self._functions = functions
+        self._criteria, self.dataset = criteria, dataset
         self.smooths_labels = criteria.smooths
-        # A stream may shuffle as it likes, so only what is held out shows which data it has.
-        self.examples = {
-            k: x for k, x in dataset.splits.items() if k != "train" or not dataset.stream
-        }
         self.loss_type, self.target_metric_name = criteria.loss_type, criteria.target_metric
         self.higher_is_better = criteria.higher_is_better
         never = math.inf if self.higher_is_better else -math.inf
@@ -148,10 +157,10 @@ class MadeWorkload(SmallWorkload):
         self.num_test_examples = sizes.get("test")
 
     def _load(self, *contents: bytes) -> dict[str, Split]:
-        return self._dataset.splits
+        return self.dataset.splits
 
     def example_batch(self, batch_size: int) -> Batch:
-        train = self._dataset.splits["train"]
+        train = self.dataset.splits["train"]
         return jax.tree.map(lambda x: np.zeros((batch_size, *x.shape[1:]), x.dtype), train)
 
     def _build_input_queue(
@@ -163,15 +172,23 @@ class MadeWorkload(SmallWorkload):
         *args: Any,
         **kwargs: Any,
     ) -> Iterator[Batch]:
-        if split == "train" and (stream := self._dataset.stream):
+        if split == "train" and (stream := self.dataset.stream):
             seed = np.asarray(jax.random.key_data(data_rng)).tolist()
-            return stream.batches(global_batch_size, seed, self._dataset.held_out)
+            return stream.batches(global_batch_size, seed, self.dataset.held_out)
         return super()._build_input_queue(
             data_rng, split, data_dir, global_batch_size, *args, **kwargs
         )
 
+    def _reset_run_time_state(self) -> None:
+        super()._reset_run_time_state()
+        self._init = jax.jit(self._new_model, compiler_options=QUICK_COMPILE)
+
+    def _new_model(self, rng: spec.RandomState) -> spec.ModelInitState:
+        return self._functions.init(rng, _first_inputs(self.dataset))
+
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
-        params, state = self._new_model(rng)
+        needs_no_jit = self._functions.has_weights or isinstance(rng, jax.core.Tracer)
+        params, state = self._new_model(rng) if needs_no_jit else self._init(rng)
         self._param_shapes = param_utils.jax_param_shapes(params)
         self._param_types = param_utils.jax_param_types(self._param_shapes)
         if isinstance(rng, jax.core.Tracer):
@@ -193,7 +210,7 @@ class MadeWorkload(SmallWorkload):
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
         inputs = jax.tree.map(jnp.asarray, augmented_and_preprocessed_input_batch["inputs"])
         how = Pass(mode.name == "TRAIN", rng, dropout_rate)
-        outputs, new_state = self._apply(params, model_state, inputs, how)
+        outputs, new_state = self._functions.apply(params, model_state, inputs, how)
         return outputs, new_state if update_batch_norm else model_state
 
     def loss_fn(

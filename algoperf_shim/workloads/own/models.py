@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -19,26 +19,33 @@ _KINDS = (
 )
 
 
-def functions_of(model: Any, example: spec.Tensor) -> tuple[Init, Apply]:
-    """`example` is a small batch of inputs. Each call of `init` gives new buffers."""
+class Functions(NamedTuple):
+    init: Init  # Each call gives new buffers.
+    apply: Apply
+    has_weights: bool = False  # Whether `init` only copies the weights that the model came with.
+
+
+def functions_of(model: Any) -> Functions:
     if adapter := _adapter_for(model):
         arrays = adapter.arrays_of(model)
-        return lambda key: jax.tree.map(jnp.array, arrays), adapter
+        return Functions(
+            init=lambda key, example: jax.tree.map(jnp.array, arrays),
+            apply=adapter,
+            has_weights=True,
+        )
     if isinstance(model, nn.Module):
-        init, apply = for_linen.functions_of(model, example)
+        init, apply = for_linen.functions_of(model)
     elif isinstance(model, tuple) and len(model) == 2 and all(map(callable, model)):
         if isinstance(owner := getattr(model[1], "__self__", None), nn.Module):
-            return functions_of(owner, example)
-        init, apply = _of_pair(model[0], model[1], example)
+            return functions_of(owner)
+        init, apply = _of_pair(model[0], model[1])
     elif isinstance(model, type) and issubclass(model, nn.Module):
         raise ShimError(f"{model.__name__} is a class. Give an instance: {model.__name__}(...).")
     elif callable(model):
-        init, apply = _of_maker(model, example)
+        init, apply = _of_maker(model)
     else:
         raise ShimError(f"The model is a {type(model).__name__}. {_KINDS}")
-    # Optimising the random-number code of each layer takes ten times as long as running it.
-    compiled = jax.jit(init, compiler_options={"xla_backend_optimization_level": 0})
-    return lambda key: (init if isinstance(key, jax.core.Tracer) else compiled)(key), apply
+    return Functions(init=init, apply=apply)
 
 
 def _adapter_for(model: object) -> Any:
@@ -55,7 +62,7 @@ def _adapter_for(model: object) -> Any:
     return None
 
 
-def _of_maker(maker: Callable[..., object], example: spec.Tensor) -> tuple[Init, Apply]:
+def _of_maker(maker: Callable[..., object]) -> tuple[Init, Apply]:
     def make(key: jax.Array) -> object:
         names = parameters_of(maker.__init__ if isinstance(maker, type) else maker)  # type: ignore[misc]
         if "rngs" in names:
@@ -74,17 +81,15 @@ def _of_maker(maker: Callable[..., object], example: spec.Tensor) -> tuple[Init,
 
     jax.eval_shape(look, jax.random.PRNGKey(0))
     if isinstance(adapter := found[0], nn.Module):
-        return for_linen.functions_of(adapter, example)
-    return lambda key: adapter.arrays_of(make(key)), adapter
+        return for_linen.functions_of(adapter)
+    return lambda key, example: adapter.arrays_of(make(key)), adapter
 
 
-def _of_pair(
-    own_init: Callable[..., Any], own_apply: Callable[..., Any], example: spec.Tensor
-) -> tuple[Init, Apply]:
+def _of_pair(own_init: Callable[..., Any], own_apply: Callable[..., Any]) -> tuple[Init, Apply]:
     has_state = "state" in parameters_of(own_apply)
     needed = [p for p in parameters_of(own_init).values() if p.default is p.empty]
 
-    def init(key: jax.Array) -> spec.ModelInitState:
+    def init(key: jax.Array, example: spec.Tensor) -> spec.ModelInitState:
         made = call(own_init, [key, example][: len(needed)], Pass(True, key).flags())
         return made if has_state else (made, None)
 

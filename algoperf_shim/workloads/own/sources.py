@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...errors import ShimError
+from ...errors import ShimError, summary
 from ..batches import Batch, Split, size_of, take
 from .calling import named
 
+HEAD_EXAMPLES, HEAD_BYTES = 10_000, 2**28  # How much of a stream is kept, and held out at most.
+MOST_EXAMPLES, MOST_BYTES = 10**6, 2**31  # A stream that goes on past these may never end.
 _PARTS = ("inputs", "targets", "weights")
 _TARGET_KEYS = ("targets", "target", "labels", "label", "y")
 _FORMS = 'Give (inputs, targets), (inputs, targets, weights), or a dict with a key "targets".'
@@ -110,8 +112,17 @@ class Stream:
         self._first: Split | None = None
         self.check: Callable[[Split], None] = lambda batch: None  # It sees each training batch.
         self.is_finite = isinstance(source, Sized)
+        self.is_too_long = False  # Set once a digest has found that it cannot read a whole pass.
         # An iterator can be read only once, so this keeps what it has given for the next trial.
         self._kept = itertools.tee(self._read(source))[0] if isinstance(source, Iterator) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._kept is not None:
+            raise ShimError(
+                f"The workload's {self._what} is an iterator, which cannot be sent to a worker "
+                "process. Pass a function that makes the iterator, or run with jobs=0."
+            )
+        return vars(self) | {"is_too_long": False}
 
     def _read(self, batches: Iterable[object]) -> Iterator[Split]:
         for given in batches:
@@ -127,6 +138,20 @@ class Stream:
         if isinstance(self._source, Iterable) or not callable(self._source):
             return self._read(self._source)
         return self._read(self._source(**named(self._source, {"seed": seed})))
+
+    def checked_pass(self, seed: int) -> Iterator[Split]:
+        """As `one_pass`, but an error in the user's code says how far the stream got."""
+        examples = 0
+        try:
+            for batch in self.one_pass(seed):
+                examples += size_of(batch)
+                yield batch
+        except ShimError:
+            raise
+        except Exception as error:
+            raise ShimError(
+                f"{self._what} fails after {examples} examples, with {summary(error)}."
+            ) from error
 
     def head(self, examples: float, size_in_bytes: float) -> tuple[Split, int, bool]:
         """Reads up to either limit. Returns that, the first batch's size, and whether it ended."""
@@ -166,11 +191,9 @@ class Stream:
                 )
 
 
-def whole(data: object, what: str) -> Split:
+def whole(stream: Stream, what: str) -> Split:
     """All of a held-out split."""
-    if is_arrays(data):
-        return as_split(data, what)
-    split, _, ended = Stream(data, what).head(10**6, 2**31)
+    split, _, ended = stream.head(MOST_EXAMPLES, MOST_BYTES)
     if not ended:
         raise ShimError(
             f"{what} goes on past a million examples or 2 GB, and is held in memory. Cut it short "
