@@ -5,6 +5,7 @@ Shows the submissions and the workloads. For each SUBMISSION named, describes ev
 
 import inspect
 import json
+import math
 from collections.abc import Sequence
 
 from absl import flags
@@ -16,6 +17,8 @@ from .. import workloads
 from ..api.inspecting import catalogue
 from ..runner.plan.loading import builtin_names, load_submission
 from ..runner.plan.presets import is_preset
+from ..workloads.official_small.resizable import Resizable
+from ..workloads.variants import options_of
 from .console import output, print_table
 
 
@@ -42,6 +45,7 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         output.print("\n    ".join(lines), soft_wrap=True)
     _print_fields("Hyperparameters of every submission", Settings)
     print_table("Workloads", ("name", "target", "step hint", "what"), map(_row, workloads.NAMES))
+    _print_options()
     print_table(
         "Groups", ("name", "workloads"), ((k, " ".join(v)) for k, v in workloads.GROUPS.items())
     )
@@ -68,8 +72,26 @@ def _print_fields(title: str, settings: type) -> None:
     print_table(title, ("key", "default", "allowed", "meaning"), rows)
 
 
+def _print_options() -> None:
+    rows = []
+    for name in workloads.NAMES:
+        if issubclass(cls := workloads.builtin_class(name), Resizable):
+            defaults = cls.defaults()
+            sizes = (defaults.width, defaults.depth, defaults.steps, defaults.batch_size)
+            rows.append((name, *sizes, "PATH" if "text" in options_of(cls) else ""))
+    header = ("name", "width", "depth", "steps", "batch_size", "text")
+    print_table("Options of the workloads, and their defaults", header, rows)
+    output.print(
+        "Write them after the name: small_lm:width=128:depth=4:steps=300, or small_lm:text=PATH "
+        "for a text file or a folder of them.",
+        soft_wrap=True,
+    )
+
+
 def _row(name: str) -> tuple[object, ...]:
     cls = workloads.builtin_class(name)
     sign = ">=" if cls.higher_is_better else "<="
     target = f"{cls.target_metric_name} {sign} {cls.validation_target_value:g}"
+    if not math.isfinite(cls.validation_target_value):
+        target = "none"
     return name, target, cls.step_hint, cls.__doc__

@@ -1,64 +1,88 @@
-"""Small workloads on real data, and the loading of a user's own."""
+"""Small workloads on real data, and the loading of a user's own.
 
-import copy
-import importlib
-import inspect
+A reference is `NAME`, `NAME:OPTION=VALUE:...`, `FILE.py` or `FILE.py:NAME`.
+"""
+
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 
 import jax
 
 from .. import spec
-from ..errors import ShimError, did_you_mean
-from ..importing import import_file
-from . import official_small, zoo
+from . import built_in, in_files
 from .base import SmallWorkload
 from .batches import Batch
-from .own.made import MadeWorkload, make_workload
+from .built_in import GROUPS, NAMES, SUITE, builtin, builtin_class, files_to_fetch, reference_of
+from .digests import data_digest
+from .names import name_of
+from .own.made import make_workload
 
-__all__ = ["make_workload"]
-
-# Outside the cases, each is the class `Workload` in the module of that name.
-SUITE = ("adult", "mri", "fashion", "fsdd", "tox21", "cmudict", "shakespeare")
-_CASES = official_small.CASES | zoo.CASES
-NAMES = ("digits", "mnist", *SUITE, *_CASES)
-GROUPS = {"suite": list(SUITE), **official_small.GROUPS, **zoo.GROUPS}
-
-
-def builtin_class(name: str) -> type[SmallWorkload]:
-    return _CASES.get(name) or importlib.import_module(f"{__name__}.{name}").Workload
+__all__ = [
+    "GROUPS",
+    "NAMES",
+    "SUITE",
+    "builtin",
+    "builtin_class",
+    "data_digest",
+    "example_batch",
+    "expanded",
+    "file_of",
+    "files_to_fetch",
+    "load_workload",
+    "make_workload",
+    "name_of",
+    "prepare_data",
+    "reference_of",
+    "workload_name",
+]
 
 
 def expanded(references: Iterable[str]) -> list[str]:
-    """Puts each group's workloads in the place of its name."""
-    return [name for reference in references for name in GROUPS.get(reference, [reference])]
+    """Replaces each group, and each file that defines several workloads, by its workloads.
+
+    Options after a group's name go to each of them.
+    """
+    return [own for reference in references for own in _members(reference)]
+
+
+def _members(reference: str) -> list[str]:
+    group, colon, options = reference.partition(":")
+    if group in GROUPS:
+        return [f"{name}{colon}{options}" for name in GROUPS[group]]
+    path = file_of(reference)
+    if path is None or not reference.endswith(".py") or not path.is_file():
+        return [reference]
+    names = in_files.defined_in(path)
+    return [f"{reference}:{name}" for name in names] if len(names) > 1 else [reference]
 
 
 def file_of(reference: str) -> Path | None:
-    return None if reference in NAMES else _split(reference)[0]
+    """Returns the user's file that the reference names, or `None` for a built-in workload."""
+    return None if built_in.is_builtin(reference) else _split(reference)[0]
 
 
 def _split(reference: str) -> tuple[Path, str]:
-    file, _, class_name = reference.partition(".py:")
-    return Path(f"{file}.py" if class_name else reference).expanduser(), class_name
+    file, _, chosen = reference.partition(".py:")
+    return Path(f"{file}.py" if chosen else reference).expanduser(), chosen
 
 
 def workload_name(reference: str) -> str:
-    """The name for `get_batch_size` and for folders, of `NAME`, `FILE.py` or `FILE.py:NAME`."""
-    path = _split(reference)[0]
-    if reference in NAMES or path.is_file():
-        return path.stem
-    raise ShimError(
-        f"There is no workload {reference!r}.{did_you_mean(reference, NAMES)} Give the path of a "
-        ".py file, or a name that `algoperf-shim list` shows, such as digits or mnist. The "
-        "full-size ones need the official runner."
-    )
+    """Returns the name for `get_batch_size` and for folders: FILE_NAME for `FILE.py:NAME`."""
+    if built_in.is_builtin(reference):
+        return name_of(built_in.without_data(*built_in.parsed(reference)))
+    path, chosen = _split(reference)
+    if not path.is_file():
+        raise built_in.unknown_workload(reference)
+    return f"{path.stem}_{chosen}" if chosen else path.stem
 
 
 def load_workload(reference: str) -> tuple[str, spec.Workload]:
-    name = workload_name(reference)
-    return name, builtin_class(name)() if reference in NAMES else _users_own(*_split(reference))
+    """Returns the name and a new object."""
+    if built_in.is_builtin(reference):
+        name, options = built_in.parsed(reference)
+        workload = built_in.without_data(name, options)
+        return name_of(workload), built_in.with_text_checked(workload)
+    return workload_name(reference), in_files.load_from(*_split(reference))
 
 
 def prepare_data(workload: spec.Workload, data_dir: str | None) -> str:
@@ -79,39 +103,4 @@ def example_batch(workload: spec.Workload, batch_size: int, data_dir: str | None
     rng = jax.random.PRNGKey(0)
     return next(
         workload._build_input_queue(rng, "train", prepare_data(workload, data_dir), batch_size)
-    )
-
-
-def _users_own(path: Path, chosen: str) -> spec.Workload:
-    """What `make_workload` made in the file, or else an instance of the class that it defines."""
-    module = import_file(path)
-    made = {
-        name: value
-        for name, value in vars(module).items()
-        if isinstance(value, MadeWorkload) and chosen in ("", name)
-    }
-    if len(set(made.values())) > 1:
-        raise ShimError(f"{path} defines {', '.join(made)}. Choose one: {path}:NAME.")
-    # A trial may change its facts, such as the step hint, and the module is imported only once.
-    return copy.copy(made.popitem()[1]) if made else _users_class(module, path, chosen)()
-
-
-def _users_class(module: ModuleType, path: Path, class_name: str) -> type:
-    classes = {
-        name: value
-        for name, value in vars(module).items()
-        if inspect.isclass(value) and issubclass(value, spec.Workload)
-        if (name == class_name if class_name else value.__module__ == module.__name__)
-    }
-    complete = [cls for cls in classes.values() if not inspect.isabstract(cls)]
-    if len(complete) == 1:
-        return complete[0]
-    if complete:
-        raise ShimError(f"{path} defines {', '.join(classes)}. Choose one: {path}:CLASS.")
-    if classes:
-        name, cls = classes.popitem()
-        raise ShimError(f"{path}: {name} must define {', '.join(sorted(cls.__abstractmethods__))}.")
-    raise ShimError(
-        f"{path} defines no {class_name or 'class'} that extends spec.Workload. Define one, or "
-        f"write `{class_name or 'workload'} = make_workload(...)`."
     )

@@ -34,25 +34,32 @@ def plain_text(data: bytes) -> bytes:
 
 @dataclasses.dataclass(frozen=True)
 class DataFile:
-    """`sha256` is that of the content: what `content` makes of the file's bytes."""
+    """`sha256` is that of the content: what `content` makes of the file's bytes.
+
+    A file without a `url` is never downloaded. It comes from the Debian package `package`.
+    """
 
     folder: str
     name: str
-    url: str
+    url: str | None
     sha256: str
     content: Callable[[bytes], bytes] = unpacked
     system_dir: str | None = None  # Where a system package may have put it.
+    package: str | None = None
 
     def read(self, data_dir: str | None) -> bytes:
         """With a `data_dir`, nothing is downloaded."""
         root = Path(data_dir).expanduser() if data_dir else None
         folders = [root / self.folder, root] if root else []
         folders += [Path(self.system_dir)] if self.system_dir else []
-        names = dict.fromkeys((self.name, self.name.removesuffix(".gz")))
+        names = dict.fromkeys((self.name, self.name.removesuffix(".gz").removesuffix(".dz")))
         found = [folder / name for folder in folders for name in names if (folder / name).is_file()]
         for path in found:
             if (content := self._verified(path)) is not None:
                 return content
+        if self.url is None:
+            problem = f"{found[0]} is damaged, or is another version" if found else None
+            raise self._not_installed(problem or f"{self.name} is missing")
         if root is None:
             return self.fetch(cache_dir())
         command = f"algoperf-shim fetch --data_dir={shlex.quote(str(root))}"
@@ -61,12 +68,18 @@ class DataFile:
             raise ShimError(f"{found[0]} is damaged, or is another file. {fix}")
         raise ShimError(f"{root / self.folder / self.name} is missing. {fix}")
 
+    def _not_installed(self, problem: str) -> ShimError:
+        return ShimError(
+            f"{problem}. Install Debian's package {self.package}, or copy its file "
+            f"{self.system_dir}/{self.name} into a folder DIR and pass --data_dir=DIR."
+        )
+
     def ensure(self, data_dir: str | None) -> None:
         """Downloads the file, into `data_dir` too, unless it is there."""
         try:
             self.read(data_dir)
         except ShimError:
-            if not data_dir:
+            if not data_dir or self.url is None:
                 raise
             self.fetch(Path(data_dir).expanduser())
 
@@ -82,6 +95,8 @@ class DataFile:
         path = root / self.folder / self.name
         if path.is_file() and (content := self._verified(path)) is not None:
             return content
+        if self.url is None:
+            raise self._not_installed(f"{self.name} is missing")
         advice = (
             f"Try again, or save the file as DIR/{self.folder}/{self.name} and pass --data_dir=DIR."
         )

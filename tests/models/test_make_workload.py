@@ -220,7 +220,7 @@ def test_a_file_runs_with_its_own_steps_and_batch_size(shim, tmp_path):
     with pytest.raises(ShimError, match="defines plain, noisy"):
         load_workload("mnist.py")
     shim("run", "--workload=mnist.py:plain")
-    folder = tmp_path / "experiments/nadamw/mnist_jax/trial_1"
+    folder = tmp_path / "experiments/nadamw/mnist_plain_jax/trial_1"
     assert json.loads((folder / "outcome.json").read_text())["steps"] == 6
     assert json.loads((folder / "flags_0.json").read_text())["batch_size"] == 8
 
