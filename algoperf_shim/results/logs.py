@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..errors import ShimError
 from ..files import JsonObject
-from .divergence import DIVERGED, blow_up
+from .divergence import DIVERGED, diverged_from
 from .problems import Problem, in_brief
 from .tables import STEP, read_columns
 from .targets import OFFICIAL_BUDGETS, Target, known_targets, target_from
@@ -75,8 +75,8 @@ class Trial:
 
     def blow_up(self) -> int | None:
         """The index of the evaluation from which on it has diverged, if it has."""
-        pairs = itertools.zip_longest(self.evaluations, self.losses, fillvalue=0.0)
-        found = blow_up([loss if math.isfinite(e[-1]) else math.nan for e, loss in pairs])  # type: ignore[index]
+        metrics = [evaluation.value for evaluation in self.evaluations]
+        found = diverged_from(losses=self.losses, metrics=metrics)
         is_marked = self.evaluations and self.outcome.get("ending") == DIVERGED
         return 0 if found is None and is_marked else found
 

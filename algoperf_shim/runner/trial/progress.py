@@ -3,11 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from ... import hosts, spec
 from ...files import JsonObject
-from ...results.divergence import DIVERGED, blow_up
+from ...results.divergence import DIVERGED, diverged_from, first_step_blew_up
 from ...workloads.batches import Batch
 from ..store.logger import Row
 
@@ -68,6 +67,7 @@ class Outcome:
     validation: float | None  # The target metric at the last evaluation.
     steps_to_target: int | None  # Both refer to the validation target, as scoring does.
     seconds_to_target: float | None
+    schedule_steps: int | None = None  # The step at which its learning-rate schedule ends.
 
 
 def crashed(reason: str) -> Outcome:
@@ -79,21 +79,32 @@ def outcome_of(
 ) -> Outcome:
     results = [row.values for row in rows if row.is_eval]
     reached = next((r for r in results if workload.has_reached_validation_target(r)), {})
-    last = results[-1].get(f"validation/{workload.target_metric_name}") if results else None
-    losses: list[Any] = [r.get("validation/loss", r.get("validation/ctc_loss", 0)) for r in results]
-    start = next((row.values["loss"] for row in rows if "loss" in row.values), None)
-    has_failed = last is not None and not math.isfinite(last)
-    if not reached and (has_failed or blow_up(losses, start) is not None):
-        ending, message = DIVERGED, message or f"Its last validation loss is {losses[-1]:.4g}."
+    metric = workload.target_metric_name
+    metrics = [result.get(f"validation/{metric}", math.nan) for result in results]
+    losses = _column(results, "validation/loss") or _column(results, "validation/ctc_loss")
+    batch_losses = [row.values["loss"] for row in rows if "loss" in row.values]
+    has_diverged = diverged_from(losses=losses, metrics=metrics) is not None
+    if not reached and (has_diverged or first_step_blew_up(losses, batch_losses)):
+        ending = DIVERGED
+        is_loss_at_fault = losses and (math.isfinite(metrics[-1]) or not math.isfinite(losses[-1]))
+        evidence = f"loss is {losses[-1]:.4g}" if is_loss_at_fault else f"{metric} is {metrics[-1]}"
+        message = message or f"Its last validation {evidence}."
     return Outcome(
         ending=ending,
         message=message or "",
         steps=progress.global_step,
         seconds=progress.train_state["accumulated_submission_time"],
-        validation=last,
+        validation=metrics[-1] if metrics else None,
         steps_to_target=reached.get("global_step"),
         seconds_to_target=reached.get("score"),
     )
+
+
+def _column(rows: list[JsonObject], name: str) -> list[float]:
+    """Returns a value for each row, with NaN for a gap, or nothing if no row has that name."""
+    if not any(name in row for row in rows):
+        return []
+    return [row.get(name, math.nan) for row in rows]
 
 
 class CountedQueue(Iterator[Batch]):
