@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Literal
 from ..errors import ShimError
 from ..files import atomic_write
 from ..results import scoring, summary, typeset
-from ..results.finals import finals, finals_table
+from ..results.finals import finals
+from ..results.finals_table import finals_table
 from ..results.logs import Logs, read_logs
+from ..results.problems import Problem
 from ..results.speedups import speedups
 from .frames import PathLike, Plot, Rows
 
@@ -36,12 +38,20 @@ class Scoring(Rows):
 def score(
     folder: PathLike,
     *,
-    by: By = "time",
+    by: By | None = None,
     baseline: str | None = None,
     tuning_ruleset: str | None = None,
 ) -> Scoring:
-    """Scores logs as the leaderboard does. The ruleset is needed only if they don't record one."""
-    if by not in ("time", "steps"):
+    """Scores logs as the leaderboard does.
+
+    Args:
+        folder: It holds our logs, or the official runner's.
+        by: What is counted up to each target. The default is the time if every trial was timed,
+            and else the steps.
+        baseline: The submission over which the speed-ups are taken.
+        tuning_ruleset: It is needed only if the logs don't record one.
+    """
+    if by not in (None, "time", "steps"):
         raise ShimError(f'by is {by!r}. Give "time" or "steps".')
     logs = read_logs(Path(folder).expanduser())
     scores, rows = scoring.score(logs, tuning_ruleset, by), []
@@ -51,12 +61,21 @@ def score(
             times, gain = list(scores.by_study(name, workload).values()), gains.get(workload)
             low, high = (gain and gain.interval) or (None, None)
             rows.append(
-                {"submission": name, "workload": workload, "score": points}
-                | {f"{by}_to_target": scores.time(name, workload), "seeds": len(times)}
-                | {"least": min(times, default=None), "most": max(times, default=None)}
-                | {"speedup": gain and gain.ratio, "interval_low": low, "interval_high": high}
-                | {"tuning_trials": scores.tuning_trials(name, workload)}
-                | {"incomplete": scores.incomplete.get(name, "")}
+                {
+                    "submission": name,
+                    "workload": workload,
+                    "score": points,
+                    f"{scores.by}_to_target": scores.time(name, workload),
+                    "seeds": len(times),
+                    "least": min(times, default=None),
+                    "most": max(times, default=None),
+                    "speedup": gain and gain.ratio,
+                    "interval_low": low,
+                    "interval_high": high,
+                    "compares": gain and gain.compares,
+                    "tuning_trials": scores.tuning_trials(name, workload),
+                    **summary.marks_of(scores, name, baseline),
+                }
             )
     return Scoring(rows, logs, scores, baseline)
 
@@ -66,6 +85,7 @@ class Comparison(Rows):
     """It has a row for each workload and submission."""
 
     table: typeset.Table = dataclasses.field(repr=False)
+    problems: Sequence[Problem] = dataclasses.field(default=(), repr=False, kw_only=True)
 
     def write(self, folder: PathLike) -> None:
         """Writes finals.csv, and the same table for LaTeX and Markdown."""
@@ -75,7 +95,7 @@ class Comparison(Rows):
 
 
 def compare(folder: PathLike, *, baseline: str | None = None) -> Comparison:
-    """The final validation loss at an equal budget, and how it differs from a baseline's."""
+    """The final validation results at an equal budget, and how they differ from a baseline's."""
     return comparison_of(Path(folder).expanduser(), baseline)
 
 
@@ -84,7 +104,13 @@ def comparison_of(root: Path, baseline: str | None, only: Collection[str] = ()) 
     logs = read_logs(root)
     logs.trials = [trial for trial in logs.trials if not only or str(trial.folder) in only]
     found = finals(scoring.score(logs, None, "steps"), baseline)
-    return Comparison([row._asdict() for row in found], finals_table(found, baseline))
+    problems = [
+        problem
+        for problem in logs.problems
+        if not only or any((root / problem.subject).is_relative_to(folder) for folder in only)
+    ]
+    rows = [row._asdict() for row in found]
+    return Comparison(rows, finals_table(found, baseline), problems=problems)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +126,10 @@ class Report(Scoring):
         from ..results.pictures import finished
 
         for chart in (chart for chart in self.gallery.charts() if chart.name == name):
-            return Plot(finished(chart, self.gallery.legend), Rows(chart.numbers()).to_frame())
+            rows = chart.numbers()
+            if self.scores.tuned_on_other_code:
+                rows = [row | {"note": self.scores.note(row["submission"])} for row in rows]
+            return Plot(finished(chart, self.gallery.legend), Rows(rows).to_frame())
         raise ShimError(f"There is no chart {name!r}. The charts are {', '.join(self.charts)}.")
 
     def write_page(self, path: PathLike) -> None:
@@ -119,9 +148,11 @@ class Report(Scoring):
         """Writes every chart and table, and returns the number of files."""
         from ..results.pictures import standalone
 
-        files, tables = dict[str, bytes](), self.gallery.tables.items()
+        files: dict[str, bytes] = {}
         for kind in TABLES.keys() & formats:
-            files |= {f"{name}.{kind}": TABLES[kind](table).encode() for name, table in tables}
+            for name, table in self.gallery.tables.items():
+                text = TABLES[kind](table, note=self.gallery.notes.get(name, ""))
+                files[f"{name}.{kind}"] = text.encode()
         kinds = [kind for kind in formats if kind not in TABLES]
         for chart in self.gallery.charts() if kinds else ():
             drawn = standalone(chart, self.gallery.legend, kinds)
@@ -134,7 +165,7 @@ class Report(Scoring):
 def report(
     folder: PathLike,
     *,
-    by: By = "time",
+    by: By | None = None,
     baseline: str | None = None,
     tuning_ruleset: str | None = None,
     show: Sequence[str] | None = None,

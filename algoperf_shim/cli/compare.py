@@ -1,7 +1,8 @@
 """Usage: algoperf-shim compare DIR [flags]
 
-Shows each submission's final validation loss at an equal budget, with its 95% interval over the
-seeds. DIR holds a study that was run with --nostop_at_target.
+Shows each submission's final validation loss and metric at an equal budget, with 95% intervals
+over the seeds. The workload's own metric decides the verdict against --baseline. DIR holds a study
+that was run with --nostop_at_target.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,8 @@ from collections.abc import Sequence
 from absl import flags
 
 from ..api.judging import Comparison, compare
-from .console import output, print_table
+from ..results.problems import in_brief
+from .console import errors, output, print_table
 from .score import one_folder
 
 
@@ -18,11 +20,13 @@ def define_output(values: flags.FlagValues) -> None:
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("baseline", None, "Show differences from this submission, by seed.", values)
+    flags.DEFINE_string("baseline", None, "Show differences from this submission.", values)
     define_output(values)
 
 
 def show(found: Comparison, folder: str | None) -> None:
+    for warning in in_brief(found.problems):
+        errors.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
     if folder:  # Before printing, which a closed pipe may cut short.
         found.write(folder)
     print_table("Final validation results, with 95% intervals over the seeds", *found.table)

@@ -52,6 +52,8 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     found = report(one_folder(arguments), show=values.show, **scoring_of(values))
     warn(scores := found.scores, values)
     found.write_page(path := values.output or found.logs.root / REPORT_NAME)
+    if scores.why_steps:
+        output.print(scores.why_steps, soft_wrap=True)
     output.print(f"Written to {path}", soft_wrap=True)
     if values.profile_image:
         found.write_chart("profile", values.profile_image, "--profile_image")

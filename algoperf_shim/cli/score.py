@@ -26,9 +26,10 @@ def define_scoring(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_enum(
         "by",
-        "time",
+        None,
         ["time", "steps"],
-        "Whether to score the time or the steps to each target.",
+        "Whether to score the time or the steps to each target. The default is the time if every "
+        "trial was timed, and else the steps.",
         values,
     )
     flags.DEFINE_string(
@@ -79,15 +80,15 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
         found.write(values.output_dir)
     names = list(scores.ranking())
     speedups = values.baseline and summary.speedup_table(scores, values.baseline, names)
-    print_table(
-        f"Scores, and {'steps' if scores.by == 'steps' else 'seconds'} to target",
-        *summary.leaderboard(scores, names),
-    )
+    if scores.why_steps:
+        output.print(scores.why_steps, soft_wrap=True)
+    print_table(f"Scores, and {scores.unit} to target", *summary.leaderboard(scores, names))
     if any(len(studies) > 1 for studies in scores.studies.values()):
         print_table("The spread over the seeds", *summary.spread_table(scores, names))
     if speedups:
         print_table(f"Speed-ups over {values.baseline}, with 95% confidence intervals", *speedups)
-        for note in summary.footnotes(speedups):
+        basis = summary.speedup_basis(scores, values.baseline, names)
+        for note in (basis, *summary.footnotes(speedups)):
             output.print(note, soft_wrap=True)
     if values.output_dir:
         output.print(f"\nWritten to {values.output_dir}.", soft_wrap=True)

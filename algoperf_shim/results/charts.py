@@ -110,7 +110,7 @@ def grid_chart(panels: Mapping[str, Panel]) -> Figure:
 
 
 def _draw_curves(axes: Axes, panel: Panel) -> None:
-    """Without a target, the scale is logarithmic if the values allow."""
+    """Without a target, the scale of a value that should fall is logarithmic if it can be."""
     bands = panel.bands
     axes.set(xlabel=panel.x_label, ylabel=wrapped(panel.y_label, 26))
     for rank in sorted(bands, reverse=True):
@@ -127,7 +127,7 @@ def _draw_curves(axes: Axes, panel: Panel) -> None:
     if panel.target is not None:
         draw_target(axes, panel.target)
         _look_near(axes, panel.target, values, every)
-    elif len(values) and every.min() > 0:
+    elif len(values) and every.min() > 0 and not panel.higher_is_better:
         _look_at_the_bulk(axes, values, every)
     _mark_breaks(axes, bands, panel.higher_is_better)
     axes.set_xlim(left=0)

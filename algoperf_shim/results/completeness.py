@@ -47,9 +47,8 @@ def shortfalls(studies: Studies, submissions: list[str], workloads: list[str]) -
         most = {
             w: max(len(studies.get((other, w), ())) for other in submissions) for w in workloads
         }
-        versions = {
-            str(list((t.facts.get("version") or {}).values())[:2]) for t in trials if t.evaluations
-        }
+        recorded = [trial.facts.get("version") or {} for trial in trials if trial.evaluations]
+        versions = {(version.get("code"), version.get("plugin")) for version in recorded}
         counts = {
             "missing seeds": sum(most[workload] - len(own[workload]) for workload in workloads),
             "unfinished or crashed trials": sum(trial.cut_short for trial in trials),

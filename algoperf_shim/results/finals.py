@@ -1,16 +1,19 @@
 """Where each submission ends at an equal budget, and how sure a difference from the baseline is."""
 
+import collections
 import dataclasses
 import math
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import ShimError
+from .differences import TOO_FEW_SEEDS, Estimate, are_paired, deviation_of, difference_of, mean_of
 from .logs import Trial
+from .marks import joined
 from .scoring import Scores
-from .speedups import WITHIN_NOISE, margin_of
-from .typeset import Table
+from .speedups import WITHIN_NOISE
+
+Runs = dict[object, Trial]  # By seed.
 
 
 class Final(NamedTuple):
@@ -27,29 +30,53 @@ class Final(NamedTuple):
     high: float
     metric: float  # The mean of the workload's own metric.
     steps_to_target: float  # Their median.
-    difference: float  # The mean of the loss minus the baseline's with the same seed.
+    difference: float  # The loss minus the baseline's.
     difference_low: float
     difference_high: float
-    verdict: str
+    verdict: str  # By the workload's own metric.
     incomplete: str
+    metric_name: str
+    metric_difference: float  # The metric minus the baseline's.
+    metric_difference_low: float
+    metric_difference_high: float
+    paired: bool | None  # Whether the differences are taken seed by seed.
+    schedule_cut: bool  # Whether a step limit ended a trial before its schedule did.
+    note: str
 
 
-def _mean(values: Sequence[float]) -> tuple[float, float, float, float]:
-    """With the deviation and the ends of the interval, which take two finite values."""
-    mean = sum(values) / len(values) if values else math.nan
-    if len(values) < 2 or not math.isfinite(mean):
-        return mean, math.nan, math.nan, math.nan
-    deviation = statistics.stdev(values)
-    margin = margin_of([(deviation**2 / len(values), len(values) - 1)])
-    return mean, deviation, mean - margin, mean + margin
+def finals(scores: Scores, baseline: str | None) -> list[Final]:
+    if baseline:
+        scores.require(baseline)
+    rows = []
+    for workload in scores.workloads:
+        runs = {name: _by_seed(scores, name, workload) for name in scores.submissions}
+        _check_budget(workload, [trial for own in runs.values() for trial in own.values()])
+        for name in scores.submissions:
+            if (name, workload) in scores.studies:
+                theirs = runs[baseline] if baseline and name != baseline else None
+                rows.append(_final(scores, name, workload, ours=runs[name], theirs=theirs))
+    if not any(row.seeds for row in rows):
+        raise ShimError(
+            "No trial has a final result from our runner. Let the study end first, or restore "
+            "the logs that were cut off."
+        )
+    return rows
 
 
-def _by_seed(scores: Scores, submission: str, workload: str) -> dict[object, Trial]:
-    """Of a study's several trials, the one that ends best counts."""
-    studies = scores.studies.get((submission, workload), {}).values()
-    ended = ([t for t in trials if t.outcome and not t.was_given_up()] for trials in studies)
-    chosen = (min(trials, key=Trial.final_loss) for trials in ended if trials)
-    return {trial.study if trial.seed is None else trial.seed: trial for trial in chosen}
+def _by_seed(scores: Scores, submission: str, workload: str) -> Runs:
+    """Of a study's several trials, the one that ends with the best metric counts."""
+    runs: Runs = {}
+    for trials in scores.studies.get((submission, workload), {}).values():
+        if ended := [t for t in trials if t.has_final_result() and not t.was_given_up()]:
+            best = min(ended, key=_merit)
+            # Trials that record no seed pair with no other submission's.
+            runs[best.folder if best.seed is None else best.seed] = best
+    return runs
+
+
+def _merit(trial: Trial) -> tuple[float, float]:
+    loss, shortfall = trial.final_loss(), trial.target.shortfall(trial.final_metric())
+    return shortfall if math.isfinite(loss + shortfall) else math.inf, loss
 
 
 def _check_budget(workload: str, trials: Sequence[Trial]) -> None:
@@ -65,68 +92,94 @@ def _check_budget(workload: str, trials: Sequence[Trial]) -> None:
         )
 
 
-def finals(scores: Scores, baseline: str | None) -> list[Final]:
-    if baseline:
-        scores.require(baseline)
-    rows = []
-    for workload in scores.workloads:
-        found = {name: _by_seed(scores, name, workload) for name in scores.submissions}
-        _check_budget(workload, [trial for own in found.values() for trial in own.values()])
-        theirs = found.get(baseline or "", {})
-        for name, own in (item for item in found.items() if item[1]):
-            pairs = own.keys() & theirs.keys() if name != baseline else ()
-            gaps = [own[seed].final_loss() - theirs[seed].final_loss() for seed in pairs]
-            (gap, _, low, high), trials = _mean(gaps), list(own.values())
-            verdict = "better" if high < 0 else "worse" if low > 0 else WITHIN_NOISE
-            verdict = verdict if math.isfinite(low) else "too few seeds" * bool(gaps)
-            lost = sum(math.isinf(trial.final_loss()) for trial in trials)
-            rows.append(
-                Final._make(
-                    [
-                        *(workload, name, len(trials), scores.tuning_trials(name, workload)),
-                        max(trial.outcome.get("steps", 0) for trial in trials),
-                        *_mean([trial.final_loss() for trial in trials]),
-                        _mean(
-                            [t.evaluations[-1].value if t.evaluations else math.nan for t in trials]
-                        )[0],
-                        dataclasses.replace(scores, by="steps").time(name, workload),
-                        *(gap, low, high, f"{lost} diverged or crashed" if lost else verdict),
-                        scores.incomplete.get(name, ""),
-                    ]
-                )
-            )
-    if not rows:
-        raise ShimError("No trial has finished under our runner. Let the study end first.")
-    return rows
+def _final(scores: Scores, name: str, workload: str, ours: Runs, theirs: Runs | None) -> Final:
+    """`theirs` are the baseline's runs, or `None` if this row is compared with none."""
+    trials = [trial for study in scores.studies[name, workload].values() for trial in study]
+    losses = [trial.final_loss() for trial in ours.values()]
+    loss = mean_of(losses)
+    loss_difference = difference_of(_losses(ours), _losses(theirs or {}))
+    metric_difference = Estimate()
+    if math.isfinite(loss_difference.mean):
+        metric_difference = difference_of(
+            _metrics(ours), _metrics(theirs or {}), resolution=trials[0].metric_resolution
+        )
+    lacking = sum(not trial.has_final_result() for trial in trials)
+    cut = _cut_schedule(ours)
+    return Final(
+        workload=workload,
+        submission=name,
+        seeds=len(ours),
+        tuning_trials=scores.tuning_trials(name, workload),
+        steps=max((trial.outcome.get("steps", 0) for trial in ours.values()), default=0),
+        loss=loss.mean,
+        deviation=deviation_of(losses),
+        low=loss.low,
+        high=loss.high,
+        metric=mean_of(list(_metrics(ours).values())).mean,
+        steps_to_target=dataclasses.replace(scores, by="steps").time(name, workload),
+        difference=loss_difference.mean,
+        difference_low=loss_difference.low,
+        difference_high=loss_difference.high,
+        verdict=_verdict(ours, theirs, loss=loss_difference, metric=metric_difference),
+        incomplete=joined(
+            scores.incomplete.get(name, ""),
+            f"trials left out for lack of a final result: {lacking}" if lacking else "",
+        ),
+        metric_name=trials[0].target.metric,
+        metric_difference=metric_difference.mean,
+        metric_difference_low=metric_difference.low,
+        metric_difference_high=metric_difference.high,
+        paired=are_paired(ours, theirs) if ours and theirs else None,
+        schedule_cut=bool(cut),
+        note=joined(cut, scores.note(name)),
+    )
 
 
-def finals_table(rows: Sequence[Final], baseline: str | None) -> Table:
-    def shown(value: float, form: str = ".4g") -> str:
-        return format(value, form) if math.isfinite(value) else "-"
+def _losses(runs: Runs) -> dict[object, float]:
+    return {seed: trial.final_loss() for seed, trial in runs.items()}
 
-    def ranged(mean: float, low: float, high: float, form: str) -> str:
-        return shown(mean, form) + f" ({low:{form}} to {high:{form}})" * math.isfinite(low)
 
-    header = ["workload", "submission", "seeds", "tuning trials", "final loss", "deviation"]
-    header += [
-        "final metric",
-        "steps to target",
-        *[f"against {baseline}"] * bool(baseline),
-        "verdict",
-    ]
-    cells = [
-        [
-            *(
-                r.workload,
-                r.submission,
-                str(r.seeds),
-                "-" if r.tuning_trials is None else str(r.tuning_trials),
-            ),
-            *(ranged(r.loss, r.low, r.high, ".4g"), shown(r.deviation, ".2g"), shown(r.metric)),
-            shown(r.steps_to_target, ",.0f"),
-            *[ranged(r.difference, r.difference_low, r.difference_high, "+.2g")] * bool(baseline),
-            "; ".join(filter(None, (r.verdict, r.incomplete and f"incomplete: {r.incomplete}"))),
-        ]
-        for r in rows
-    ]
-    return Table(header, cells)
+def _metrics(runs: Runs) -> dict[object, float]:
+    return {seed: trial.final_metric() for seed, trial in runs.items()}
+
+
+def _cut_schedule(runs: Runs) -> str:
+    """Says where a step limit ended one of the runs before its schedule did, if it did."""
+    for trial in runs.values():
+        steps, schedule = trial.outcome.get("steps"), trial.schedule_steps
+        if trial.outcome["ending"] == "step limit" and steps and schedule and steps < schedule:
+            return f"ended at step {steps:,} of a {schedule:,}-step schedule"
+    return ""
+
+
+def _failures(runs: Runs, subject: str = "") -> str:
+    counts = collections.Counter(
+        "crashed" if trial.outcome["ending"] == "crashed" else "diverged"
+        for trial in runs.values()
+        if math.isinf(trial.final_loss())
+    )
+    return joined(*(f"{subject}{how} on {n} of {len(runs)} seeds" for how, n in counts.items()))
+
+
+def _verdict(ours: Runs, theirs: Runs | None, loss: Estimate, metric: Estimate) -> str:
+    """Returns what the differences show, or the reason why they show nothing."""
+    if not ours:
+        return "no final result"
+    if failures := joined(_failures(ours), _failures(theirs or {}, subject="the baseline ")):
+        return failures
+    if theirs is None:
+        return ""
+    if not theirs:
+        return "the baseline has no final result"
+    if _cut_schedule(ours):
+        return "no verdict before the schedule's end"
+    if _cut_schedule(theirs):
+        return "no verdict before the end of the baseline's schedule"
+    target = next(iter(ours.values())).target
+    by_loss = loss.verdict(higher_is_better=False)
+    by_metric = metric.verdict(higher_is_better=target.higher_is_better)
+    if math.isnan(metric.mean) and by_loss != TOO_FEW_SEEDS:
+        return f"{by_loss} in loss; {target.metric} is undefined"
+    if by_loss in (by_metric, WITHIN_NOISE):
+        return by_metric
+    return f"{by_metric} in {target.metric}, but {by_loss} in loss"

@@ -15,6 +15,7 @@ from .charts import Panel, curve_chart, grid_chart, profile_chart
 from .key_chart import key_chart
 from .layer_chart import layer_chart
 from .logs import Logs, Trial
+from .marks import legend_label
 from .pictures import Chart
 from .scoring import TAUS, Scores
 from .step_logs import Fault
@@ -45,25 +46,33 @@ class Gallery:
     baseline: str | None
     sections: list[Section] = dataclasses.field(init=False)
     tables: dict[str, Table] = dataclasses.field(init=False)
+    notes: dict[str, str] = dataclasses.field(init=False)  # What stands under some tables.
     _stems: set[str] = dataclasses.field(default_factory=set)
     _validation: dict[str, Panel] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.tables = {"scores": summary.leaderboard(self.scores, self.names)}
         self.tables["seeds"] = summary.spread_table(self.scores, self.names)
+        self.notes = dict.fromkeys(("scores", "seeds"), self.scores.why_steps)
         if self.baseline:
+            self.notes["speedups"] = summary.speedup_basis(self.scores, self.baseline, self.names)
             self.tables["speedups"] = summary.speedup_list(self.scores, self.baseline, self.names)
         self.sections = [self._section(workload) for workload in self.scores.workloads]
         for section in self.sections:
             for kind, table in (("trials", section.trials), ("faults", section.faults)):
                 if table.rows:
-                    self.tables[self._stem(section.workload, kind)] = summary.marked(
-                        table, self.scores
-                    )
+                    self.tables[self._stem(section.workload, kind)] = table
 
     @property
     def legend(self) -> list[str]:
-        return [name + " (incomplete)" * (name in self.scores.incomplete) for name in self.names]
+        return list(map(self._label, self.names))
+
+    def _label(self, name: str) -> str:
+        return legend_label(
+            name,
+            is_incomplete=name in self.scores.incomplete,
+            is_tuned_on_other_code=name in self.scores.tuned_on_other_code,
+        )
 
     def _numbers(self, panels: Mapping[str, Panel]) -> list[dict[str, Any]]:
         return [
@@ -121,15 +130,18 @@ class Gallery:
         trials = [trial for trial in trials if trial.submission in self.names]
         faults = {trial.folder: step_logs.faults(self.logs, trial) for trial in trials}
         left_out: list[str] = []
+        target = self.logs.targets[workload]
         return Section(
-            workload,
-            self.logs.targets[workload],
-            self._curves(workload, left_out),
-            self._keys(workload, trials, left_out),
-            self._maps(workload, trials, faults),
-            left_out,
-            summary.fault_table(trials, faults),
-            summary.trial_table(self.logs, trials, self.logs.targets[workload].metric),
+            workload=workload,
+            target=target,
+            curves=self._curves(workload, left_out),
+            keys=self._keys(workload, trials, left_out),
+            maps=self._maps(workload, trials, faults),
+            left_out=left_out,
+            faults=summary.marked(summary.fault_table(trials, faults), self.scores),
+            trials=summary.marked(
+                summary.trial_table(self.logs, trials, target.metric), self.scores
+            ),
         )
 
     def _best(self, submission: str, workload: str) -> list[Trial]:
@@ -153,9 +165,12 @@ class Gallery:
                     logged[label].setdefault(rank, []).append(curve)
             if curves:
                 validation[rank] = band_of(curves, target.higher_is_better)
-        unit, label = "steps" if by == "steps" else "seconds", f"validation {target.metric}"
         self._validation[workload] = Panel(
-            validation, unit, label, target.value, target.higher_is_better
+            bands=validation,
+            x_label=self.scores.unit,
+            y_label=f"validation {target.metric}",
+            target=target.value if target.is_set else None,
+            higher_is_better=target.higher_is_better,
         )
         charts = [self._curve_chart(workload, "validation", self._validation[workload])]
         usual = [step_logs.TRAINING_LOSS, *step_logs.SCALARS.values()]
@@ -171,16 +186,17 @@ class Gallery:
         counts = collections.Counter(key for search in found.values() for key in search.keys)
         keys = [key for key, _ in counts.most_common()]
         left_out += keys[_MOST_KEYS:]
-        charts = []
+        charts, target = [], self.logs.targets[workload]
         for key in keys[:_MOST_KEYS]:
             tuned = {self.names.index(name): s for name, s in found.items() if key in s.keys}
-            draw = partial(key_chart, tuned, key, unit, self.logs.targets[workload])
+            draw = partial(key_chart, tuned, key, unit, target)
             rows = [
                 {
                     "submission": self.names[rank],
                     key: r.point.get(key),
                     unit: r.to_target,
-                    "shortfall": r.shortfall,
+                    "shortfall": r.shortfall if target.is_set else math.nan,
+                    f"best {target.metric}": target.value_at(r.shortfall),
                 }
                 for rank, search in tuned.items()
                 for r in search.results
@@ -201,13 +217,13 @@ class Gallery:
             for trial in {trial.folder: trial for trial in chosen}.values():
                 if layers := step_logs.layers(self.logs, trial):
                     where = (trial.study, f"trial_{trial.number}")
-                    title = f"{name} on {workload}, {', '.join(where)}"
+                    title = f"{self._label(name)} on {workload}, {', '.join(where)}"
                     maps[title] = [
                         Chart(
                             self._stem(workload, "layers", name, *where, quantity),
                             title,
                             partial(layer_chart, layers, quantity, faults[trial.folder]),
-                            partial(layers.rows, quantity),
+                            partial(layers.rows, quantity, submission=name),
                         )
                         for quantity in layers.values
                     ]

@@ -28,6 +28,7 @@ _MARKS = {
     "stopped early": _GIVEN_UP,
     "missed": _MISSED,
     "reached": _REACHED,
+    "finished": _REACHED,  # On a workload without a target.
     "diverged": _DIVERGED,
     "best point": _BEST,
 }
@@ -51,7 +52,8 @@ def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Targe
             # A line through random points would show the other keys' noise.
             on_grid = len(search.keys) == 1 or 2 * len(set(x)) <= len(x)
             aside = (turn - (len(searches) - 1) / 2) * min(3, 12 / len(searches)) * on_grid
-            _plot(axes, rank, (x, y), [_label(search, r) for r in ordered], on_grid, aside)
+            kinds = [_label(search, result, target) for result in ordered]
+            _plot(axes, rank, (x, y), kinds, on_grid, aside)
         axes.margins(0.07)
         axes.grid()
 
@@ -60,36 +62,43 @@ def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Targe
         count_along(panels[0].yaxis)
         plot(panels[0], lambda result: result.to_target, "to_target")
     if misses:
-        axes, worse = panels[-1], -1 if target.higher_is_better else 1
+        axes = panels[-1]
         axes.set_ylabel(f"best validation\n{shortened(target.metric, 16)}")
-        draw_target(axes, target.value)
-        view = _view(results, misses, abs(target.value))
-        axes.set_ylim(sorted(target.value + worse * end for end in view))
-        plot(axes, lambda r: target.value + worse * np.clip(r.shortfall, *view), "shortfall")
-    labels = {_label(search, result) for search in searches.values() for result in search.results}
+        if target.is_set:
+            draw_target(axes, target.value)
+        view = _view(results, misses, target)
+        axes.set_ylim(sorted(map(target.value_at, view)))
+        plot(axes, lambda result: target.value_at(np.clip(result.shortfall, *view)), "shortfall")
+    labels = {_label(search, r, target) for search in searches.values() for r in search.results}
     for label in filter(labels.__contains__, _MARKS):
         explain_mark(panels[0], label, **_MARKS[label])
     figure.align_ylabels()
     return figure
 
 
-def _view(results: Sequence[Result], misses: Sequence[Result], size: float) -> tuple[float, float]:
+def _view(
+    results: Sequence[Result], misses: Sequence[Result], target: Target
+) -> tuple[float, float]:
     """The range of shortfalls to show: that of the misses, but for those far beyond the rest."""
     short = [result.shortfall for result in misses if math.isfinite(result.shortfall)]
-    reach = 10 * statistics.median_low(short or [0])
-    near = [0, *(result.shortfall for result in results if result.shortfall <= reach)]
-    margin = (max(near) - min(near)) / 8 or size / 100 or 1
+    start = 0 if target.is_set else min(short, default=0)  # The best point stands in for a target.
+    behind = [shortfall - start for shortfall in short if shortfall > start]
+    reach = start + 10 * statistics.median_low(behind or [0])
+    near = [start, *(result.shortfall for result in results if result.shortfall <= reach)]
+    margin = (max(near) - min(near)) / 8 or abs(target.value_at(start)) / 100 or 1
     return min(near) - margin, max(near) + margin
 
 
-def _label(search: Search, result: Result) -> str:
+def _label(search: Search, result: Result, target: Target) -> str:
     if math.isinf(result.shortfall):
         return "diverged"
     if result is search.results[0]:
         return "best point"
     if math.isfinite(result.to_target):
         return "reached"
-    return "stopped early" if result.given_up else "missed"
+    if result.given_up:
+        return "stopped early"
+    return "missed" if target.is_set else "finished"
 
 
 def _plot(

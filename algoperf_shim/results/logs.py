@@ -18,6 +18,8 @@ from .targets import OFFICIAL_BUDGETS, Target, known_targets, target_from
 
 _EVALUATIONS = "eval_measurements.csv"
 _LOSSES = ("validation/loss", "validation/ctc_loss")
+_MEASUREMENTS = "measurements.csv"  # It repeats the evaluations, among the rows of the steps.
+_MAY_END_UNEVALUATED = ("crashed", "out of time", DIVERGED)
 _UNFINISHED = "has not finished; it counts as missing its target"
 _STUDY = re.compile(r"study_\d+")
 _WORKLOAD = re.compile(r"(.+)_(?:jax|pytorch)(?:_[\d_-]+)?")  # Official runs may add a timestamp.
@@ -49,6 +51,17 @@ class Trial:
     cut_short: bool  # It missed its target, and did not come to its proper end.
     facts: JsonObject = dataclasses.field(default_factory=dict)  # Its flags, and its version.
     losses: Sequence[float] = ()  # The validation loss at each evaluation, if it has one.
+    schedule_steps: int | None = None  # The step at which its learning-rate schedule ends.
+    metric_resolution: float = 0.0  # What one more correct example adds to an accuracy.
+
+    @property
+    def is_timed(self) -> bool:
+        """A trial that used a compile cache or shared a compile has seconds that don't count."""
+        return self.facts.get("timed") is not False
+
+    @property
+    def is_tuned_on_other_code(self) -> bool:
+        return bool(self.facts.get("tuned_on_other_code"))
 
     @property
     def seed(self) -> int | None:
@@ -89,6 +102,13 @@ class Trial:
             return math.inf
         sign = -1 if self.target.higher_is_better else 1
         return self.losses[-1] if self.losses else sign * self.evaluations[-1].value
+
+    def final_metric(self) -> float:
+        return self.evaluations[-1].value if self.evaluations else math.nan
+
+    def has_final_result(self) -> bool:
+        """Whether it ended under our runner, and its evaluations go up to that end."""
+        return "ending" in self.outcome and not _is_cut_off(self.evaluations, self.outcome)
 
     def was_given_up(self) -> bool:
         """Whether `tune` ended it for being behind."""
@@ -239,7 +259,15 @@ def _add_trial(
             f"{workload} to {earlier and earlier.value:g}. Score them in folders of their own."
         )
     target = logs.targets.setdefault(workload, target)
-    (evaluations, losses), interruption = _evaluations(logs, folder / _EVALUATIONS, target), None
+    evaluations, losses = _evaluations(logs, folder / _EVALUATIONS, target)
+    interruption = None
+    if _is_cut_off(evaluations, outcome):
+        copies, copied_losses = _evaluations(Logs(logs.root), folder / _MEASUREMENTS, target)
+        if _is_cut_off(copies, outcome):
+            interruption = f"has a log that was cut off before its last step, {outcome['steps']:,}"
+        else:
+            logs.note(folder / _EVALUATIONS, f"was cut off; {_MEASUREMENTS} is read in its place")
+            evaluations, losses = copies, copied_losses
     if outcome.get("ending") == "crashed":
         interruption = f"crashed: {str(outcome.get('message')).rstrip('.')}"
     reached = any(target.is_met_by(evaluation.value) for evaluation in evaluations)
@@ -249,16 +277,51 @@ def _add_trial(
     if interruption:
         logs.note(folder, interruption)
     cut_short = bool(interruption) and not reached
-    ruleset = flags.get("tuning_ruleset")
-    facts = flags | {"version": logs.read_json(folder / "identity.json").get("version")}
+    identity = logs.read_json(folder / "identity.json")
+    examples = meta_data.get("workload.num_validation_examples")
+    is_counted = target.metric in ("accuracy", "error_rate") and isinstance(examples, int)
+    if "schedule_steps" in outcome or not outcome:
+        schedule_steps = outcome.get("schedule_steps")
+    else:
+        settings = (identity.get("settings") or {}) | logs.read_json(folder / "hparams.json")
+        schedule_steps = _schedule_steps(meta_data.get("workload.step_hint"), settings)
     logs.trials.append(
-        Trial(*name, folder, target, evaluations, outcome, ruleset, cut_short, facts, losses)
+        Trial(
+            *name,
+            folder=folder,
+            target=target,
+            evaluations=evaluations,
+            outcome=outcome,
+            ruleset=flags.get("tuning_ruleset"),
+            cut_short=cut_short,
+            facts=flags | {"version": identity.get("version")},
+            losses=losses,
+            schedule_steps=schedule_steps,
+            metric_resolution=1 / examples if is_counted and examples else 0.0,
+        )
     )
+
+
+def _is_cut_off(evaluations: list[Evaluation], outcome: JsonObject) -> bool:
+    """Our runner evaluates a trial at its last step, so a log that ends sooner has lost rows."""
+    if outcome.get("ending") in _MAY_END_UNEVALUATED:
+        return False
+    return (evaluations[-1].steps if evaluations else 0) < outcome.get("steps", 0)
+
+
+def _schedule_steps(step_hint: object, settings: JsonObject) -> int | None:
+    """For the logs of earlier releases, whose outcome does not say where the schedule ends."""
+    factor = settings.get("step_hint_factor") or 1
+    if settings.get("schedule") in ("constant", "inverse"):  # These have no last step.
+        return None
+    if isinstance(step_hint, int | float) and isinstance(factor, int | float):
+        return int(step_hint * factor)
+    return None
 
 
 def _interruption(folder: Path, evaluations: list[Evaluation], budget: object) -> str | None:
     """The official runner ends a trial's measurements with a row that has only the time."""
-    path = folder / "measurements.csv"
+    path = folder / _MEASUREMENTS
     times = read_columns(path, ("score", "total_duration"), lambda problem: None)
     if times.get("score") and "total_duration" in times:
         closed = times["score"][-1] > 0 and math.isnan(times["total_duration"][-1])
@@ -277,6 +340,8 @@ def _evaluations(logs: Logs, path: Path, target: Target) -> tuple[list[Evaluatio
         return [], []
     wanted = (STEP, "score", target.column)
     columns = read_columns(path, (*wanted, *_LOSSES), lambda problem: logs.note(path, problem))
+    if path.name == _MEASUREMENTS:
+        columns = _evaluated_rows(columns)
     if missing := [name for name in wanted if name not in columns]:
         if columns:
             logs.note(path, f"has no {missing[0]} column; the trial counts as missing its target")
@@ -297,3 +362,10 @@ def _evaluations(logs: Logs, path: Path, target: Target) -> tuple[list[Evaluatio
     if back := next((b for a, b in itertools.pairwise(timed) if b.time < a.time), None):
         logs.note(path, f"has a time that runs backwards at step {back.steps:.0f}; check the file")
     return timed, [losses[id(row)] for row in timed if losses]
+
+
+def _evaluated_rows(columns: dict[str, list[float]]) -> dict[str, list[float]]:
+    """Keeps the rows that have a validation result."""
+    results = [values for name, values in columns.items() if name.startswith("validation/")]
+    kept = [not all(map(math.isnan, row)) for row in zip(*results, strict=True)]
+    return {name: list(itertools.compress(values, kept)) for name, values in columns.items()}

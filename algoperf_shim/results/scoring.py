@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import ShimError, did_you_mean
 from .completeness import Studies, gaps, shortfalls
 from .logs import Logs, Trial
+from .marks import TUNED_ON_OTHER_CODE
 from .problems import Problem
 from .targets import HELD_OUT, base_of
 
@@ -25,10 +26,29 @@ class Scores:
     problems: list[Problem]
     studies: Studies
     incomplete: dict[str, str]  # By submission, for those that are: what is lacking.
+    tuned_on_other_code: frozenset[str]  # The submissions of which some trial was.
+    why_steps: str  # A sentence, if steps are scored because seconds can't be.
+
+    @property
+    def unit(self) -> str:
+        return "steps" if self.by == "steps" else "seconds"
+
+    def note(self, submission: str) -> str:
+        return TUNED_ON_OTHER_CODE if submission in self.tuned_on_other_code else ""
+
+    def has_target(self, workload: str) -> bool:
+        found = (studies for (_, name), studies in self.best.items() if name == workload)
+        return any(trial.target.is_set for studies in found for trial in studies.values())
 
     def tuning_trials(self, submission: str, workload: str) -> int | None:
-        """How many trials chose its point, or may in a study. Self-tuning's defaults have 0."""
-        for trials in self.studies.get((submission, workload), {}).values():
+        """How many trials chose its point, or may in a study. Self-tuning's defaults have 0.
+
+        Trials of another version of its code did not tune this one, so their number is `None`.
+        """
+        studies = self.studies.get((submission, workload), {}).values()
+        if any(trial.is_tuned_on_other_code for trials in studies for trial in trials):
+            return None
+        for trials in studies:
             first = trials[0]
             if first.ruleset == "external":
                 return len(trials)
@@ -81,11 +101,13 @@ def _without_variants(times: dict[str, np.ndarray]) -> np.ndarray:
     return np.stack([own for name, own in times.items() if name not in bases], 1)
 
 
-def score(logs: Logs, tuning_ruleset: str | None, by: str) -> Scores:
+def score(logs: Logs, tuning_ruleset: str | None, by: str | None) -> Scores:
     """Under external tuning, a study takes the trial that needs the fewest evaluations.
 
-    `tuning_ruleset` is for logs that record none. The others go by their own.
+    `tuning_ruleset` is for logs that record none. The others go by their own. `by` is "time" or
+    "steps"; `None` means the time if every trial was timed, and else the steps.
     """
+    measure, why_steps = _measure(logs.trials, by)
     studies: Studies = collections.defaultdict(dict)
     # The baseline of v0.5 ran on every variant, but only those that were held out count.
     drawn = HELD_OUT.keys() <= {trial.workload for trial in logs.trials}
@@ -102,25 +124,43 @@ def score(logs: Logs, tuning_ruleset: str | None, by: str) -> Scores:
     def choose(trials: list[Trial]) -> Trial:
         if (trials[0].ruleset or tuning_ruleset) == "self":
             return min(trials, key=lambda trial: trial.number)
-        return min(trials, key=lambda trial: _merit(trial, by))
+        return min(trials, key=lambda trial: _merit(trial, measure))
 
     best = {
         key: {s: choose(trials) for s, trials in found.items()} for key, found in studies.items()
     }
     return Scores(
-        by,
-        workloads,
-        best,
-        submissions,
-        problems,
-        dict(studies),
-        shortfalls(studies, submissions, workloads),
+        by=measure,
+        workloads=workloads,
+        best=best,
+        submissions=submissions,
+        problems=problems,
+        studies=dict(studies),
+        incomplete=shortfalls(studies, submissions, workloads),
+        tuned_on_other_code=frozenset(
+            t.submission for t in logs.trials if t.is_tuned_on_other_code
+        ),
+        why_steps=why_steps,
     )
+
+
+def _measure(trials: list[Trial], by: str | None) -> tuple[str, str]:
+    """Returns what is scored, and a sentence that says why if that is not the default."""
+    untimed = sum(not trial.is_timed for trial in trials)
+    if by == "steps" or not untimed:
+        return by or "time", ""
+    reason = f"{untimed} of {len(trials)} trials used a compile cache or shared a compile"
+    if by == "time":
+        raise ShimError(
+            f"Seconds can't be scored, since {reason}. Pass --by=steps, or run the trials with "
+            "--timed."
+        )
+    return "steps", f"Steps are scored in place of seconds, since {reason}."
 
 
 def _merit(trial: Trial, by: str) -> tuple[float, float]:
     """Among trials that all miss, the report shows the one that came closest."""
     if (hit := trial.hit()) is not None:
         return hit, trial.to_target(by)
-    shortfall = abs(trial.best_value() - trial.target.value)
+    shortfall = trial.target.shortfall(trial.best_value())
     return math.inf, math.inf if math.isnan(shortfall) else shortfall

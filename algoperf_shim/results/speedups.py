@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from scipy.special import stdtrit
@@ -22,7 +22,14 @@ class Speedup(NamedTuple):
     high: float
     workloads: int  # How many it covers: those whose target the baseline reached.
     interval: tuple[float, float] | None  # It takes two studies on each side.
-    misses: int  # Studies of either side that the interval counts as sooner than they were.
+    misses: int  # The submission's studies that the interval counts as sooner than they were.
+    baseline_misses: int  # The same of the baseline.
+    unit: str  # What is counted up to the target: "seconds", "steps" or "examples".
+    missed_targets: int = 0  # Those that the baseline reached, and the submission did not.
+
+    @property
+    def compares(self) -> str:
+        return f"{self.unit} to target"
 
     @property
     def verdict(self) -> str:
@@ -40,7 +47,7 @@ class _Sample(NamedTuple):
     mean: float
     variance: float  # Of that mean.
     size: int
-    misses: int
+    to_target: list[float]  # The times themselves, with infinity for a miss.
     by_seed: dict[int | None, float]
     rounding: float  # The variance of one logarithm that the gaps between evaluations account for.
 
@@ -59,34 +66,70 @@ def speedups(scores: Scores, submission: str, baseline: str) -> dict[str, Speedu
     found = {name: _speedup(scores, submission, baseline, group) for name, group in groups.items()}
     reached = [w for w in scores.workloads if math.isfinite(scores.time(baseline, w))]
     if len(shared) < len(reached):
-        found[ALL_WORKLOADS] = Speedup(0, 0, 0, len(reached), None, len(reached) - len(shared))
+        found[ALL_WORKLOADS] = Speedup(
+            ratio=0,
+            low=0,
+            high=0,
+            workloads=len(reached),
+            interval=None,
+            misses=_misses(scores, submission, reached),
+            baseline_misses=_misses(scores, baseline, reached),
+            unit=scores.unit,
+            missed_targets=len(reached) - len(shared),
+        )
     return found
 
 
+def counts_examples(scores: Scores, submission: str, baseline: str, workload: str) -> bool:
+    """Steps of different sizes can't be compared, so they become examples if all are recorded."""
+    sizes = {
+        trial.facts.get("batch_size")
+        for name in (submission, baseline)
+        for trial in scores.best.get((name, workload), {}).values()
+    }
+    return scores.by == "steps" and len(sizes) > 1 and None not in sizes
+
+
+def _misses(scores: Scores, name: str, workloads: list[str]) -> int:
+    return sum(math.isinf(time) for w in workloads for time in scores.by_study(name, w).values())
+
+
 def _speedup(scores: Scores, submission: str, baseline: str, workloads: list[str]) -> Speedup:
-    ratio, low, high = (
-        math.prod(
-            scores.time(baseline, w) / pick(scores.by_study(submission, w).values())
-            for w in workloads
-        )
-        ** (1 / len(workloads))
-        for pick in (statistics.median, max, min)
-    )
-    theirs, ours = (
-        [_sample(list(scores.best[name, w].values()), scores.by) for w in workloads]
-        for name in (baseline, submission)
-    )
+    in_examples = [w for w in workloads if counts_examples(scores, submission, baseline, w)]
+
+    def sample(name: str, workload: str) -> _Sample:
+        trials = list(scores.best[name, workload].values())
+        return _sample(trials, by=scores.by, in_examples=workload in in_examples)
+
+    theirs = [sample(baseline, workload) for workload in workloads]
+    ours = [sample(submission, workload) for workload in workloads]
+
+    def ratio_to(pick: Callable[[list[float]], float]) -> float:
+        pairs = zip(theirs, ours, strict=True)
+        ratios = [statistics.median(a.to_target) / pick(b.to_target) for a, b in pairs]
+        return math.prod(ratios) ** (1 / len(ratios))
+
+    ratio = ratio_to(statistics.median)
     interval = None if submission == baseline else _interval(theirs, ours)
     if interval:  # With many skewed studies the medians may lie outside it.
         interval = min(interval[0], ratio), max(interval[1], ratio)
-    misses = sum(sample.misses for sample in theirs + ours)
-    return Speedup(ratio, low, high, len(workloads), interval, misses)
+    return Speedup(
+        ratio=ratio,
+        low=ratio_to(max),
+        high=ratio_to(min),
+        workloads=len(workloads),
+        interval=interval,
+        misses=_misses(scores, submission, workloads),
+        baseline_misses=_misses(scores, baseline, workloads),
+        unit="examples" if in_examples else scores.unit,
+    )
 
 
-def _sample(trials: Sequence[Trial], by: str) -> _Sample:
+def _sample(trials: Sequence[Trial], by: str, in_examples: bool) -> _Sample:
     times, gaps, ends = {}, [], {}
     for index, trial in enumerate(trials):
-        clock = [0.0, *(getattr(evaluation, by) for evaluation in trial.evaluations)]
+        scale = trial.batch_size if in_examples else 1
+        clock = [0.0, *(scale * getattr(evaluation, by) for evaluation in trial.evaluations)]
         if (hit := trial.hit()) is None:
             ends[index] = clock[-1]
         else:
@@ -100,12 +143,12 @@ def _sample(trials: Sequence[Trial], by: str) -> _Sample:
     rounding = statistics.fmean(gap**2 for gap in gaps) / 12
     variance = max(spread, rounding) / len(trials)
     return _Sample(
-        statistics.fmean(logarithms),
-        variance,
-        len(trials),
-        len(ends),
-        dict(zip((trial.seed for trial in trials), logarithms, strict=True)),
-        rounding,
+        mean=statistics.fmean(logarithms),
+        variance=variance,
+        size=len(trials),
+        to_target=[times.get(index, math.inf) for index in range(len(trials))],
+        by_seed=dict(zip((trial.seed for trial in trials), logarithms, strict=True)),
+        rounding=rounding,
     )
 
 

@@ -34,9 +34,11 @@ class Layers(NamedTuple):
     steps: np.ndarray
     values: dict[str, np.ma.MaskedArray]  # By quantity, then path and step. A gap is masked.
 
-    def rows(self, quantity: str) -> list[dict[str, Any]]:
-        cells = np.ma.ndenumerate(self.values[quantity])
-        return [{"path": self.paths[i], "step": self.steps[j], quantity: x} for (i, j), x in cells]
+    def rows(self, quantity: str, submission: str) -> list[dict[str, Any]]:
+        return [
+            {"submission": submission, "path": self.paths[i], "step": self.steps[j], quantity: x}
+            for (i, j), x in np.ma.ndenumerate(self.values[quantity])
+        ]
 
 
 def scalars(logs: Logs, trial: Trial) -> dict[str, Curve]:

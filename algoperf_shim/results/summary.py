@@ -4,20 +4,23 @@ import collections
 import itertools
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .logs import Logs, Trial
+from .marks import joined
 from .scoring import Scores
-from .speedups import ALL_WORKLOADS, WITHIN_NOISE, Speedup, speedups
+from .speedups import ALL_WORKLOADS, WITHIN_NOISE, Speedup, counts_examples, speedups
 from .step_logs import Fault
 from .tables import write_csv
 from .typeset import Table
 
+_NO_TARGET = "no target"
 _FOOTNOTES = {
-    "†": "† A study missed the target. The interval counts it at the end of its run, and so may "
-    "be too narrow.",
+    "†": "† A study missed the target, among this row's own. The interval counts it at the end "
+    "of its run, and so may be too narrow.",
+    "‡": "‡ A study of the baseline missed the target, and is counted at the end of its run.",
     "×?": "? With a single study there is no interval, so the difference may be noise.",
 }
 
@@ -28,20 +31,38 @@ def amount(value: float, by: str) -> str:
     return f"{value:,.0f}" if by == "steps" or value >= 1000 else f"{value:.1f}"
 
 
-def marked(table: Table, scores: Scores) -> Table:
-    """Adds a last column that says what is lacking, if a row's submission is incomplete."""
-    if not any(row[0] in scores.incomplete for row in table.rows):
-        return table
-    rows = [[*row, scores.incomplete.get(row[0], "")] for row in table.rows]
-    return Table([*table.header, "incomplete"], rows)
+def marks_of(scores: Scores, name: str, baseline: str | None = None) -> dict[str, str]:
+    """By column, the marks of a row on this submission. A speed-up has the baseline's too."""
+    incomplete, note = scores.incomplete.get(name, ""), scores.note(name)
+    if baseline and baseline != name:
+        if baseline in scores.incomplete:
+            incomplete = joined(incomplete, f"{baseline} has {scores.incomplete[baseline]}")
+        if scores.note(baseline):
+            note = joined(note, f"{baseline} was {scores.note(baseline)}")
+    return {"incomplete": incomplete, "note": note}
+
+
+def marked(table: Table, scores: Scores, baseline: str | None = None) -> Table:
+    """Adds a column for each kind of mark that some row has. A row starts with its submission."""
+    marks = [marks_of(scores, row[0], baseline) for row in table.rows]
+    columns = [column for column in ("incomplete", "note") if any(own[column] for own in marks)]
+    rows = [
+        [*row, *(own[column] for column in columns)]
+        for row, own in zip(table.rows, marks, strict=True)
+    ]
+    return Table([*table.header, *columns], rows)
 
 
 def leaderboard(scores: Scores, names: Sequence[str]) -> Table:
     rows, ranking = [], scores.ranking()
     for name in names:
-        times = [scores.time(name, workload) for workload in scores.workloads]
-        reached = f"{sum(map(math.isfinite, times))}/{len(times)}"
-        rows.append([name, f"{ranking[name]:.4f}", reached, *(amount(t, scores.by) for t in times)])
+        times = {workload: scores.time(name, workload) for workload in scores.workloads}
+        reached = f"{sum(map(math.isfinite, times.values()))}/{len(times)}"
+        cells = [
+            amount(time, scores.by) if scores.has_target(workload) else _NO_TARGET
+            for workload, time in times.items()
+        ]
+        rows.append([name, f"{ranking[name]:.4f}", reached, *cells])
     return marked(Table(["submission", "score", "targets", *scores.workloads], rows), scores)
 
 
@@ -57,36 +78,72 @@ def spread_table(scores: Scores, names: Sequence[str]) -> Table:
     return marked(Table(header, rows), scores)
 
 
+def speedup_basis(scores: Scores, baseline: str, names: Sequence[str]) -> str:
+    """Says what a speed-up compares. It goes with every table of them."""
+    text = (
+        f"A speed-up over {baseline} compares the {scores.unit} to the workload's target, which a "
+        "rival may cross in the middle of its schedule; the race command compares final losses."
+    )
+    in_examples = [
+        workload
+        for workload in scores.workloads
+        if any(counts_examples(scores, name, baseline, workload) for name in names)
+    ]
+    if in_examples:
+        text += f" On {', '.join(in_examples)} the batch sizes differ, so it counts examples."
+    return text
+
+
 def _interval(speedup: Speedup) -> str:
-    if speedup.interval is None:
-        return "-"
-    return "{:.2f} to {:.2f}".format(*speedup.interval) + "†" * bool(speedup.misses)
+    return "-" if speedup.interval is None else "{:.2f} to {:.2f}".format(*speedup.interval)
+
+
+def _why_no_speedup(scores: Scores, name: str, baseline: str, workload: str) -> str:
+    if not scores.has_target(workload):
+        return _NO_TARGET
+    sides = {"submission": name, "baseline": baseline}.items()
+    missing = [side for side, entry in sides if math.isinf(scores.time(entry, workload))]
+    return f"{' and '.join(missing)} missed"
 
 
 def speedup_table(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
-    def text(name: str, speedup: Speedup | None) -> str:
+    def text(name: str, column: str, speedup: Speedup | None) -> str:
         if speedup is None:
-            return "-"
+            is_mean = column == ALL_WORKLOADS
+            return "-" if is_mean else _why_no_speedup(scores, name, baseline, column)
         if not speedup.ratio:
-            return f"misses {speedup.misses}"
+            return f"misses {speedup.missed_targets}"
         if speedup.interval is None:
             return f"{speedup.ratio:.2f}×" + "?" * (name != baseline)
+        daggers = "†" * bool(speedup.misses) + "‡" * bool(speedup.baseline_misses)
         noise = f", {WITHIN_NOISE}" * (speedup.verdict == WITHIN_NOISE)
-        return f"{speedup.ratio:.2f}× ({_interval(speedup)}{noise})"
+        return f"{speedup.ratio:.2f}× ({_interval(speedup)}{daggers}{noise})"
 
     rows = []
     for name in names:
         found = speedups(scores, name, baseline)
         count = found[ALL_WORKLOADS].workloads if found else 0
-        cells = [text(name, found.get(column)) for column in (ALL_WORKLOADS, *scores.workloads)]
+        cells = [text(name, c, found.get(c)) for c in (ALL_WORKLOADS, *scores.workloads)]
         rows.append([name, cells[0], str(count), *cells[1:]])
-    return marked(Table(["submission", ALL_WORKLOADS, "over", *scores.workloads], rows), scores)
+    table = Table(["submission", ALL_WORKLOADS, "over", *scores.workloads], rows)
+    return marked(table, scores, baseline=baseline)
 
 
 def footnotes(table: Table) -> list[str]:
     """Those that a `speedup_table` needs."""
     cells = " ".join(cell for row in table.rows for cell in row[1:])
     return [note for mark, note in _FOOTNOTES.items() if mark in cells]
+
+
+def _verdict(speedup: Speedup) -> str:
+    """With the studies that missed, and whose they are."""
+    counts = {"submission": speedup.misses, "baseline": speedup.baseline_misses}
+    misses = [
+        f"the {side} missed in {count} {'study' if count == 1 else 'studies'}"
+        for side, count in counts.items()
+        if count
+    ]
+    return joined(speedup.verdict, *misses)
 
 
 def speedup_list(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
@@ -96,21 +153,14 @@ def speedup_list(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
         found = speedups(scores, name, baseline)
         for workload in [*scores.workloads, *[ALL_WORKLOADS] * (len(found) > 2)]:
             if speedup := found.get(workload):
-                missed = f"; {speedup.misses} missed" * bool(speedup.misses)
-                interval = _interval(speedup).rstrip("†")
-                cells = [
-                    f"{speedup.ratio:.2f}×" if speedup.ratio else "-",
-                    interval,
-                    speedup.verdict + missed,
-                ]
+                ratio = f"{speedup.ratio:.2f}×" if speedup.ratio else "-"
+                cells = [ratio, _interval(speedup), _verdict(speedup)]
             else:
-                sides = {"submission": name, "baseline": baseline}.items()
-                missing = [side for side, s in sides if math.isinf(scores.time(s, workload))]
-                cells = ["-", "-", f"{' and '.join(missing)} missed"]
+                cells = ["-", "-", _why_no_speedup(scores, name, baseline, workload)]
             count = f" of {speedup.workloads}" if speedup and workload == ALL_WORKLOADS else ""
             rows.append([name, workload + count, *cells])
     header = ["submission", "workload", "speed-up", "95% interval", "verdict"]
-    return marked(Table(header, rows), scores)
+    return marked(Table(header, rows), scores, baseline=baseline)
 
 
 def _named(trial: Trial) -> list[str]:
@@ -126,7 +176,8 @@ def trial_table(logs: Logs, trials: Sequence[Trial], metric: str) -> Table:
             [
                 *_named(trial),
                 _outcome(trial),
-                *(amount(trial.to_target(by), by) for by in ("time", "steps")),
+                amount(trial.to_target("time"), "time") if trial.is_timed else "not timed",
+                amount(trial.to_target("steps"), "steps"),
                 "-" if math.isnan(best) else f"{best:.5g}",
                 ", ".join(f"{key}={_text(value)}" for key, value in point.items()) or "none",
             ]
@@ -136,6 +187,8 @@ def trial_table(logs: Logs, trials: Sequence[Trial], metric: str) -> Table:
 
 def _outcome(trial: Trial) -> str:
     outcome = "target missed" if trial.hit() is None else "target reached"
+    if not trial.target.is_set:
+        outcome = _NO_TARGET
     if trial.cut_short and not trial.outcome:
         outcome = "not finished"
     if trial.diverged():
@@ -163,32 +216,24 @@ def fault_table(trials: Sequence[Trial], faults: Mapping[Path, Sequence[Fault]])
 
 
 def write_tables(scores: Scores, baseline: str | None, folder: Path) -> None:
-    ranking = scores.ranking()
-    rows = [
-        (
-            *(name, baseline, workload, *speedup[:4], *(speedup.interval or ("", ""))),
-            *("" if name == baseline else speedup.verdict, speedup.misses),
-        )
-        for name in ranking
-        for workload, speedup in (speedups(scores, name, baseline) if baseline else {}).items()
-    ]
+    def write(name: str, rows: list[list[Any]], header: list[str], over: str | None = None) -> None:
+        table = marked(Table(header, rows), scores, baseline=over)
+        write_csv(folder / name, table.header, table.rows)
+
     folder.mkdir(parents=True, exist_ok=True)
-
-    def write(
-        name: str, header: Sequence[str], lines: Iterable[Sequence[Any]], *others: str
-    ) -> None:
-        """A row is marked if its submission is incomplete, or one of `others` is."""
-        lacks = scores.incomplete
-        more = [f"{other} has {lacks[other]}" for other in others if other in lacks]
-        marks = ([*x, "; ".join(filter(None, [lacks.get(x[0]), *more]))] for x in lines)
-        write_csv(
-            folder / name, [*header, *["incomplete"] * bool(lacks)], marks if lacks else lines
-        )
-
-    write("scores.csv", ("submission", "score"), ranking.items())
-    times = ((s, *(scores.time(s, workload) for workload in scores.workloads)) for s in ranking)
-    write(f"{scores.by}_to_targets.csv", ("submission", *scores.workloads), times)
-    if baseline:
-        header = ("submission", "baseline", "workload", "speedup", "low", "high", "workloads")
-        sureness = ("interval_low", "interval_high", "verdict", "misses")
-        write("speedups.csv", (*header, *sureness), rows, baseline)
+    ranking = scores.ranking()
+    write("scores.csv", list(map(list, ranking.items())), header=["submission", "score"])
+    times = [[name, *(scores.time(name, w) for w in scores.workloads)] for name in ranking]
+    write(f"{scores.by}_to_targets.csv", times, header=["submission", *scores.workloads])
+    if not baseline:
+        return
+    header = ["submission", "baseline", "workload", "speedup", "low", "high", "workloads"]
+    header += ["interval_low", "interval_high", "verdict", "misses", "baseline_misses", "compares"]
+    rows = []
+    for name in ranking:
+        for workload, speedup in speedups(scores, name, baseline).items():
+            row = [name, baseline, workload, speedup.ratio, speedup.low, speedup.high]
+            row += [speedup.workloads, *(speedup.interval or ("", ""))]
+            row += ["" if name == baseline else speedup.verdict]
+            rows.append([*row, speedup.misses, speedup.baseline_misses, speedup.compares])
+    write("speedups.csv", rows, header=header, over=baseline)

@@ -36,6 +36,23 @@ class Target:
     def column(self) -> str:
         return f"validation/{self.metric}"
 
+    @property
+    def is_set(self) -> bool:
+        """A workload without a target records one that is infinitely good."""
+        return math.isfinite(self.value)
+
+    @property
+    def origin(self) -> float:
+        """The value from which `shortfall` measures: the target, or 0 if there is none."""
+        return self.value if self.is_set else 0.0
+
+    def shortfall(self, value: float) -> float:
+        """How far the value is on the worse side of `origin`."""
+        return self.origin - value if self.higher_is_better else value - self.origin
+
+    def value_at(self, shortfall: float) -> float:
+        return self.origin - shortfall if self.higher_is_better else self.origin + shortfall
+
     def is_too_good(self, value: float) -> bool:
         """Whether the value beats the target by more than any model can."""
         if self.metric in _SHARES and self.higher_is_better and self.value <= 1:

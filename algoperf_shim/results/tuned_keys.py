@@ -18,7 +18,7 @@ class Result(NamedTuple):
 
     point: JsonObject
     to_target: float
-    shortfall: float  # How far the best value is on the wrong side of the target.
+    shortfall: float  # How far the best value is on the wrong side of the target, or else of 0.
     given_up: bool = False  # Its trials were ended early, so it might have done better.
 
 
@@ -87,4 +87,4 @@ def _shortfall(trial: Trial) -> float:
     best = trial.best_value()
     if math.isnan(best) or (trial.diverged() and trial.hit() is None):
         return math.inf
-    return trial.target.value - best if trial.target.higher_is_better else best - trial.target.value
+    return trial.target.shortfall(best)

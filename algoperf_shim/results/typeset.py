@@ -47,12 +47,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
 
 
-def latex(table: Table) -> str:
+def _latex_text(text: str) -> str:
+    return re.sub(r"([-,])(?=\1)", r"\1{}", printable(text).translate(_LATEX))
+
+
+def latex(table: Table, note: str = "") -> str:
     """A tabular that shrinks if it is wider than the text; or several, if a page is too short."""
 
     def line(cells: Sequence[str]) -> str:
-        escaped = (printable(cell).translate(_LATEX) for cell in cells)
-        return " & ".join(re.sub(r"([-,])(?=\1)", r"\1{}", cell) for cell in escaped) + r" \\"
+        return " & ".join(map(_latex_text, cells)) + r" \\"
 
     columns = "".join(
         r">{\raggedright\arraybackslash}p{18em}"
@@ -76,19 +79,22 @@ def latex(table: Table) -> str:
         for start in range(0, len(table.rows) or 1, count)
     )
     needs = "% It needs \\usepackage{array, booktabs, graphicx}.\n"
-    return needs + "\\par\\medskip\n".join(map("\n".join, tabulars))
-
-
-def markdown(table: Table) -> str:
-    def escaped(cells: Sequence[str]) -> list[str]:
-        return [re.sub(r"[\\`*_\[\]<>|&~$@]|:(?!\s)", r"\\\g<0>", printable(c)) for c in cells]
-
-    sides = ["right" if _is_numeric(table, i) else "left" for i in range(len(table.header))]
-    rows, header = list(map(escaped, table.rows)), escaped(table.header)
-    return (
-        tabulate(rows, header, "pipe", disable_numparse=True, colalign=sides if rows else None)
-        + "\n"
+    below = (
+        f"\\par\\smallskip\\noindent{{\\footnotesize {_latex_text(note)}\\par}}\n" if note else ""
     )
+    return needs + "\\par\\medskip\n".join(map("\n".join, tabulars)) + below
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$@]|:(?!\s)", r"\\\g<0>", printable(text))
+
+
+def markdown(table: Table, note: str = "") -> str:
+    sides = ["right" if _is_numeric(table, i) else "left" for i in range(len(table.header))]
+    header = list(map(_markdown_text, table.header))
+    rows = [list(map(_markdown_text, row)) for row in table.rows]
+    text = tabulate(rows, header, "pipe", disable_numparse=True, colalign=sides if rows else None)
+    return f"{text}\n\n{_markdown_text(note)}\n" if note else f"{text}\n"
 
 
 def _is_numeric(table: Table, column: int) -> bool:

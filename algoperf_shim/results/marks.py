@@ -1,0 +1,16 @@
+"""The words that stand beside an entry whose results do not compare with the others' as usual."""
+
+TUNED_ON_OTHER_CODE = "tuned on other code"
+
+
+def joined(*remarks: str) -> str:
+    """Returns the remarks that are not empty, as one."""
+    return "; ".join(filter(None, remarks))
+
+
+def legend_label(name: str, is_incomplete: bool, is_tuned_on_other_code: bool) -> str:
+    marks = joined(
+        "incomplete" if is_incomplete else "",
+        TUNED_ON_OTHER_CODE if is_tuned_on_other_code else "",
+    )
+    return f"{name} ({marks})" if marks else name
