@@ -20,7 +20,7 @@ from algoperf_shim.results.logs import read_logs
 from algoperf_shim.results.scoring import TAUS, score
 
 from ..support import read_csv
-from .logs import write_curve
+from .logs import write_curve, write_run
 
 NAME = '=<script>alert("$x_[red]$")'
 LAYERS = """\
@@ -256,3 +256,25 @@ def test_a_search_has_its_trials_in_order_and_marks_those_that_it_gave_up(shim, 
     rates = re.findall(r"rate=(\d+)", (tmp_path / "out/mnist-trials.md").read_text())
     assert list(map(int, rates)) == list(range(1, 12))
     assert "stopped early" in (tmp_path / "out/mnist-against-rate.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("metric", "never", "best", "others"),
+    [("accuracy", math.inf, 0.8, [0.6, 0.7]), ("loss", -math.inf, 0.2, [0.4, 0.3])],
+)
+def test_every_chart_is_drawn_for_a_workload_without_a_target(
+    shim, tmp_path, metric, never, best, others
+):
+    facts = {"workload.target_metric_name": metric, "workload.validation_target_value": never}
+    for trial, accuracy in enumerate([0.6, 0.8, 0.7], 1):
+        rows = [(1, 0.1, 0.9), (100, accuracy, 1 - accuracy)]
+        write_run(tmp_path, "a", 0, rows, trial=trial, facts=facts, hparams={"rate": trial})
+    shim("report", ".", "--baseline=a")
+    page = Path("report.html").read_text("utf-8")
+    assert "This workload has no target." in page and "target missed" not in page
+    charts = charts_of(tmp_path)
+    assert charts["validation"].numbers()[-1][f"validation {metric}"] == pytest.approx(best)
+    (axes,) = charts["own-against-rate"].draw().axes
+    np.testing.assert_allclose(marks(axes, "*"), [(2, best)])
+    np.testing.assert_allclose(marks(axes, "o"), [(1, others[0]), (3, others[1])])
+    assert axes.get_legend_handles_labels()[1] == ["finished", "best point"]

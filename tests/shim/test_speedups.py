@@ -1,5 +1,6 @@
 import math
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from algoperf_shim import api
 from algoperf_shim.results.logs import Evaluation, Trial
 from algoperf_shim.results.scoring import score
 from algoperf_shim.results.speedups import ALL_WORKLOADS, speedups
 
 from ..support import read_csv
-from .logs import TARGETS, write_curve
+from .logs import TARGETS, write_curve, write_run
 
 SEEDS = st.lists(st.floats(1, 1e4), min_size=2, max_size=6, unique_by=round)
 
@@ -96,3 +98,56 @@ def test_score_says_whether_a_difference_is_noise(shim, tmp_path, ours, theirs, 
     assert shown in shim("score", ".", "--baseline=theirs", "--output_dir=out")
     row = next(row for row in read_csv("out/speedups.csv") if row["submission"] == "ours")
     assert (row["verdict"], int(row["misses"])) == (verdict, ours.count(None))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "side", "dagger"),
+    [
+        ([400, 400, 400], [800, 800, None], "baseline", "‡"),
+        ([400, 400, None], [800, 800, 800], "submission", "†"),
+    ],
+)
+def test_a_miss_is_laid_on_the_entry_that_missed(shim, tmp_path, ours, theirs, side, dagger):
+    write_steps(tmp_path / "logs", "ours", ours)
+    write_steps(tmp_path / "logs", "theirs", theirs)
+    printed = shim("score", "logs", "--baseline=theirs", "--output_dir=out")
+    assert set(printed) & {"†", "‡"} == {dagger}
+    row = next(row for row in read_csv("out/speedups.csv") if row["submission"] == "ours")
+    assert int(row["misses"]) == ours.count(None)
+    assert int(row["baseline_misses"]) == theirs.count(None)
+    api.report("logs", baseline="theirs").save("out", formats=["md", "tex"])
+    for kind in ("md", "tex"):
+        text = Path(f"out/speedups.{kind}").read_text("utf-8")
+        assert text.count("missed") == 1 and f"the {side} missed in 1 study" in text
+
+
+@pytest.mark.parametrize(
+    ("by", "batch_size", "ratio", "unit"),
+    [
+        ("steps", 256, 0.5, "examples"),
+        ("steps", 64, 2, "steps"),
+        ("steps", None, 2, "steps"),
+        ("time", 256, 2, "seconds"),
+    ],
+)
+def test_a_speedup_says_what_it_compares_and_counts_examples_across_batch_sizes(
+    shim, tmp_path, by, batch_size, ratio, unit
+):
+    for seed, steps in enumerate([100, 110, 120]):
+        for name, size, arrival in (("ours", batch_size, steps), ("theirs", 64, 2 * steps)):
+            rows = [(arrival - 1, 0.5, 1), (arrival, 0.95, 1)]
+            write_run(tmp_path / "logs", name, seed, rows, flags={"batch_size": size})
+    report = api.report("logs", by=by, baseline="theirs")
+    row = next(row for row in report.rows if row["submission"] == "ours")
+    assert (row["speedup"], row["compares"]) == (pytest.approx(ratio), f"{unit} to target")
+    assert (row["interval_low"], row["interval_high"]) == pytest.approx((ratio, ratio), rel=0.02)
+    assert row["score"] == 1  # The leaderboard's rule knows nothing of batch sizes.
+
+    printed = shim("score", "logs", f"--by={by}", "--baseline=theirs", "--output_dir=out")
+    assert read_csv("out/speedups.csv")[0]["compares"] == f"{unit} to target"
+    report.save("out", formats=["md", "tex"])
+    report.write_page("out/speedups.html")
+    saved = [Path(f"out/speedups.{kind}").read_text("utf-8") for kind in ("md", "tex", "html")]
+    for text in (printed, *saved):
+        assert "may cross in the middle of its schedule" in text
+        assert ("it counts examples" in text) == (unit == "examples")

@@ -69,3 +69,9 @@ def test_a_table_too_wide_for_the_terminal_is_turned(width, first_line, monkeypa
     print_table("", ["entry", *(f"w{n}" for n in range(17))], [["mine", *range(1000, 1017)]])
     printed = " ".join(re.sub(r"\x1b\[\d+m", "", capsys.readouterr().out).split())
     assert printed.startswith(first_line) and "1016" in printed
+
+
+def test_a_note_under_a_table_stays_text():
+    table, note = Table(["name"], [["a"]]), "Over <b>&$x."
+    assert markdown(table, note=note).endswith("\n\nOver \\<b\\>\\&\\$x.\n")
+    assert r"Over \textless{}b\textgreater{}\&\$x." in latex(table, note=note)
