@@ -383,3 +383,36 @@ def head_to_head(entry: Sequence[Envelope], rival: Sequence[Envelope]) -> HeadTo
         by_loss=geometric_mean([matchup.by_loss for matchup in found], families=families),
         by_metric=by_metric,
     )
+
+
+class Standings:
+    """Every entry of a race against every other. The baseline is first among the entries."""
+
+    def __init__(self, envelopes: Sequence[Envelope], *, baseline: str) -> None:
+        self.baseline = baseline
+        self.workloads = list(dict.fromkeys(envelope.workload for envelope in envelopes))
+        self.entries = list(dict.fromkeys([baseline, *(envelope.entry for envelope in envelopes)]))
+        self.envelopes = sorted(
+            envelopes, key=lambda e: (self.workloads.index(e.workload), self.entries.index(e.entry))
+        )
+        self.pairs: dict[tuple[str, str], HeadToHead] = {}  # By entry and rival.
+        for entry, rival in itertools.permutations(self.entries, 2):
+            if pair := head_to_head(self.envelopes_of(entry), self.envelopes_of(rival)):
+                self.pairs[entry, rival] = pair
+
+    def envelopes_of(self, entry: str) -> list[Envelope]:
+        return [envelope for envelope in self.envelopes if envelope.entry == entry]
+
+    def over_baseline(self, entry: str, workload: str) -> Matchup | None:
+        pair = self.pairs.get((entry, self.baseline))
+        return pair.matchups.get(workload) if pair else None
+
+
+def mean_with_margin(values: np.ndarray) -> tuple[float, float]:
+    """Returns the mean of the finished runs and its 95% margin. Either is NaN with too few runs."""
+    finished = values[~np.isnan(values)]
+    if len(finished) < 2:
+        return float(finished[0]) if len(finished) else math.nan, math.nan
+    with np.errstate(over="ignore", invalid="ignore"):
+        error = finished.std(ddof=1) / math.sqrt(len(finished))
+        return float(finished.mean()), float(stdtrit(len(finished) - 1, _QUANTILE) * error)
