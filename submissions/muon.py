@@ -6,14 +6,14 @@ from typing import Literal
 import optax
 
 from . import optim
-from .core import AdamSettings, Context, ShardingName, Submission, setting
+from .core import Context, Submission, setting
+from .core.matrix_optimizers import MatrixSettings, descend_by_role
 
 
 @dataclass(frozen=True, kw_only=True)
-class MuonSettings(AdamSettings):
+class MuonSettings(MatrixSettings):
     """`beta1`, `beta2` and `epsilon` belong to the Adam side."""
 
-    sharding: ShardingName = "optimizer_state"
     momentum: float = setting(0.95, "Decay of Muon's momentum.", at_least=0, below=1, search=True)
     nesterov: bool = setting(True, "Whether Muon's momentum looks one step ahead.")
     scaling: Literal["match_rms", "spectral"] = setting(
@@ -27,23 +27,33 @@ class MuonSettings(AdamSettings):
         "bfloat16", "The type in which the Newton-Schulz iteration multiplies."
     )
     adam_rate_factor: float = setting(
-        1.0, "Multiplies the rate of the parameters that NAdam trains.", at_least=0
+        1.0,
+        "Multiplies the learning rate of the parameters that NAdam trains.",
+        at_least=0,
+        search=(0.25, 4.0),
     )
+
+
+def muon_direction(s: MuonSettings, context: Context) -> optax.GradientTransformation:
+    """Returns the transformation of the hidden matrices."""
+    return optim.scale_by_muon(
+        momentum=s.momentum,
+        nesterov=s.nesterov,
+        steps=s.newton_schulz_steps,
+        scaling=s.scaling,
+        dtype=s.newton_schulz_dtype,
+        spread=context.spread,
+    )
+
+
+def nadam_direction(s: MuonSettings) -> optax.GradientTransformation:
+    """Returns the transformation of all other parameters."""
+    nadam = optim.scale_by_nadam(b1=s.beta1, b2=s.beta2, eps=s.epsilon)
+    return optax.chain(nadam, optax.scale(s.adam_rate_factor))
 
 
 def build(s: MuonSettings, context: Context) -> optax.GradientTransformation:
-    muon = optim.scale_by_muon(
-        s.momentum,
-        s.nesterov,
-        s.newton_schulz_steps,
-        s.scaling,
-        s.newton_schulz_dtype,
-        spread=context.spread,
-    )
-    adam = optim.scale_by_nadam(s.beta1, s.beta2, s.epsilon)
-    return context.descend(
-        context.by_role(muon, optax.chain(adam, optax.scale(s.adam_rate_factor)))
-    )
+    return descend_by_role(s, context, hidden=muon_direction(s, context), rest=nadam_direction(s))
 
 
 SUBMISSION = Submission(MuonSettings, build, traced=True, finite_updates=True)

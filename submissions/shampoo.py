@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import optax
 
 from . import optim
-from .core import AdamSettings, Context, HyperparameterError, ShardingName, Submission, setting
+from .core import Context, HyperparameterError, Submission, setting
+from .core.matrix_optimizers import MatrixSettings, descend_by_role
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShampooSettings(AdamSettings):
+class ShampooSettings(MatrixSettings):
     IGNORED: ClassVar[dict[str, str]] = {
-        **AdamSettings.IGNORED,
+        **MatrixSettings.IGNORED,
         **dict.fromkeys(("communication_dtype", "communicate_params"), "JAX lays out the work"),
     }
 
-    sharding: ShardingName = "optimizer_state"
     epsilon: float = setting(1e-8, "Added to the factors' eigenvalues.", above=0)
     max_preconditioner_dim: int = setting(
         1024, "Matrices are cut into blocks with sides up to this.", at_least=2
@@ -71,6 +71,11 @@ class ShampooSettings(AdamSettings):
         super().check()
         if self.use_momentum and self.momentum == 1:
             raise HyperparameterError("With use_momentum, momentum must be below 1.")
+        if self.use_momentum and self.hyperball:
+            raise HyperparameterError(
+                "use_momentum averages the steps after the weight decay, which hyperball replaces. "
+                "Set one of them to false."
+            )
         if self.use_normalized_grafting:
             raise HyperparameterError("use_normalized_grafting is not supported. Set it to false.")
 
@@ -91,12 +96,11 @@ def build(s: ShampooSettings, context: Context) -> optax.GradientTransformation:
         spread=context.spread,
     )
     graft = optim.scale_by_graft(s.beta1, s.beta2, s.grafting_epsilon, s.use_nadam, s.grafting_type)
-    optimizer = context.by_role(shampoo, graft)
     if not s.use_momentum:
-        return context.descend(optimizer)
+        return descend_by_role(s, context, hidden=shampoo, rest=graft)
     # The factor makes the momentum an average, as the winning entry's is, and not a sum.
     sgd = optax.sgd(context.learning_rate * (1 - s.momentum), s.momentum, nesterov=True)
-    return optax.chain(optimizer, context.add_weight_decay(), sgd)
+    return optax.chain(context.by_role(shampoo, graft), context.add_weight_decay(), sgd)
 
 
 SUBMISSION = Submission(ShampooSettings, build, traced=True, finite_updates=True)

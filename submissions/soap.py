@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import optax
 
 from . import optim
-from .core import AdamSettings, Context, ShardingName, Submission, setting
+from .core import Context, Submission, setting
+from .core.matrix_optimizers import MatrixSettings, descend_by_role
 
 
 @dataclass(frozen=True, kw_only=True)
-class SoapSettings(AdamSettings):
-    sharding: ShardingName = "optimizer_state"
+class SoapSettings(MatrixSettings):
     beta1: float = 0.95
     beta2: float = 0.99
     factor_decay: float | None = setting(
@@ -34,7 +34,8 @@ def build(s: SoapSettings, context: Context) -> optax.GradientTransformation:
         basis_interval=s.precondition_frequency,
         spread=context.spread,
     )
-    return context.descend(context.by_role(soap, optax.scale_by_adam(s.beta1, s.beta2, s.epsilon)))
+    adam = optax.scale_by_adam(b1=s.beta1, b2=s.beta2, eps=s.epsilon)
+    return descend_by_role(s, context, hidden=soap, rest=adam)
 
 
 SUBMISSION = Submission(SoapSettings, build, traced=True, finite_updates=True)

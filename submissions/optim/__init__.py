@@ -10,9 +10,12 @@ from .adam import (
 )
 from .dtypes import with_float32_weights
 from .finder import find_roles
+from .hyperball import scale_by_hyperball
+from .kl_soap import scale_by_kl_soap
 from .loop_state import applied_rate, averaged_params
 from .matrices import on_matrices
 from .muon import orthogonalize, scale_by_muon
+from .normuon import scale_by_neuron_rms
 
 # Three of these names hide the modules above, which `from .muon import` still finds.
 from .optimizers import muon, shampoo, soap, sprint
@@ -38,8 +41,11 @@ __all__ = [
     "orthogonalize",
     "scale_by_ademamix",
     "scale_by_graft",
+    "scale_by_hyperball",
+    "scale_by_kl_soap",
     "scale_by_muon",
     "scale_by_nadam",
+    "scale_by_neuron_rms",
     "scale_by_qhadam",
     "scale_by_shampoo",
     "scale_by_soap",

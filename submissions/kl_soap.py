@@ -1,0 +1,55 @@
+"""KL-SOAP on the hidden matrices, and NAdamW on the rest (arXiv 2509.03378)."""
+
+from dataclasses import dataclass
+
+import optax
+
+from . import optim
+from .core import Context, Submission, setting
+from .core.matrix_optimizers import MatrixSettings, descend_by_role
+
+
+@dataclass(frozen=True, kw_only=True)
+class KlSoapSettings(MatrixSettings):
+    """`beta1`, `beta2` and `epsilon` serve both Adam in the eigenbasis and NAdam on the rest."""
+
+    beta1: float = 0.9
+    beta2: float = 0.98
+    factor_decay: float | None = setting(
+        None, "Decay of the Kronecker factors. If null, it is beta2.", at_least=0, below=1
+    )
+    max_preconditioner_dim: int = setting(
+        1024, "Matrices are cut into blocks with sides up to this.", at_least=2
+    )
+    precondition_frequency: int = setting(
+        10, "The eigenbases are updated every so many steps.", at_least=1, traced=True
+    )
+    adam_rate_factor: float = setting(
+        1.0,
+        "Multiplies the learning rate of the parameters that NAdam trains.",
+        at_least=0,
+        search=(0.25, 4.0),
+    )
+
+
+def build(s: KlSoapSettings, context: Context) -> optax.GradientTransformation:
+    kl_soap = optim.scale_by_kl_soap(
+        b1=s.beta1,
+        b2=s.beta2,
+        eps=s.epsilon,
+        factor_decay=s.factor_decay,
+        block_size=s.max_preconditioner_dim,
+        basis_interval=s.precondition_frequency,
+        spread=context.spread,
+    )
+    nadam = optim.scale_by_nadam(b1=s.beta1, b2=s.beta2, eps=s.epsilon)
+    rest = optax.chain(nadam, optax.scale(s.adam_rate_factor))
+    return descend_by_role(s, context, hidden=kl_soap, rest=rest)
+
+
+SUBMISSION = Submission(KlSoapSettings, build, traced=True, finite_updates=True)
+get_batch_size = SUBMISSION.get_batch_size
+init_optimizer_state = SUBMISSION.init_optimizer_state
+data_selection = SUBMISSION.data_selection
+update_params = SUBMISSION.update_params
+prepare_for_eval = SUBMISSION.prepare_for_eval
