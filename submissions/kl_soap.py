@@ -14,7 +14,7 @@ class KlSoapSettings(MatrixSettings):
     """`beta1`, `beta2` and `epsilon` serve both Adam in the eigenbasis and NAdam on the rest."""
 
     beta1: float = 0.9
-    beta2: float = 0.98
+    beta2: float = 0.95
     factor_decay: float | None = setting(
         None, "Decay of the Kronecker factors. If null, it is beta2.", at_least=0, below=1
     )
@@ -23,6 +23,9 @@ class KlSoapSettings(MatrixSettings):
     )
     precondition_frequency: int = setting(
         10, "The eigenbases are updated every so many steps.", at_least=1, traced=True
+    )
+    precondition_warmup_steps: int = setting(
+        30, "So many first steps all update the eigenbases.", at_least=0, traced=True
     )
     adam_rate_factor: float = setting(
         1.0,
@@ -40,6 +43,7 @@ def build(s: KlSoapSettings, context: Context) -> optax.GradientTransformation:
         factor_decay=s.factor_decay,
         block_size=s.max_preconditioner_dim,
         basis_interval=s.precondition_frequency,
+        basis_warmup_steps=s.precondition_warmup_steps,
         spread=context.spread,
     )
     nadam = optim.scale_by_nadam(b1=s.beta1, b2=s.beta2, eps=s.epsilon)

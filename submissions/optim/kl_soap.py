@@ -12,7 +12,17 @@ from .blocks import BlockSize, Stacks, stack, unstack
 from .dtypes import transformation
 from .factors import Sides, eigenvectors, identities, into, out_of, turned_bases
 from .spread import UNSPREAD, Spread, every
-from .trees import Params, Scalar, Updates, adam_direction, ema, square, zero_count, zeros_like
+from .trees import (
+    Params,
+    Scalar,
+    Updates,
+    adam_direction,
+    as_float,
+    ema,
+    square,
+    zero_count,
+    zeros_like,
+)
 
 # These three are the values in the authors' code.
 _FIRST_EIGENVALUE = 0.1
@@ -69,12 +79,13 @@ def _update_eigenbases(state: ScaleByKlSoapState, spread: Spread) -> ScaleByKlSo
 
 def scale_by_kl_soap(
     b1: Scalar = 0.9,
-    b2: Scalar = 0.98,
+    b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
     factor_decay: Scalar | None = None,
     block_size: BlockSize = 1024,
     basis_interval: Scalar = 10,
+    basis_warmup_steps: Scalar = 30,
     spread: Spread = UNSPREAD,
 ) -> optax.GradientTransformation:
     """KL-SOAP (Lin et al. 2025, arXiv 2509.03378), for leaves of rank 2; see `on_matrices`.
@@ -98,6 +109,8 @@ def scale_by_kl_soap(
         factor_decay: Decay of the factors and of their eigenvalues; by default `b2`.
         block_size: Longer sides are cut into pieces of this size and a remainder.
         basis_interval: Steps between updates of the eigenbases.
+        basis_warmup_steps: So many first steps all update the eigenbases, because one gradient
+            determines them poorly and the factors change fastest then. The paper has 0.
         spread: Lays a stack of matrices out over devices, to share the work on it.
     """
     decay = b2 if factor_decay is None else factor_decay
@@ -140,7 +153,8 @@ def scale_by_kl_soap(
             eigenvalues=jax.tree.map(next_eigenvalues, state.eigenvalues, grams),
             bases=state.bases,
         )
-        due, idle_steps = every(basis_interval, state.steps)
+        interval = jnp.where(as_float(state.steps) < basis_warmup_steps, 1, basis_interval)
+        due, idle_steps = every(interval, state.steps)
         update_eigenbases = functools.partial(_update_eigenbases, spread=spread)
         new_state = spread.when(due, update_eigenbases, new_state, idle_steps)
         return unstack(spread.gather(direction), grads, block_size), new_state

@@ -95,6 +95,8 @@ def test_bad_steps_change_nothing_but_the_count(name):
 
 def test_evaluation_and_resume_change_nothing(name):
     keys = {"precondition_frequency": 3} if name in ("shampoo", "soap") else None
+    if name == "kl_soap":
+        keys = {"precondition_frequency": 3, "precondition_warmup_steps": 2}
     expected = Run(name, keys).train(13).snapshot()
     run = Run(name, keys).train(1).prepare_for_eval().train(3).prepare_for_eval().prepare_for_eval()
     run = run.resumed().train(3).prepare_for_eval().resumed(extra_axes=2).train(5)
