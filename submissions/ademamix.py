@@ -1,7 +1,7 @@
 """AdEMAMix: AdamW with a second, much slower momentum (arXiv 2409.03137)."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import optax
 
@@ -11,35 +11,57 @@ from .core import AdamSettings, Context, Settings, ShardingName, Submission, set
 
 @dataclass(frozen=True, kw_only=True)
 class AdemamixSettings(AdamSettings):
+    """The defaults are those of the leaderboard's entry `ademamix_golden`."""
+
     SELF_TUNING: ClassVar[dict[str, object]] = Settings.SELF_TUNING
 
     sharding: ShardingName = "optimizer_state"  # Three whole moments crowd an official GPU.
-    learning_rate: float = 2e-3
-    beta1: float = 0.8
-    beta2: float = 0.995
-    weight_decay: float = 0.1
+    learning_rate: float = 3.88e-4
+    beta1: float = 0.811
+    beta2: float = 0.99983
+    weight_decay: float = 0.047
     grad_clip: float | None = 0.5
-    beta3: float = setting(0.9995, "Decay of the slow momentum.", above=0, below=1, search=True)
-    alpha: float = setting(8.0, "Weight of the slow momentum.", at_least=0)
-    alpha_warmup_steps: int = setting(
-        500_000,
-        "The slow momentum's weight rises to alpha over this many steps.",
+    beta3: float = setting(0.99887, "Decay of the slow momentum.", above=0, below=1, search=True)
+    alpha: float = setting(8.54, "Weight of the slow momentum.", at_least=0)
+    slow_warmup_factor: float = setting(
+        0.596, "The warm-up of alpha and beta3, as a fraction of the total steps.", at_least=0
+    )
+    alpha_warmup_steps: int | None = setting(
+        None,
+        "The warm-up of alpha in steps, in place of slow_warmup_factor.",
         at_least=0,
         traced=True,
     )
-    beta3_warmup_steps: int = setting(
-        500_000,
-        "The slow momentum's decay rises to beta3 over this many steps.",
+    beta3_warmup_steps: int | None = setting(
+        None,
+        "The warm-up of beta3 in steps, in place of slow_warmup_factor.",
         at_least=0,
         traced=True,
     )
+
+    def for_horizon(self, horizon: int) -> Self:
+        """Returns the settings with both warm-ups in steps."""
+        steps = round(self.slow_warmup_factor * horizon)
+        alpha_steps, beta3_steps = self.alpha_warmup_steps, self.beta3_warmup_steps
+        return replace(
+            self,
+            alpha_warmup_steps=steps if alpha_steps is None else alpha_steps,
+            beta3_warmup_steps=steps if beta3_steps is None else beta3_steps,
+        )
 
 
 def build(s: AdemamixSettings, context: Context) -> optax.GradientTransformation:
-    warmups = s.alpha_warmup_steps, s.beta3_warmup_steps
-    return context.descend(
-        optim.scale_by_ademamix(s.beta1, s.beta2, s.beta3, s.alpha, s.epsilon, *warmups)
+    assert s.alpha_warmup_steps is not None and s.beta3_warmup_steps is not None
+    ademamix = optim.scale_by_ademamix(
+        b1=s.beta1,
+        b2=s.beta2,
+        b3=s.beta3,
+        alpha=s.alpha,
+        eps=s.epsilon,
+        alpha_warmup_steps=s.alpha_warmup_steps,
+        b3_warmup_steps=s.beta3_warmup_steps,
     )
+    return context.descend(ademamix)
 
 
 SUBMISSION = Submission(AdemamixSettings, build, traced=True, finite_updates=True)

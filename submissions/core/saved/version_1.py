@@ -32,12 +32,24 @@ _LEVELS = ("optimizer", "1")  # The running means of the second release's sprint
 _PACED = (("weigh",), ("rate",))  # The links that keep those now.
 _HEAD = re.compile(r"(lm_|output_)?(head|logits|classifier)|output(_layer|_proj)?")
 _SPLITS_INTO_HEADS = re.compile(r"(query|key|value|q|k|v|kv|qkv)(_proj)?")
+_ADEMAMIX_DEFAULTS = {  # Of both releases.
+    "learning_rate": 2e-3,
+    "beta1": 0.8,
+    "beta2": 0.995,
+    "beta3": 0.9995,
+    "alpha": 8.0,
+    "alpha_warmup_steps": 500_000,
+    "beta3_warmup_steps": 500_000,
+    "weight_decay": 0.1,
+}
 
 
 def record(leaves: Leaves, asked: Asked, form: Form, notes: Mapping[str, Any] | None) -> Record:
     """Works out what the trial began with, from its keys and its release's defaults."""
     algorithm, workload, keys = asked
     given = given_values(algorithm.settings, notes["hparams"] if notes else keys)
+    if algorithm.settings.__name__ == "AdemamixSettings":
+        given = _ADEMAMIX_DEFAULTS | given
     if given.get("echo_limit") or ("repeats",) in leaves:
         given |= {"echo_worth": 1 / 8, "echo_rate_power": 1 / 3}
     first = second = trial_settings(algorithm, workload, algorithm.settings(**given))
