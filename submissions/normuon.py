@@ -6,8 +6,7 @@ import optax
 
 from . import optim
 from .core import Context, Submission, setting
-from .core.matrix_optimizers import descend_by_role
-from .muon import MuonSettings, muon_direction, nadam_direction
+from .core.matrix_optimizers import MuonSettings, descend_by_role
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,9 +17,18 @@ class NorMuonSettings(MuonSettings):
 
 
 def build(s: NorMuonSettings, context: Context) -> optax.GradientTransformation:
-    normalize = optim.scale_by_neuron_rms(decay=s.neuron_decay)
-    normuon = optax.chain(muon_direction(s, context), normalize)
-    return descend_by_role(s, context, hidden=normuon, rest=nadam_direction(s))
+    muon = optim.scale_by_muon(
+        momentum=s.momentum,
+        nesterov=s.nesterov,
+        steps=s.newton_schulz_steps,
+        scaling=s.scaling,
+        dtype=s.newton_schulz_dtype,
+        spread=context.spread,
+    )
+    normuon = optax.chain(muon, optim.scale_by_neuron_rms(decay=s.neuron_decay))
+    nadam = optim.scale_by_nadam(b1=s.beta1, b2=s.beta2, eps=s.epsilon)
+    rest = optax.chain(nadam, optax.scale(s.adam_rate_factor))
+    return descend_by_role(s, context, hidden=normuon, rest=rest)
 
 
 SUBMISSION = Submission(NorMuonSettings, build, traced=True, finite_updates=True)

@@ -1,6 +1,7 @@
 """Authoring: what the optimizers share that treat the hidden matrices apart from the rest."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import optax
 
@@ -19,6 +20,30 @@ class MatrixSettings(AdamSettings):
         False,
         "Keep each hidden matrix at its initial norm, in place of its weight decay. The learning "
         "rate is then the length of a step as a fraction of that norm.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuonSettings(MatrixSettings):
+    """`beta1`, `beta2` and `epsilon` belong to the Adam side."""
+
+    momentum: float = setting(0.95, "Decay of Muon's momentum.", at_least=0, below=1, search=True)
+    nesterov: bool = setting(True, "Whether Muon's momentum looks one step ahead.")
+    scaling: Literal["match_rms", "spectral"] = setting(
+        "match_rms",
+        "Scale updates by 0.2 sqrt(longer side), or with spectral, by sqrt(max(1, out / in)).",
+    )
+    newton_schulz_steps: int = setting(
+        5, "How many Newton-Schulz iterations orthogonalise a matrix.", at_least=1, at_most=50
+    )
+    newton_schulz_dtype: Literal["float32", "bfloat16"] = setting(
+        "bfloat16", "The type in which the Newton-Schulz iteration multiplies."
+    )
+    adam_rate_factor: float = setting(
+        1.0,
+        "Multiplies the learning rate of the parameters that NAdam trains.",
+        at_least=0,
+        search=(0.25, 4.0),
     )
 
 
