@@ -1,49 +1,24 @@
 """Muon on the hidden matrices, scaled to Adam's RMS, and NAdamW on the rest (arXiv 2502.16982)."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 import optax
 
 from . import optim
-from .core import AdamSettings, Context, ShardingName, Submission, setting
-
-
-@dataclass(frozen=True, kw_only=True)
-class MuonSettings(AdamSettings):
-    """`beta1`, `beta2` and `epsilon` belong to the Adam side."""
-
-    sharding: ShardingName = "optimizer_state"
-    momentum: float = setting(0.95, "Decay of Muon's momentum.", at_least=0, below=1, search=True)
-    nesterov: bool = setting(True, "Whether Muon's momentum looks one step ahead.")
-    scaling: Literal["match_rms", "spectral"] = setting(
-        "match_rms",
-        "Scale updates by 0.2 sqrt(longer side), or with spectral, by sqrt(max(1, out / in)).",
-    )
-    newton_schulz_steps: int = setting(
-        5, "How many Newton-Schulz iterations orthogonalise a matrix.", at_least=1, at_most=50
-    )
-    newton_schulz_dtype: Literal["float32", "bfloat16"] = setting(
-        "bfloat16", "The type in which the Newton-Schulz iteration multiplies."
-    )
-    adam_rate_factor: float = setting(
-        1.0, "Multiplies the rate of the parameters that NAdam trains.", at_least=0
-    )
+from .core import Context, Submission
+from .core.matrix_optimizers import MuonSettings, descend_by_role
 
 
 def build(s: MuonSettings, context: Context) -> optax.GradientTransformation:
     muon = optim.scale_by_muon(
-        s.momentum,
-        s.nesterov,
-        s.newton_schulz_steps,
-        s.scaling,
-        s.newton_schulz_dtype,
+        momentum=s.momentum,
+        nesterov=s.nesterov,
+        steps=s.newton_schulz_steps,
+        scaling=s.scaling,
+        dtype=s.newton_schulz_dtype,
         spread=context.spread,
     )
-    adam = optim.scale_by_nadam(s.beta1, s.beta2, s.epsilon)
-    return context.descend(
-        context.by_role(muon, optax.chain(adam, optax.scale(s.adam_rate_factor)))
-    )
+    nadam = optim.scale_by_nadam(b1=s.beta1, b2=s.beta2, eps=s.epsilon)
+    rest = optax.chain(nadam, optax.scale(s.adam_rate_factor))
+    return descend_by_role(s, context, hidden=muon, rest=rest)
 
 
 SUBMISSION = Submission(MuonSettings, build, traced=True, finite_updates=True)
