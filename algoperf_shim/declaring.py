@@ -114,7 +114,7 @@ def options_in(cls: type) -> Mapping[str, Option]:
     hints, found = typing.get_type_hints(cls), {}
     for field in dataclasses.fields(cls):
         versions = (getattr(base, "__dataclass_fields__", {}).get(field.name) for base in cls.mro())
-        metadata = next((version.metadata for version in versions if version and version.metadata))
+        metadata = next(version.metadata for version in versions if version and version.metadata)
         hint = hints[field.name]
         is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
         members = typing.get_args(hint) if is_union else (hint,)
@@ -128,7 +128,7 @@ class Declared:
     """A dataclass whose fields are declared by `option`, and checked when it is made."""
 
     def __post_init__(self) -> None:
-        for name, declared in options_in(type(self)).items():
+        for name, declared in options_in(typing.cast(Any, type(self))).items():
             setattr(self, name, declared.read(getattr(self, name)))
 
 
@@ -148,11 +148,16 @@ def takes(arguments: Callable[P, A]) -> Callable[[Callable[[A], R]], Callable[P,
 
         lines = (
             textwrap.fill(
-                f"{name}: {declared[name].doc}", 96, initial_indent="    ", subsequent_indent=" " * 8
+                f"{name}: {declared[name].doc}",
+                96,
+                initial_indent="    ",
+                subsequent_indent=" " * 8,
             )
             for name in signature.parameters
         )
-        functools.update_wrapper(call, function, assigned=("__module__", "__name__", "__qualname__"))
+        functools.update_wrapper(
+            call, function, assigned=("__module__", "__name__", "__qualname__")
+        )
         del call.__wrapped__  # type: ignore[attr-defined]  # Editors would show its one argument.
         call.__doc__ = f"{inspect.getdoc(function)}\n\nArgs:\n" + "\n".join(lines)
         result = inspect.signature(function).return_annotation

@@ -75,8 +75,10 @@ class Fingerprint:
             yield value.__name__
             if value not in self._definitions:
                 self._definitions.add(value)
-                is_class = isinstance(value, type)
-                yield from self._class_parts(value) if is_class else self._function_parts(value)
+                if isinstance(value, type):
+                    yield from self._class_parts(value)
+                else:
+                    yield from self._function_parts(value)
         elif isinstance(value, types.CodeType):
             yield from _instructions(value)
         elif type(value) in (list, tuple):

@@ -36,7 +36,9 @@ def _forget_stale(path: Path) -> None:
     """A notebook imports a file again after an edit, and two folders may each have a helper.py."""
     files = Imports().add_entry(path).users_files
     digests = {file: code_digest(file) for file in files}
-    namesakes = {file for file in _DIGESTS.keys() - set(files) if path.with_name(file.name) in files}
+    namesakes = {
+        file for file in _DIGESTS.keys() - set(files) if path.with_name(file.name) in files
+    }
     stale = [name for name in modules_from(namesakes) if "." not in name]
     if any(is_edited(file) for file in files) or _IMPORTED_WITH.get(path, digests) != digests:
         stale += modules_from(files)

@@ -15,7 +15,11 @@ _ROOT = Path(__file__).resolve().parents[1]
 _OUR_PACKAGES = ("algoperf_shim", "submissions")
 _LIBRARY_FOLDERS = [
     Path(folder).resolve()
-    for folder in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        site.getusersitepackages(),
+        *site.getsitepackages(),
+    )
 ]
 _EVERYTHING = "*"
 _WITHOUT_EFFECT = ("ctx", "kind", "type_comment", "type_ignores")  # Fields of a syntax tree.
@@ -51,7 +55,7 @@ def _parsed(source: bytes) -> tuple[ast.Module, str]:
 
 
 def _spell(node: object, words: list[str]) -> None:
-    """Appends a syntax tree's words. Empty fields are left out, since Python's versions add some."""
+    """Appends a syntax tree's words. It leaves out empty fields, which new Pythons add."""
     if isinstance(node, list):
         for item in node:
             _spell(item, words)
@@ -174,7 +178,9 @@ class Imports:
         if any(map(is_installed, folders)):
             self.libraries.add(top)
             return []
-        beside = [x for x in self._folders[::-1] if (x / f"{top}.py").exists() or (x / top).is_dir()]
+        beside = [
+            x for x in self._folders[::-1] if (x / f"{top}.py").exists() or (x / top).is_dir()
+        ]
         return beside or folders
 
 

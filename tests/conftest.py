@@ -7,6 +7,7 @@ import optax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from algoperf_shim.cache import CACHE_VARIABLE
 from algoperf_shim.cli.main import run_command
 
 # Code that needs either has to ask for it, so that no broadcast or cast happens by accident.
@@ -28,6 +29,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """No test reads or fills the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -13,8 +13,14 @@ from ..authoring import check as checking
 from ..authoring import explain as explaining
 from ..authoring import export as exporting
 from ..cost import account
-from ..errors import ShimError, did_you_mean
-from ..runner.plan.accepting import SubmissionLike, Submissions, WorkloadLike, several, workload_source
+from ..errors import ShimError
+from ..runner.plan.accepting import (
+    SubmissionLike,
+    Submissions,
+    WorkloadLike,
+    several,
+    workload_source,
+)
 from ..runner.plan.entrants import entrant_of
 from ..runner.plan.loading import builtin_names, load_submission
 from ..runner.plan.options import Options, Ruleset
@@ -147,20 +153,17 @@ def export(
     entrant = entrant_of(submission)
     caveat = exporting.tuning_caveat(entrant.preset, options.tuning_search_space)
     entry = exporting.Entry(name, authors, affiliations, caveat)
-    folder = exporting.export(entrant.for_all_workloads(options), entry, Path(output_dir).expanduser())
+    folder = exporting.export(
+        entrant.for_all_workloads(options), entry, Path(output_dir).expanduser()
+    )
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return Export([{"file": str(path), "bytes": path.stat().st_size} for path in files], folder)
 
 
 def fetch(workloads: str | Sequence[str] = (), *, data_dir: PathLike | None = None) -> Rows:
     """Downloads and verifies data. A file that fails has its error in its row."""
-    names, rows = builtin.expanded(listed(workloads)), []
-    for name in set(names) - set(builtin.NAMES):
-        raise ShimError(f"There is no workload {name!r}.{did_you_mean(name, builtin.NAMES)}")
-    classes = map(builtin.builtin_class, names or builtin.NAMES)
-    for file in dict.fromkeys(
-        file for cls in classes for file in getattr(cls, "source", cls).files
-    ):
+    rows = []
+    for file in builtin.files_to_fetch(builtin.expanded(listed(workloads))):
         rows.append({"file": f"{file.folder}/{file.name}", "error": ""})
         try:
             file.ensure(os.fspath(data_dir) if data_dir else None)

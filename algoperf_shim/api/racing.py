@@ -62,7 +62,9 @@ def race(given: RaceArguments) -> Race:
     budgets = sorted(given.budgets)
     is_spread = all(isinstance(x, int | float) for x in budgets) and len(budgets) >= 3
     if not (is_spread and all(0 < a < b < 10**6 for a, b in itertools.pairwise(budgets))):
-        raise ShimError(f"budgets is {given.budgets!r}. Give three or more different numbers above 0.")
+        raise ShimError(
+            f"budgets is {given.budgets!r}. Give three or more different numbers above 0."
+        )
     seeds = range(given.rng_seed or 0, (given.rng_seed or 0) + given.num_seeds)
     if TUNING_SEED in seeds:
         raise ShimError(f"The searches use the seed {TUNING_SEED}. Choose another --rng_seed.")
@@ -73,7 +75,9 @@ def race(given: RaceArguments) -> Race:
     if len(entrants) < 2:
         raise ShimError("A race needs two entries. Name a submission, or more rivals.")
     untuned, anytime = ([label for _, label in several(x)] for x in (given.untuned, given.anytime))
-    baseline = given.baseline or (_USUAL_BASELINE if _USUAL_BASELINE in entrants else [*entrants][-1])
+    baseline = given.baseline or (
+        _USUAL_BASELINE if _USUAL_BASELINE in entrants else [*entrants][-1]
+    )
     check_labels_exist([*untuned, *anytime, baseline], entrants)
     for label in set(untuned) & set(anytime):
         raise ShimError(

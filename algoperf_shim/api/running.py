@@ -61,11 +61,11 @@ class RunArguments(RunOptions):
         "FILE.py:NAME. In Python it may also be the object.",
     )
     _: KW_ONLY
-    replay_from: PathLike | None = option(
-        None, "Go on from this checkpoint, as a new experiment."
-    )
+    replay_from: PathLike | None = option(None, "Go on from this checkpoint, as a new experiment.")
     on_trial: OnTrial | None = option(
-        None, "It is called as each trial starts, and returns what to call after each step.", flag=False
+        None,
+        "It is called as each trial starts, and returns what to call after each step.",
+        flag=False,
     )
 
 

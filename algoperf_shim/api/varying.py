@@ -11,7 +11,7 @@ from typing import Any
 
 from ..declaring import PathLike, option, takes
 from ..errors import ShimError
-from ..results.factor_chart import factor_chart
+from ..results.factor_chart import factor_chart, factor_legend
 from ..results.pictures import Chart, finished, standalone
 from ..runner.launch.subjects import LoadedWorkload, load_workloads
 from ..runner.plan.accepting import SubmissionLike, Submissions, Workloads
@@ -90,9 +90,8 @@ class Sensitivity(Comparison):
 
     def _chart(self) -> tuple[Chart, list[str]]:
         names = list(dict.fromkeys(row["optimizer"] for row in self.rows))
-        marked = {r["optimizer"] for r in self.rows if r["incomplete"]}
         chart = Chart("sensitivity", "", partial(factor_chart, self.rows, names, self.key))
-        return chart, [name + " (incomplete)" * (name in marked) for name in names]
+        return chart, factor_legend(self.rows, names)
 
     def plot(self) -> Plot:
         return Plot(finished(*self._chart()), self.to_frame())

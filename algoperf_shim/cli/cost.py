@@ -14,9 +14,9 @@ from absl import flags
 from rich.progress import track
 
 from ..api.inspecting import cost
+from ..api.running import RunArguments
 from ..cost.account import Row
 from ..cost.memory import SPARE_BYTES
-from ..api.running import RunArguments
 from ..errors import ShimError
 from . import options
 from .console import errors, output, print_table

@@ -15,8 +15,8 @@ from submissions.harness import fields_of
 
 from .. import workloads
 from ..api.inspecting import catalogue
+from ..runner.plan.entrants import entrant_of
 from ..runner.plan.loading import builtin_names, load_submission
-from ..runner.plan.presets import is_preset
 from ..workloads.official_small.resizable import Resizable
 from ..workloads.variants import options_of
 from .console import output, print_table
@@ -55,7 +55,9 @@ def _describe(reference: str) -> None:
     rows = catalogue(reference).rows
     cells = ((row["key"], _default(row["default"]), row["allowed"], row["meaning"]) for row in rows)
     print_table(rows[0]["submission"], ("key", "default", "allowed", "meaning"), cells)
-    if not is_preset(reference) and (definition := (own := load_submission(reference)).definition):
+    if entrant_of(reference).is_configured:
+        return
+    if definition := (own := load_submission(reference)).definition:
         output.print(
             f"\nSelf-tuning also sets {json.dumps(definition.settings.SELF_TUNING)}.",
             soft_wrap=True,

@@ -19,7 +19,7 @@ _COMMANDS = {
     "tune": ("tune", "Search a submission's hyperparameters as the baseline's were."),
     "study": ("study", "Run submissions on many workloads and seeds."),
     "score": ("score", "Score logs as the leaderboard does."),
-    "compare": ("compare", "Compare final losses at an equal budget."),
+    "compare": ("compare", "Compare final results at an equal budget."),
     "ablate": ("ablate", "Run a tuned point with and without some changes."),
     "sensitivity": ("sensitivity", "Run tuned points with one key scaled, and draw them."),
     "report": ("report", "Write an HTML page on logs."),

@@ -19,6 +19,11 @@ _PICTURES = tuple(f".{kind}" for kind in pictures.FORMATS)
 _FORMATS = (*pictures.FORMATS, *TABLES)
 
 
+def define_formats(values: flags.FlagValues, default: str) -> None:
+    text = f"The types of file to save into --output_dir, among {', '.join(_FORMATS)}."
+    flags.DEFINE_list("formats", default, text, values)
+
+
 def define_flags(values: flags.FlagValues) -> None:
     define_scoring(values)
     flags.DEFINE_string(
@@ -27,12 +32,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "output_dir", None, "Also save every chart and table into this folder.", values
     )
-    flags.DEFINE_list(
-        "formats",
-        "pdf,tex,md",
-        f"The types of file to save into --output_dir, among {', '.join(_FORMATS)}.",
-        values,
-    )
+    define_formats(values, default="pdf,tex,md")
     flags.DEFINE_list(
         "show",
         None,
@@ -71,7 +71,11 @@ def _formats(values: flags.FlagValues) -> list[str]:
         raise ShimError(f"--profile_image must end in one of {', '.join(_PICTURES)}.")
     if values["formats"].present and not values.output_dir:
         raise ShimError("--formats needs --output_dir, the folder to save the files into.")
-    formats = list(dict.fromkeys(kind.lower().lstrip(".") for kind in values.formats))
+    return checked_formats(values.formats)
+
+
+def checked_formats(given: Sequence[str]) -> list[str]:
+    formats = list(dict.fromkeys(kind.lower().lstrip(".") for kind in given))
     for kind in formats or [""]:
         if kind not in _FORMATS:
             hint = did_you_mean(kind, _FORMATS)

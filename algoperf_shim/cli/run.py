@@ -5,6 +5,7 @@ Trains a submission on a workload, as the official runner would, and prints a ta
 
 import functools
 import logging
+import math
 import os
 import sys
 import traceback
@@ -112,16 +113,21 @@ class _Display:
         self.bars.start()
         for earlier in self.bars.task_ids:
             self.bars.stop_task(earlier)
-        metric, target = job.workload.target_metric_name, job.workload.validation_target_value
+        metric, target = job.workload.target_metric_name, _target_of(job)
         total = job.max_global_steps or job.workload.step_hint
         task = self.bars.add_task(f"trial {number}", total=total, status="compiling")
 
         def on_step(step: int, result: dict[str, float] | None) -> None:
             self.bars.update(task, completed=step, total=max(total, step))
             if result and (value := result.get(f"validation/{metric}")) is not None:
-                self.bars.update(task, status=f"{metric} {value:.4f} (target {target:g})")
+                self.bars.update(task, status=f"{metric} {value:.4f}{target}")
 
         return on_step
+
+
+def _target_of(job: Job) -> str:
+    metric, target = job.workload.target_metric_name, job.workload.validation_target_value
+    return f" (target: validation {metric} {target:g})" if math.isfinite(target) else ""
 
 
 def _print_trials(experiment: Experiment) -> None:
@@ -145,11 +151,17 @@ def _print_trials(experiment: Experiment) -> None:
                 own,
             )
         )
-    metric, target = job.workload.target_metric_name, job.workload.validation_target_value
-    headers = ["trial", "ending", "steps", metric, "to target", "hyperparameters"]
+    headers = [
+        "trial",
+        "ending",
+        "steps",
+        job.workload.target_metric_name,
+        "to target",
+        "hyperparameters",
+    ]
     columns = len(headers) - (len(shared) == len(keys))
     print_table(
-        f"{job.submission.name} on {job.workload_name} (target: validation {metric} {target:g})",
+        f"{job.submission.name} on {job.workload_name}{_target_of(job)}",
         headers[:columns],
         (row[:columns] for row in rows),
     )

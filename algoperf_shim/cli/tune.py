@@ -92,7 +92,9 @@ def _print_points(findings: Sequence[Finding], shared: Point) -> None:
         _warn_of_edges(f"on {finding.search.name}", finding.best.point, finding.searched)
     if len(findings) > 1:
         output.print(f"For all: {spelled(shared)}", soft_wrap=True)
-        _warn_of_edges("for all", shared, (r for f in findings for r in (*f.searched, *f.transferred)))
+        _warn_of_edges(
+            "for all", shared, (r for f in findings for r in (*f.searched, *f.transferred))
+        )
 
 
 def _exactly(value: object) -> str:

@@ -78,7 +78,8 @@ class Campaign:
         repeats = finished(again, runner)
         return [
             dataclasses.replace(
-                finding, repeats=[x.searched for x in repeats if x.search.name == finding.search.name]
+                finding,
+                repeats=[x.searched for x in repeats if x.search.name == finding.search.name],
             )
             for finding in found
         ]

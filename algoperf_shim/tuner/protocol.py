@@ -70,7 +70,9 @@ class Rules(NamedTuple):
     def steps_on(self, loaded: LoadedWorkload) -> list[int]:
         steps = self.request({}).budgets_on(loaded.workload)
         if len(set(steps)) < len(steps):
-            raise ShimError(f"On {loaded.name} the budgets come to {steps} steps. Spread them more.")
+            raise ShimError(
+                f"On {loaded.name} the budgets come to {steps} steps. Spread them more."
+            )
         return steps
 
     def as_json(self) -> dict[str, object]:
@@ -119,7 +121,9 @@ def measure(
     searcher = _showing_progress(runner, later_steps=study_steps)
     with campaign.placed(campaigns, root / "searches", searcher) as placed:
         searches = {(x.label, search.name): search for x in placed for search in x.first_searches}
-        findings.update(zip(searches, campaign.finished([*searches.values()], searcher), strict=True))
+        findings.update(
+            zip(searches, campaign.finished([*searches.values()], searcher), strict=True)
+        )
     for heat in heats:
         if heat.key in findings:
             cells[heat.key] = _cells(heat, findings[heat.key], rules, shared, subjects)
@@ -139,7 +143,9 @@ def _shipped(heat: _Heat, rules: Rules, shared: Options, subjects: Subjects) -> 
     is_same = (
         rival.code == subject.code.digest
         and rival.workloads.get(name) == subject.version.workload
-        and all(made_with.get(key) == rules.as_json()[key] for key in ("budgets", "num_tuning_trials"))
+        and all(
+            made_with.get(key) == rules.as_json()[key] for key in ("budgets", "num_tuning_trials")
+        )
         and set(rules.seeds) <= set(made_with.get("seeds", ()))
     )
     if not is_same:
@@ -227,8 +233,8 @@ def _announce(campaigns: Sequence[campaign.Campaign], known: int, study_steps: i
     if study_steps:
         display.announce(
             f"From the start, the race takes about {sum(x.trials for x in efforts):,} trials to "
-            f"tune, and {sum(x.steps for x in efforts) + study_steps:,} steps in all. The time left "
-            "is shown once trials have ended."
+            f"tune, and {sum(x.steps for x in efforts) + study_steps:,} steps in all. The time "
+            "left is shown once trials have ended."
         )
 
 
@@ -246,7 +252,7 @@ def _run_study(
     results, refusals = study.run(every, root, runner) if every else ([], [])
     if refusals:
         raise ShimError("\n".join(refusals))
-    ended = collections.defaultdict(list)
+    ended: dict[tuple[str, str], list[Ended]] = collections.defaultdict(list)
     for key, result in zip(keys, results, strict=True):
         ended[key] += result.ended
     return ended
@@ -264,7 +270,9 @@ def _envelope(
         trials = ended if is_anytime else ended[index * seeds :][:seeds]
         last = trials[0].trial.options.max_global_steps or 0
         step = round(last * steps[index] / steps[-1]) if is_anytime else last
-        losses = [_value_at(step, trial, Objective(metric, higher, by_loss=True)) for trial in trials]
+        losses = [
+            _value_at(step, trial, Objective(metric, higher, by_loss=True)) for trial in trials
+        ]
         metrics = [_value_at(step, trial, Objective(metric, False)) for trial in trials]
         found = finding.by_budget[index] if finding else None
         budgets.append(
@@ -308,7 +316,9 @@ def _learning_rate_sweep(found: Finding) -> list[tuple[float, float | None]]:
     winner = found.winner.point
     if LEARNING_RATE not in winner:
         return []
-    alike = [x for x in found.searched if x.point | {LEARNING_RATE: winner[LEARNING_RATE]} == winner]
+    alike = [
+        x for x in found.searched if x.point | {LEARNING_RATE: winner[LEARNING_RATE]} == winner
+    ]
     alike.sort(key=lambda result: result.point[LEARNING_RATE])
     return [(x.point[LEARNING_RATE], x.loss if math.isfinite(x.loss) else None) for x in alike]
 

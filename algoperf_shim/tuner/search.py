@@ -143,7 +143,7 @@ class Search:
         return dataclasses.replace(self, options=options, smaller_steps=rest, transferred=())
 
     def follow(self, result_of: ResultOf) -> Finding:
-        smaller = self._smaller and self._smaller.follow(result_of)
+        smaller = self._smaller.follow(result_of) if self._smaller else None
         curves: list[Curve] = []
 
         def attempt(point: Point, may_stop: bool = self.stop_early) -> Result:
@@ -228,7 +228,10 @@ class Search:
 
     def _result(self, point: Point, outcome: Outcome, curve: Curve) -> Result:
         stage = self._stage(point, outcome.steps)
-        if (loss := curve.get(stage, math.inf)) == math.inf or outcome.ending in (DIVERGED, CRASHED):
+        if (loss := curve.get(stage, math.inf)) == math.inf or outcome.ending in (
+            DIVERGED,
+            CRASHED,
+        ):
             return Result(point, 1, math.inf)
         return Result(point, 1 - stage / STAGES if outcome.ending == STOPPED_EARLY else 0, loss)
 

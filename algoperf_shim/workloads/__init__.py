@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from .. import spec
+from ..declaring import PathLike
 from . import built_in, in_files
 from .base import SmallWorkload
 from .batches import Batch
@@ -85,18 +86,18 @@ def load_workload(reference: str) -> tuple[str, spec.Workload]:
     return workload_name(reference), in_files.load_from(*_split(reference))
 
 
-def prepare_data(workload: spec.Workload, data_dir: str | None) -> str:
+def prepare_data(workload: spec.Workload, data_dir: PathLike | None) -> str:
     """Returns the `data_dir` to pass to the workload. For ours, "" means the download cache.
 
     It reads and verifies the data of one of ours, so that a problem shows before training.
     """
     if not isinstance(workload, SmallWorkload):
         return str(Path(data_dir or "~/data").expanduser())  # As the official runner passes it.
-    workload.splits(data_dir or "")
-    return data_dir or ""
+    workload.splits(str(data_dir or ""))
+    return str(data_dir or "")
 
 
-def example_batch(workload: spec.Workload, batch_size: int, data_dir: str | None) -> Batch:
+def example_batch(workload: spec.Workload, batch_size: int, data_dir: PathLike | None) -> Batch:
     """A batch to trace with. Ours need no data for that."""
     if hasattr(workload, "example_batch"):
         return workload.example_batch(batch_size)

@@ -3,7 +3,6 @@
 import dataclasses
 import gzip
 import hashlib
-import os
 import shlex
 import tempfile
 import time
@@ -15,9 +14,9 @@ from pathlib import Path
 import rich.progress
 from rich.console import Console
 
+from ..cache import cache_dir
 from ..errors import ShimError
 
-CACHE_VARIABLE = "ALGOPERF_SHIM_CACHE"
 _PASSING = (408, 429, 500, 502, 503, 504)  # The statuses after which another try may help.
 _PAUSES = (1, 2, 4)
 
@@ -123,12 +122,6 @@ class DataFile:
                 f"{self.url} can't be saved to {path.parent} ({reason}). {advice}"
             ) from None
         return content
-
-
-def cache_dir() -> Path:
-    import pooch
-
-    return Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("algoperf-shim")).expanduser()
 
 
 class _Bar:

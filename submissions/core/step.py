@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from ..optim.applied import applied_rate
 from ..optim.chains import clipped, leaf_squares
 from ..optim.dtypes import cast_like, exact, remainders_of, widened, zero_remainders
-from ..optim.pacing import applied_rate
 from ..optim.trees import as_float, zero_count
 from .averaging import average_of
 from .gradients import Gradient, Objective, align, stays_finite

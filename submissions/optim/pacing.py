@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from .applied import PacedRateState
 from .chains import global_norm, own_axes
 from .pretrained import has_new_head, is_fine_tuning
 from .role import IN, OUT, Role, Roles, size_along
 from .spread import UNSPREAD, Spread
-from .trees import Params, Scalar, Updates, as_float, ema, nodes_of
+from .trees import Params, Scalar, Updates, as_float, ema
 
 _MEMORY = 0.97  # Of the running means.
 _OUTLIER = 3  # No gradient counts for more than so many typical ones.
@@ -119,16 +120,6 @@ def _exposed(update: jax.Array, weights: jax.Array, share: Scalar) -> jax.Array:
     return weights * agreement * jnp.asarray(share, weights.dtype)
 
 
-class PacedRateState(NamedTuple):
-    weight: jax.Array  # The running means of 1, of the stake, of the gradient's norm, and of g·u.
-    stake: jax.Array
-    norm: jax.Array
-    slope: jax.Array
-    is_fine_tuning: jax.Array  # 1 or 0, and so is the next.
-    has_new_head: jax.Array
-    rate: jax.Array  # What the last update applied.
-
-
 def scale_by_paced_rate(
     rate: Scalar,
     roles: Roles,
@@ -218,8 +209,3 @@ def _fan_out(head: Role) -> int:
 @functools.partial(jax.jit, static_argnums=2)
 def _dots(a: jax.Array, b: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
     return as_float(jnp.sum(a * b, axes))
-
-
-def applied_rate(state: optax.OptState, scheduled: Scalar) -> Scalar:
-    """Returns the rate of the last update, which is the scheduled one unless a link paced it."""
-    return next((node.rate for node in nodes_of(PacedRateState, state)), scheduled)

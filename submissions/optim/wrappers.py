@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from .applied import applied_rate
 from .chains import growing_rate
 from .dtypes import widened
-from .pacing import applied_rate
 from .trees import Params, Scalar, Updates, as_float, zero_count
 
 _NEVER = 2**31 - 1

@@ -14,10 +14,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from algoperf_shim.cache import CACHE_VARIABLE
 from algoperf_shim.errors import ShimError
 from algoperf_shim.workloads import audio, digits
 from algoperf_shim.workloads.batches import ShuffledQueue, in_order
-from algoperf_shim.workloads.data import CACHE_VARIABLE, DataFile, plain_text
+from algoperf_shim.workloads.data import DataFile, plain_text
 
 CONTENT = b"first\nsecond\n"
 

@@ -34,7 +34,11 @@ def devices(plain: Plain) -> Findings:
             env={**os.environ, "JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu"},
             capture_output=True,
         )
-        answer = json.loads(result.read_text()) if result.exists() else done.stderr[-400:].decode(errors="replace")
+        answer = (
+            json.loads(result.read_text())
+            if result.exists()
+            else done.stderr[-400:].decode(errors="replace")
+        )
     if isinstance(answer, str):
         yield Finding(f"With a device count of {count} it stops with {answer}", _FIX)
     elif (gap := plain.gap(np.array(answer))) > plain.tolerance:

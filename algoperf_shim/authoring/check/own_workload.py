@@ -8,13 +8,14 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from ...declaring import PathLike
+from ...runner.plan.loading import load_workload
+from ...runner.plan.objects import Source
 from ...runner.store import checkpoint
 from ...runner.store.restore import restore
 from ...runner.trial.calls import Calls
 from ...runner.trial.compiles import compiles
 from ...runner.trial.progress import Progress
-from ...runner.plan.loading import load_workload
-from ...runner.plan.objects import Source
 from ...workloads import prepare_data
 from ...workloads.batches import Batch
 from .findings import Finding, Findings, Subject
@@ -25,7 +26,7 @@ _STEPS, _SAVED_AT = 8, 4
 class OnWorkload:
     """A short run, which `workload_training` makes and the other checks read."""
 
-    def __init__(self, subject: Subject, source: Source, data_dir: str | None) -> None:
+    def __init__(self, subject: Subject, source: Source, data_dir: PathLike | None) -> None:
         self.subject, (name, self.workload) = subject, load_workload(source)
         self.data_dir = prepare_data(self.workload, data_dir)
         self.batch_size = subject.submission.batch_size(name, self.workload)

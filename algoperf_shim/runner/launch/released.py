@@ -130,7 +130,8 @@ def _agree(released: Stored, replayed: Path) -> bool:
         )
         old, new = (dict(zip(log.get(STEP, ()), log.get(column, ()), strict=False)) for log in logs)
         if max(old, default=0) != max(new, default=0) or not all(
-            math.isclose(old[step], new[step], rel_tol=_TOLERANCE) for step in old.keys() & new.keys()
+            math.isclose(old[step], new[step], rel_tol=_TOLERANCE)
+            for step in old.keys() & new.keys()
         ):
             return False
     return True

@@ -71,7 +71,10 @@ def plan(
         options = in_examples(entrant.options(options, name, workload), name, workload)
         steps = max(int(max_steps_factor * (options.step_hint or workload.step_hint)), 1)
         options.max_global_steps = shared.max_global_steps or steps
-        submission, subject = subjects.submission(entrant.source), subjects.of(entrant.source, loaded)
+        submission, subject = (
+            subjects.submission(entrant.source),
+            subjects.of(entrant.source, loaded),
+        )
         trials: list[Planned] = []
         for given in trial_points(options, submission).values():
             point = suited(given, options, submission, workload)
@@ -97,7 +100,9 @@ def in_examples(options: Options, name: str, workload: spec.Workload) -> Options
 def run(cells: Sequence[Cell], root: Path, runner: Runner) -> tuple[list[CellResult], list[str]]:
     """Runs what the folder lacks. Also returns why any task gave up."""
     candidates = {
-        (cell.label, cell.loaded.name): Candidate(cell.label, cell.loaded, cell.subject, cell.options)
+        (cell.label, cell.loaded.name): Candidate(
+            cell.label, cell.loaded, cell.subject, cell.options
+        )
         for cell in cells
     }
     earlier_names = adopt(root, candidates.values(), runner)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from ... import spec, workloads
+from ...declaring import PathLike
 from ...errors import ShimError
 from ...importing import forget_file
 from ..plan.accepting import several, workload_source
@@ -21,28 +22,30 @@ class LoadedWorkload(NamedTuple):
     version: WorkloadVersion
 
 
-def load_afresh(source: Source, data_dir: str | None) -> LoadedWorkload:
-    """A user's file runs again, since the data that it reads may have changed."""
-    if isinstance(source, str) and (path := workloads.file_of(source)):
-        forget_file(path)
+def load_afresh(source: Source, data_dir: PathLike | None) -> LoadedWorkload:
+    _forget_file_of(source)
     return _loaded(source, data_dir)
 
 
-def _loaded(source: Source, data_dir: str | None) -> LoadedWorkload:
+def _forget_file_of(source: Source) -> None:
+    """A user's file runs again for each command, since the data that it reads may have changed."""
+    if isinstance(source, str) and (path := workloads.file_of(source)):
+        forget_file(path)
+
+
+def _loaded(source: Source, data_dir: PathLike | None) -> LoadedWorkload:
     name, workload = load_workload(source)
     check_label(name)
     version = workload_version(source, workload, workloads.prepare_data(workload, data_dir))
     return LoadedWorkload(name, source, workload, version)
 
 
-def load_workloads(given: Any, data_dir: str | None) -> dict[str, LoadedWorkload]:
+def load_workloads(given: Any, data_dir: PathLike | None) -> dict[str, LoadedWorkload]:
     """Takes workloads in any form, and returns them by name. Their data is checked."""
     sources: dict[str, Source] = {}
     for label, item in several(given):
         source = workload_source(item, label)
-        if isinstance(source, str) and source not in workloads.GROUPS:
-            if path := workloads.file_of(source):
-                forget_file(path)
+        _forget_file_of(source)
         for one in workloads.expanded([source]) if isinstance(source, str) else [source]:
             if sources.setdefault(name := workload_name(one), one) != one:
                 raise ShimError(

@@ -179,7 +179,7 @@ class Task:
         usual = {fact: getattr(workload, fact, None) for fact in ("step_hint", "max_global_steps")}
 
         @functools.cache
-        def check_version(data_dir: str | None) -> None:
+        def check_version(data_dir: str) -> None:
             data = data_digest(workload, prepare_data(workload, data_dir))
             if not subject.is_unchanged(data):
                 raise ShimError(
@@ -190,7 +190,7 @@ class Task:
 
         def run_missing(trial: Planned) -> None:
             options, folder = trial.options, _folder_for(trial)
-            check_version(options.data_dir)
+            check_version(str(options.data_dir or ""))
             limit = time_limit if options.timed else _NO_TIME_LIMIT
             for fact, value in (usual | {"max_allowed_runtime_sec": limit}).items():
                 if value is not None:

@@ -75,13 +75,15 @@ def _saved_work(task: Task) -> set[Path]:
 def _sign_of_life(task: Task) -> tuple[int, int | None]:
     """It changes whenever the task takes steps or ends a trial."""
     ended, pending = task.status()
-    return len(ended), pending and last_sign_of_life(pending.folder)
+    return len(ended), last_sign_of_life(pending.folder) if pending else None
 
 
 class _Worker:
     def __init__(self, task: Task, handle: Handle, stuck_after_sec: float | None) -> None:
         self.task, self.handle = task, handle
-        self._patience = stuck_after_sec or SELF_TUNING_BUDGET * task.subject.seconds + SPARE_SECONDS
+        self._patience = (
+            stuck_after_sec or SELF_TUNING_BUDGET * task.subject.seconds + SPARE_SECONDS
+        )
         self._sign, self._silence = _sign_of_life(task), 0.0
         self._last_poll, self.saved = time.monotonic(), _saved_work(task)
 

@@ -8,7 +8,7 @@ import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import optax
 
@@ -20,7 +20,7 @@ from ...errors import ShimError
 from .objects import Given, Source
 from .optax_names import optax_optimizers
 
-SubmissionLike = (
+SubmissionLike: TypeAlias = (
     PathLike | Submission[Any] | Callable[..., Any] | optax.GradientTransformation | ModuleType
 )
 WorkloadLike = PathLike | spec.Workload | type[spec.Workload]

@@ -77,7 +77,7 @@ def entrant_of(given: Any) -> Entrant:
     source = submission_source(given)
     if source == BASELINE:
         return Entrant("nadamw", is_baseline=True)
-    if source in (f"tuned_{rival}" for rival in RIVALS):
+    if source in [f"tuned_{rival}" for rival in RIVALS]:
         preset = tuned_rival(str(source).removeprefix("tuned_"))
     elif isinstance(source, str) and source.lower().endswith(".json"):
         preset = read_preset(source)
@@ -87,7 +87,7 @@ def entrant_of(given: Any) -> Entrant:
 
 
 def entrants_of(
-    submissions: Any, overrides: Point, batch_sizes: Mapping[str, int]
+    submissions: Any, overrides: Point, batch_sizes: Mapping[str, int | None]
 ) -> dict[str, Entrant]:
     """By label. Each gets the keys of `overrides` that begin with `LABEL:`, and its batch size."""
     entrants = _labelled(submissions)
@@ -186,7 +186,8 @@ def _scaled(
     def with_value(value: float) -> Options:
         return options.but(hparams=overridden(point, {key: value}, submission.field_names))
 
-    value, is_decay = point.get(key), False
+    value: Any = point.get(key)
+    is_decay = False
     if settings := submission.check(self_tuning_point(submission, point), "--hparam"):
         field = fields_of(type(settings)).get(name)
         key, is_decay = name, bool(field and field.is_decay_rate)

@@ -9,14 +9,14 @@ from submissions.harness import takes_dropout_rate
 from ... import spec
 from ...errors import ShimError
 from .loading import LoadedSubmission, hparams_dir
-from .options import Options
+from .options import Options, Ruleset
 from .search_space import Point, check_keys, load_points, overridden
 
 _LOG = logging.getLogger(__name__)
 _EXTERNAL_ONLY = ("tuning_search_space", "hparam_start_index", "hparam_end_index")
 
 
-def default_ruleset(options: Options, submission: LoadedSubmission) -> str:
+def default_ruleset(options: Options, submission: LoadedSubmission) -> Ruleset:
     """External wherever there is something to pass."""
     tunable = options.tuning_search_space or submission.search_space or options.hparams
     return "external" if tunable else "self"

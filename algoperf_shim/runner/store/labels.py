@@ -85,7 +85,9 @@ def _workload_name(one: Wanted, occupants: Sequence[Occupant], taken: Collection
     def is_same(occupant: Occupant) -> bool:
         if (version := occupant.identity.version) is None:
             return occupant.place.workload in one.earlier_names
-        return one.identity.version is not None and version.workload == one.identity.version.workload
+        return (
+            one.identity.version is not None and version.workload == one.identity.version.workload
+        )
 
     in_use = {occupant.place.workload for occupant in occupants}
     versions = _versions_of(one.workload, in_use, taken)

@@ -62,7 +62,7 @@ def _of_running_commands(folder: Path) -> list[Occupant]:
 def _clear_up(stored: Sequence[Stored], places: Mapping[Place, Wanted]) -> None:
     for trial in stored:
         place = place_of(trial.folder.parent)
-        if trial.is_result or place not in places:
+        if trial.is_result or place is None or place not in places:
             continue
         one, old = places[place], trial.identity
         may_go_on = old and old.version == one.identity.version

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import jax
@@ -73,7 +73,7 @@ def _persistent_cache() -> dict[str, object]:
     }
 
 
-def _configure(settings: dict[str, object]) -> None:
+def _configure(settings: Mapping[str, object]) -> None:
     for name, value in settings.items():
         jax.config.update(name, value)
     if settings:
