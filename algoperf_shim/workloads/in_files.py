@@ -9,6 +9,7 @@ from .. import spec
 from ..errors import ShimError
 from ..importing import import_file
 from .base import SmallWorkload
+from .own.made import MadeWorkload
 
 
 def defined_in(path: Path) -> list[str]:
@@ -45,8 +46,10 @@ def _objects(module: ModuleType, chosen: str) -> dict[str, SmallWorkload]:
     """Returns what `make_workload` and `builtin` made, each under the first of its names."""
     objects: dict[str, SmallWorkload] = {}
     for name, value in vars(module).items():
-        is_made = isinstance(value, SmallWorkload) and value.is_ours() and value.name is not None
-        if is_made and chosen in ("", name) and value not in objects.values():
+        if not isinstance(value, SmallWorkload) or chosen not in ("", name):
+            continue
+        is_made = isinstance(value, MadeWorkload) or value.reference is not None
+        if is_made and value not in objects.values():
             objects[name] = value
     return objects
 

@@ -52,11 +52,15 @@ def equinox_mlp(key):
 
 
 @pytest.mark.slow
-def test_used_workloads_do_the_same_in_another_process(tmp_path):
+@pytest.mark.once
+@pytest.mark.parametrize("is_nnx", [False, True])  # NNX does not import on every JAX.
+def test_used_workloads_do_the_same_in_another_process(is_nnx, tmp_path):
     exec(USE, names := {})
-    workloads = [made(form(), name=form.__name__) for form in nets.FORMS]
-    workloads += [made(data=lambda: ((X[i::4], Y[i::4]) for i in range(4))), builtin("digits")]
-    workloads += [made(equinox_mlp), made(equinox_mlp(jax.random.PRNGKey(0)))]
+    forms = [form for form in nets.FORMS if form.__name__.startswith("nnx") == is_nnx]
+    workloads = [made(form(), name=form.__name__) for form in forms]
+    if not is_nnx:
+        workloads += [made(data=lambda: ((X[i::4], Y[i::4]) for i in range(4))), builtin("digits")]
+        workloads += [made(equinox_mlp), made(equinox_mlp(jax.random.PRNGKey(0)))]
     unused = [set(workload.__getstate__()) for workload in workloads]
     expected = [names["use"](workload) for workload in workloads]
     for workload in workloads:
