@@ -25,6 +25,7 @@ _EVERYTHING = "*"
 _WITHOUT_EFFECT = ("ctx", "kind", "type_comment", "type_ignores")  # Fields of a syntax tree.
 
 
+@functools.cache
 def is_ours(path: Path) -> bool:
     return any(path.is_relative_to(_ROOT / package) for package in _OUR_PACKAGES)
 
@@ -89,6 +90,7 @@ class Imports:
     files: set[Path] = dataclasses.field(default_factory=set)
     libraries: set[str] = dataclasses.field(default_factory=set)
     _folders: list[Path] = dataclasses.field(default_factory=lambda: [Path.cwd()])
+    _followed: set[object] = dataclasses.field(default_factory=set)
 
     @property
     def users_files(self) -> list[Path]:
@@ -132,17 +134,22 @@ class Imports:
     def _add_dotted(self, roots: list[Path], parts: list[str], used: set[str]) -> None:
         """Follows a dotted name, whose last part may be a module or a name in one."""
         for folder in roots:
-            for position, part in enumerate(parts):
-                if self._add_offered(folder, part, used) and position == len(parts) - 1:
-                    break
-                module, folder = folder / f"{part}.py", folder / part
-                if module.is_file():
-                    self._add_file(module.resolve())
-                if not folder.is_dir():
-                    break
-            else:
-                for name in used:
-                    self._add_dotted([folder], [name], {_EVERYTHING})
+            if (step := (folder, tuple(parts), frozenset(used))) not in self._followed:
+                self._followed.add(step)
+                self._add_from(folder, parts, used)
+
+    def _add_from(self, folder: Path, parts: list[str], used: set[str]) -> None:
+        first, *rest = parts
+        if not rest and self._add_offered(folder, first, used):
+            return
+        if (module := folder / f"{first}.py").is_file():
+            self._add_file(module.resolve())
+        if (package := folder / first).is_dir():
+            index = (package / "__init__.py").resolve()
+            if index.is_file() and not is_ours(index):
+                self._add_file(index)
+            for inner in [rest] if rest else [[name] for name in used]:
+                self._add_dotted([package], inner, used if rest else {_EVERYTHING})
 
     def _add_offered(self, package: Path, name: str, used: set[str]) -> bool:
         """Adds what a package's `__init__.py` needs to give a name. Returns whether it gave it."""

@@ -183,7 +183,7 @@ def _scaled(
     submission = load_submission(options.submission_path)
     name, point = field_name(key, submission.field_names), options.hparams
 
-    def with_value(value: float) -> Options:
+    def with_value(value: object) -> Options:
         return options.but(hparams=overridden(point, {key: value}, submission.field_names))
 
     value: Any = point.get(key)
