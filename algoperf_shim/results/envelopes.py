@@ -20,6 +20,7 @@ _QUANTILE = 0.975  # Of Student's t, for a two-sided 95% interval.
 _SHIFTS = 401  # How many speed-ups are tested. Those in between are interpolated.
 _WINDOW = (np.arange(24) + 0.5) / 24  # Where a range of budgets is sampled for its mean loss.
 _LARGEST_EXPONENT = 2.0  # Of a·D^−b + c. Next to a flat stretch, b would be infinite.
+_USUAL_EXPONENT = 1.0  # A curve that bends more is levelling off, and is not a power law.
 _DECIMALS = 11  # Smaller relative differences are rounding errors.
 _FUNCTIONS_OF_THE_LOSS = ("loss", "ppl", "perplexity")
 
@@ -120,6 +121,7 @@ class _Runs(NamedTuple):
 
     log_budgets: np.ndarray
     losses: np.ndarray  # By seed and budget. They are finite, and lower is better.
+    has_failures: bool
 
 
 def speedup(
@@ -137,8 +139,14 @@ def speedup(
     start = np.maximum(first, rival_first - shifts)
     end = np.minimum(last, rival_last - shifts)
     window = start[:, None] + (end - start)[:, None] * _WINDOW
-    our_means = _curves_at(ours, log_budgets=window).mean(axis=-1)
-    their_means = _curves_at(theirs, log_budgets=window + shifts[:, None]).mean(axis=-1)
+
+    def mean_losses(largest_exponent: float) -> list[np.ndarray]:
+        return [
+            _curves_at(runs, log_budgets=where, largest_exponent=largest_exponent).mean(axis=-1)
+            for runs, where in [(ours, window), (theirs, window + shifts[:, None])]
+        ]
+
+    our_means, their_means = mean_losses(_LARGEST_EXPONENT)
     gaps = their_means[0] - our_means[0]
 
     if min(len(entry.seeds), len(rival.seeds)) < 2:
@@ -151,6 +159,9 @@ def speedup(
         variances=np.array([(len(sample) - 1) * sample.var(axis=0) for sample in samples]),
         freedoms=np.array([[len(sample) - 1] for sample in samples]),
     )
+    # Where a curve levels off, its shape between two budgets is in doubt, whatever the seeds say.
+    our_straighter, their_straighter = mean_losses(_USUAL_EXPONENT)
+    margins += np.abs(their_straighter[0] - our_straighter[0] - gaps)
     freedom = float(freedoms[np.abs(gaps).argmin()])
     return _ratio_of(shifts, gaps=gaps, margins=margins, freedom=freedom)
 
@@ -187,22 +198,32 @@ def _runs_of(entry: Envelope, rival: Envelope, *, quantity: Quantity) -> list[_R
         _Runs(
             log_budgets=np.log([float(budget.examples) for budget in side.budgets]),
             losses=np.nan_to_num(table, nan=failure)[np.argsort(side.seeds)],
+            has_failures=bool(np.isnan(table).any()),
         )
         for side, table in zip((entry, rival), tables, strict=True)
     ]
 
 
-def _curves_at(runs: _Runs, *, log_budgets: np.ndarray) -> np.ndarray:
+def _curves_at(
+    runs: _Runs, *, log_budgets: np.ndarray, largest_exponent: float = _LARGEST_EXPONENT
+) -> np.ndarray:
     """Returns the mean curve, and after it the jackknife's curves, which each leave out a seed."""
     seeds = len(runs.losses)
     weights = np.vstack([np.ones(seeds), 1 - np.eye(seeds)]) if seeds > 1 else np.ones((1, 1))
     means = weights @ runs.losses / weights.sum(axis=1, keepdims=True)
     # Whoever has a larger budget is free to run the smaller one.
     losses = np.minimum.accumulate(means, axis=1)
-    return _interpolate(log_budgets, knots=runs.log_budgets, losses=losses)
+    # A failure raises one point, which would bend the piece beside it downwards, as a reward.
+    if runs.has_failures:
+        largest_exponent = 0
+    return _interpolate(
+        log_budgets, knots=runs.log_budgets, losses=losses, largest_exponent=largest_exponent
+    )
 
 
-def _interpolate(log_budgets: np.ndarray, *, knots: np.ndarray, losses: np.ndarray) -> np.ndarray:
+def _interpolate(
+    log_budgets: np.ndarray, *, knots: np.ndarray, losses: np.ndarray, largest_exponent: float
+) -> np.ndarray:
     """Joins each two neighbouring losses of each row by a piece of a·D^−b + c.
 
     That curve's slope against log D is proportional to D^−b, so the slopes of neighbouring pieces
@@ -212,7 +233,7 @@ def _interpolate(log_budgets: np.ndarray, *, knots: np.ndarray, losses: np.ndarr
     drops = -np.diff(losses, axis=1)
     log_slopes = np.log(np.maximum(drops / widths, 10.0**-_DECIMALS))
     at_knots = -np.diff(log_slopes, axis=1) / np.diff(knots[:-1] + widths / 2)
-    at_knots = np.clip(at_knots, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+    at_knots = np.clip(at_knots, -_LARGEST_EXPONENT, largest_exponent)
     at_knots = np.pad(at_knots, [(0, 0), (1, 1)], mode="edge")
     exponents = (at_knots[:, :-1] + at_knots[:, 1:]) / 2
 

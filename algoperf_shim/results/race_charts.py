@@ -1,4 +1,4 @@
-"""A race's figures: loss against budget, loss against learning rate, speed-up against batch size."""
+"""A race's figures: the loss by budget and by learning rate, and the speed-up by batch size."""
 
 import functools
 import math
@@ -10,10 +10,11 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 
 from .charts import explain_mark, log_ticks, pen
 from .envelopes import Envelope, Standings, mean_with_margin
-from .pictures import COLUMN, PAGE, Chart, wrapped
+from .pictures import COLUMN, PAGE, Chart, shortened, wrapped
 from .race_tables import label_of
 
 Row = dict[str, Any]
@@ -69,15 +70,22 @@ def _panels(titles: Sequence[str], *, x_label: str, y_label: str) -> tuple[Figur
     panels = []
     for index, title in enumerate(titles):
         axes = figure.add_subplot(lines, columns, index + 1, xscale="log")
-        axes.set_title(wrapped(title, min(40, 80 // columns)))
+        axes.set_title(_title(title, width=min(40, 84 // columns)))
         axes.set_xlabel(x_label if index >= count - columns else "")
         axes.set_ylabel(y_label if index % columns == 0 else "")
         axes.ticklabel_format(axis="y", useOffset=False)
-        axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
         axes.minorticks_off()
         axes.grid()
         panels.append(axes)
     return figure, panels
+
+
+def _title(text: str, *, width: int) -> str:
+    """Wraps a title onto a few lines. A long name is broken after an underscore."""
+    up_to_a_break = rf".{{1,{width}}}(?:$|(?<=[_ ]))"
+    lines = re.findall(rf"{up_to_a_break}|.{{{width}}}", shortened(text, 4 * width))
+    return "\n".join(line.strip() for line in lines)
 
 
 def _tick_at(axes: Axes, values: np.ndarray) -> None:
@@ -95,10 +103,18 @@ def _tick_at(axes: Axes, values: np.ndarray) -> None:
 
 
 def _cross_out(axes: Axes, x: np.ndarray, *, rank: int, label: str) -> None:
-    """Crosses stand on the upper edge, where no value can be read into them."""
+    """Crosses stand on the upper edge, where no value can be read into them.
+
+    Each line's crosses are a little lower than those before, so that none hides another.
+    """
     if len(x):
+        earlier = sum(
+            line.get_marker() == "x" and line.get_gid() is not None for line in axes.lines
+        )
+        lowered = ScaledTranslation(0, -4 / 72 * earlier, axes.figure.dpi_scale_trans)
+        edge = axes.get_xaxis_transform() + lowered
         style = pen(rank, linestyle="none", marker="x", markersize=4, clip_on=False)
-        axes.plot(x, np.ones(len(x)), transform=axes.get_xaxis_transform(), **style)
+        axes.plot(x, np.ones(len(x)), transform=edge, **style)
         explain_mark(axes, label, marker="x", markersize=4)
 
 
@@ -215,6 +231,8 @@ def _draw_learning_rates(
         x_label="learning rate",
         y_label="final validation loss",
     )
+    for axes in panels[1:]:
+        axes.sharey(panels[0])
     for axes, here in zip(panels, by_entry.values(), strict=True):
         for workload, own in _grouped(here, "workload").items():
             rank = workloads.index(workload)
@@ -226,7 +244,6 @@ def _draw_learning_rates(
                 axes.plot(x[best], losses[best], marker="*", markersize=7, **pen(rank))
                 explain_mark(axes, "best", marker="*", markersize=7)
         _tick_learning_rates(axes, _column(here, "learning_rate"))
-        axes.sharey(panels[0])
     _leave_out_explosions(panels[0], losses=_column(rows, "loss"))
     return figure
 

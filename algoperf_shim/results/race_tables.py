@@ -21,6 +21,7 @@ from .speedups import ALL_WORKLOADS
 from .typeset import Table
 
 _MISSING = "-"
+_CLEAR_LEAD = 1.1  # A smaller speed-up at a single budget is too often noise to be worth a note.
 
 
 def race_tables(standings: Standings) -> dict[str, Table]:
@@ -49,7 +50,7 @@ def ratio_text(ratio: BudgetRatio) -> str:
 
 
 def label_of(envelopes: Sequence[Envelope]) -> str:
-    """Returns the name of these envelopes' entry, with its note, and its mode unless it is tuned."""
+    """Returns the name of these envelopes' entry, with its note and any mode but tuned."""
     modes = ["" if envelope.mode == "tuned" else envelope.mode for envelope in envelopes]
     notes = [envelope.note for envelope in envelopes]
     caveats = "; ".join(filter(None, [_summary(modes), _summary(notes)]))
@@ -229,6 +230,14 @@ def _notes_on_pair(pair: HeadToHead, *, name: str) -> Iterator[str]:
                 f"{ratio_text(matchup.by_loss)} by the loss, but "
                 f"{ratio_text(matchup.by_metric)} by {matchup.entry.metric}."
             )
+        by_budget = speedups_by_budget(matchup.entry, matchup.rival)
+        is_ahead = any(r.ratio > _CLEAR_LEAD and r.bound != "<" for r in by_budget)
+        is_behind = any(r.ratio < 1 / _CLEAR_LEAD and r.bound != ">" for r in by_budget)
+        if is_ahead and is_behind:
+            yield (
+                f"On {workload}, the lead changes with the budget. From the smallest to the "
+                f"largest, the speed-up of {name} is {_listed([ratio_text(r) for r in by_budget])}."
+            )
     bounds = [w for w, matchup in pair.matchups.items() if matchup.by_loss.bound]
     noisy = [w for w, m in pair.matchups.items() if m.by_loss.is_open and w not in bounds]
     closed = [matchup for matchup in pair.matchups.values() if not matchup.by_loss.is_open]
@@ -256,6 +265,12 @@ def _notes_on_runs(envelope: Envelope) -> Iterator[str]:
     ]
     if failures:
         yield f"{where} diverged or crashed in {_listed(failures)}."
+    means = [mean_with_margin(column)[0] for column in losses.T]
+    if any(earlier <= means[-1] for earlier in means[:-1]):
+        yield (
+            f"{where} does no better with its largest budget than with a smaller one. Its curve is "
+            "taken as flat from its best budget on, and a lower loss may lie between two budgets."
+        )
     if edges := list(dict.fromkeys(name for b in envelope.budgets for name in b.edges)):
         yield (
             f"{where} has a winner at the edge of what was tried for {_listed(edges)}, "

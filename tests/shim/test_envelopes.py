@@ -134,6 +134,14 @@ def test_a_curve_that_rises_keeps_its_best_loss():
     assert speedup(rising, rival).ratio == pytest.approx(speedup(flat, rival).ratio)
 
 
+def test_a_curve_that_levels_off_widens_the_interval_even_without_noise():
+    def overfitting(gain):
+        return envelope_of([1 + 0.1 * np.log(gain * np.array(BUDGETS) / 3000) ** 2] * 3)
+
+    found = speedup(overfitting(0.6), overfitting(1))
+    assert 0.5 < found.low < 0.6 < found.high < 0.7
+
+
 def test_flat_curves_seldom_give_a_closed_interval_or_a_winner():
     rng = np.random.default_rng(0)
     noise = 1 + 0.01 * rng.normal(size=(200, 2, 5, 3))
@@ -143,11 +151,13 @@ def test_flat_curves_seldom_give_a_closed_interval_or_a_winner():
 
 
 @pytest.mark.parametrize("budget", range(3))
-def test_a_divergence_counts_against_the_entry_that_diverged(budget):
-    rival = exact("steep power law")
-    losses = exact("steep power law", gain=1.2).values("losses").tolist()
+@pytest.mark.parametrize("gain", [0.5, 1.2, 2.5])
+@pytest.mark.parametrize("shape", ["shallow power law", "steep power law"])
+def test_a_divergence_counts_against_the_entry_that_diverged(shape, gain, budget):
+    rival = exact(shape)
+    losses = exact(shape, gain=gain).values("losses").tolist()
     losses[0][budget] = None
-    assert speedup(envelope_of(losses), rival).ratio < 1.19
+    assert speedup(envelope_of(losses), rival).ratio < 0.995 * gain
 
 
 def test_an_entry_that_always_diverges_is_slower_and_two_have_no_speedup():

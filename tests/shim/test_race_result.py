@@ -128,6 +128,12 @@ def test_a_disagreement_of_loss_and_metric_is_said():
     assert any(note.startswith("On lm, the loss and the metric disagree") for note in race.notes)
 
 
+def test_a_lead_that_changes_and_a_curve_that_stops_falling_are_named():
+    race = duel(envelope_of([[0.6, 0.6, 0.6]] * 3))
+    assert any(note.endswith("ours over theirs is 2.00×, 1.00× and 0.50×.") for note in race.notes)
+    assert sum("does no better with its largest budget" in note for note in race.notes) == 1
+
+
 def test_a_mean_says_so_if_it_lacks_a_workload():
     race = race_of(made_up(entries=2, workloads=3)[:-1], baseline="nadamw", folder="race")
     missing, mean = (row[2] for row in race.tables["speedups"].rows[2:4])
