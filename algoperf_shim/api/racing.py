@@ -32,6 +32,9 @@ class RaceArguments(LaunchedOptions):
         "The tuned rivals. Those of the default are already measured on the workloads of "
         "official_nine and one_pass, and are tuned here on any other.",
     )
+    measure_rivals: bool = option(
+        False, "Tune and run the rivals here, even where their results come with the package."
+    )
     baseline: str | None = option(
         None, "The entry that the main table compares with. The default is muon, if that races."
     )
@@ -72,8 +75,8 @@ def race(given: RaceArguments) -> Race:
     own = entrants_of(given.submissions, {}, {})
     rivals = {k: x for k, x in entrants_of(given.rivals, {}, {}).items() if k not in own}
     entrants = entrants_of(own | rivals, given.hparams, {})
-    if len(entrants) < 2:
-        raise ShimError("A race needs two entries. Name a submission, or more rivals.")
+    if not entrants:
+        raise ShimError("There is nothing to race. Name a submission, or some rivals.")
     untuned, anytime = ([label for _, label in several(x)] for x in (given.untuned, given.anytime))
     baseline = given.baseline or (
         _USUAL_BASELINE if _USUAL_BASELINE in entrants else [*entrants][-1]
@@ -96,5 +99,6 @@ def race(given: RaceArguments) -> Race:
         shared=Options.of(given, hparams=without_labels(given.hparams), num_tuning_trials=None),
         root=given.root,
         runner=runner,
+        reuse_rivals=not given.measure_rivals,
     )
     return race_of(envelopes, baseline, given.root)

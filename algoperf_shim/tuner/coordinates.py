@@ -63,19 +63,23 @@ class _Descent:
                 self._moves_to(key, value)
             return self.best is not before
         for direction in (1, -1):
-            while self._moves_to(key, _neighbour(key, axis, self.best.point[key], direction)):
+            while self._moves_to(key, self._neighbour(key, axis, direction)):
                 pass
             if self.best is not before:
                 return True
         return False
 
-
-def _neighbour(key: str, axis: Range, value: float, direction: int) -> float:
-    if axis.log:
-        value *= (_LEARNING_RATE_STEP if key == LEARNING_RATE else _OTHER_STEP) ** direction
-    else:
-        value += direction * (axis.high - axis.low) / _LINEAR_STEPS
-    return min(max(value, axis.floor), axis.ceiling)
+    def _neighbour(self, key: str, axis: Range, direction: int) -> float:
+        """Returns the next value on the ladder, with three digits."""
+        value = self.best.point[key]
+        if axis.log:
+            value *= (_LEARNING_RATE_STEP if key == LEARNING_RATE else _OTHER_STEP) ** direction
+        else:
+            value += direction * (axis.high - axis.low) / _LINEAR_STEPS
+        for result in self.tried.values():  # Rounding must not make a new value of an old one.
+            if math.isclose(result.point[key], value, rel_tol=0.01) and axis.log:
+                return result.point[key]
+        return min(max(float(f"{value:.3g}"), axis.floor), axis.ceiling)
 
 
 def descend(
