@@ -72,8 +72,13 @@ class _Descent:
     def _neighbour(self, key: str, axis: Range, direction: int) -> float:
         """Returns the next value on the ladder, with three digits."""
         value = self.best.point[key]
-        if axis.log:
-            value *= (_LEARNING_RATE_STEP if key == LEARNING_RATE else _OTHER_STEP) ** direction
+        if axis.log and key == LEARNING_RATE:
+            value *= _LEARNING_RATE_STEP**direction
+        elif axis.log and axis.ceiling < 1:  # A fraction moves by its odds, to stay below 1.
+            odds = value / (1 - value) * _OTHER_STEP**direction
+            value = odds / (1 + odds)
+        elif axis.log:
+            value *= _OTHER_STEP**direction
         else:
             value += direction * (axis.high - axis.low) / _LINEAR_STEPS
         for result in self.tried.values():  # Rounding must not make a new value of an old one.

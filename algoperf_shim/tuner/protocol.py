@@ -44,6 +44,7 @@ QUICK_WORKLOADS = ("small_lm", "small_vit", "small_wmt")
 
 # A linear decay to zero is the strongest of the usual schedules (Defazio et al., arXiv 2310.07831).
 _ENDS_AT_THE_BUDGET = {"schedule": "linear", "decay_steps_factor": 1.0, "end_factor": 0.0}
+_GRADIENT_CLIPS = (1.0, None, 0.01)  # The usual norm, none, and one that every gradient exceeds.
 _AVERAGE_SPAN = 0.1  # Of the steps so far.
 
 
@@ -176,6 +177,8 @@ def _campaign(
 ) -> campaign.Campaign:
     submission = subjects.submission(entry.entrant.source)
     fixed, axes = _without_echoing(submission), dict[str, Axis]()
+    if submission.definition and not submission.definition.clips:
+        axes["grad_clip"] = Choice(list(_GRADIENT_CLIPS))
     # An algorithm that evaluates an average of its own, as a schedule-free one does, keeps that.
     if submission.definition and not submission.definition.eval_params:
         fixed |= _ENDS_AT_THE_BUDGET
@@ -324,4 +327,6 @@ def _learning_rate_sweep(found: Finding) -> list[tuple[float, float | None]]:
 
 
 def _edges(found: Finding) -> list[str]:
-    return [edge.key for edge in edges(found.winner.point, [x.point for x in found.searched])]
+    """Returns the hyperparameters with a range, in which the winner lacks a tried neighbour."""
+    keys = [x.key for x in edges(found.winner.point, [result.point for result in found.searched])]
+    return [key for key in keys if not isinstance(found.search.space.axes.get(key), Choice)]

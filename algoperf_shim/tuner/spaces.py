@@ -18,6 +18,9 @@ from .procedure import BROAD, HORIZON, MOST, NEAR
 from .ranges import Axis
 from .search import Method, hparams_of
 
+# The defaults are meant for long runs, and would give a short one only a few steps of warm-up.
+_FIRST_WARMUP = 0.05
+
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -68,7 +71,7 @@ def checked_space(
         content = ranges.from_file(path.expanduser(), left_out)
     elif submission.definition is not None:
         horizon = statistics.median_low(request.budgets_on(x)[0] for x in workloads)
-        content = ranges.around_defaults(submission, horizon, start) | request.more_axes
+        content = request.more_axes | ranges.around_defaults(submission, horizon, start)
     else:
         raise ShimError(
             f"{submission.name} is not built on `Submission`, so its defaults are not known. Pass "
@@ -105,10 +108,12 @@ def defaults_in(
     for key in space.varied:
         axis, name = space.axes[key], field_name(key, submission.field_names)
         value = defaults.get(name)
+        if key == "warmup_factor" and not start:
+            value = _FIRST_WARMUP
         if is_number(value) and key == f"one_minus_{name}":
             value = 1 - value
         if isinstance(axis, Choice):
-            point[key] = value if value in axis.values else axis.values[0]
+            point[key] = value if value is not None and value in axis.values else axis.values[0]
         elif is_number(value) and axis.floor <= value <= axis.ceiling and (value or not axis.log):
             point[key] = float(f"{value:.3g}")
     return point
