@@ -1,0 +1,1 @@
+"""The checks to make on a GPU, in four parts. Run them with `python -m benchmarks.gpu`."""

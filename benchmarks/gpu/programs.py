@@ -1,0 +1,17 @@
+"""Lets a CPU rehearse the form that the step takes on an accelerator."""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+import jax
+
+
+@contextlib.contextmanager
+def as_on_accelerator() -> Iterator[None]:
+    """A trial that is made in this block runs the gradient and the update as two programs."""
+    if jax.default_backend() != "cpu":
+        yield
+        return
+    with mock.patch.object(jax, "default_backend", return_value="gpu"):
+        yield
