@@ -91,7 +91,9 @@ def test_nadam_squares_the_modulus_of_a_complex_gradient(other_peoples_code):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sprint", "muon", "shampoo", "soap", "lamb", "adafactor"])
+@pytest.mark.parametrize(
+    "name", ["sprint", "muon", "shampoo", "soap", "kl_soap", "normuon", "lamb", "adafactor"]
+)
 @pytest.mark.once
 def test_x64_and_an_empty_leaf_change_nothing(name, other_peoples_code):
     keys = {"newton_schulz_dtype": "float32"} if name == "muon" else {}

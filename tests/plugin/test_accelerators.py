@@ -18,6 +18,10 @@ from ..support import Run, assert_close, training_part
 
 # For each: its keys, and the counts of earlier updates at which its periodic work is due.
 PERIODIC = {
+    "kl_soap": (
+        {"precondition_frequency": 9, "precondition_warmup_steps": 3},
+        [0, 1, 2, 9, 18, 27, 36],
+    ),
     "shampoo": ({"precondition_frequency": 9, "start_preconditioning_step": 4}, [3, 8, 17, 26, 35]),
     "soap": ({"precondition_frequency": 9}, [0, 9, 18, 27, 36]),
     "sprint": ({"precondition_frequency": 9, "max_preconditioner_dim": 8}, [*range(20), 26, 35]),
@@ -41,7 +45,7 @@ def test_the_steady_step_has_no_branch_and_no_decomposition(name, accelerator):
     )
     if name in PERIODIC:
         assert "stablehlo.case" in cuda_text(run)
-        run.train(22)
+        run.train(32 if name == "kl_soap" else 22)  # Past the steps that all update the bases.
     assert not re.search(r"stablehlo\.(case|if|cholesky)|cusolver|callback", cuda_text(run))
 
 

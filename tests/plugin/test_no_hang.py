@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from submissions.optim import scale_by_shampoo, scale_by_soap, scale_by_tiled_soap
+from submissions.optim import scale_by_kl_soap, scale_by_shampoo, scale_by_soap, scale_by_tiled_soap
 
 from ..support import python
 
@@ -20,7 +20,9 @@ LAPACK_OPERAND = re.compile(r"custom_call @(?:lapack|blas)_.* : \(tensor<((?:\d+
 
 
 @pytest.mark.parametrize("ensemble", [False, True], ids=["plain", "under vmap"])
-@pytest.mark.parametrize("make", [scale_by_shampoo, scale_by_soap, scale_by_tiled_soap])
+@pytest.mark.parametrize(
+    "make", [scale_by_kl_soap, scale_by_shampoo, scale_by_soap, scale_by_tiled_soap]
+)
 def test_lapack_gets_one_matrix_at_a_time(make, ensemble):
     transform = make()
 
@@ -39,7 +41,7 @@ def test_lapack_gets_one_matrix_at_a_time(make, ensemble):
 @pytest.mark.parametrize(("cores", "devices"), [("all", 1), ("one", 4)])
 def test_every_matrix_submission_ends(cores, devices, tmp_path):
     printed = python("-m", __name__, cores, tmp_path, devices=devices)
-    assert printed.count("step limit") + printed.count("target reached") == 4
+    assert printed.count("step limit") + printed.count("target reached") == 5
 
 
 if __name__ == "__main__":
@@ -47,7 +49,7 @@ if __name__ == "__main__":
 
     if sys.argv[1] == "one" and sys.platform == "linux":
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    for name in ("muon", "shampoo", "soap", "sprint"):
+    for name in ("kl_soap", "muon", "shampoo", "soap", "sprint"):
         often = ["--hparam=precondition_frequency=1"] * (name != "muon")
         flags = [f"--submission_path={name}", f"--experiment_dir={sys.argv[2]}", *often]
         assert run_command(["run", *flags, "--max_global_steps=40"]) == 0

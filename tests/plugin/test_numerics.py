@@ -19,6 +19,8 @@ TRANSFORMS = {
     "muon": optim.scale_by_muon(),
     "shampoo": optim.scale_by_shampoo(root_interval=1),
     "soap": optim.scale_by_soap(basis_interval=1),
+    "kl_soap": optim.scale_by_kl_soap(),
+    "normuon": optax.chain(optim.scale_by_muon(), optim.scale_by_neuron_rms()),
     "tiled_soap": optim.scale_by_tiled_soap(tile_size=4),
     "sprints": optim.scale_by_tiled_soap(tile_size=4, whitened_factors=True, flat_power=0.2),
 }

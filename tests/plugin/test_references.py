@@ -16,6 +16,7 @@ import scipy.linalg
 
 from algoperf_shim.importing import import_file
 from algoperf_shim.runner.plan.search_space import load_points
+from submissions import optim
 
 from ..support import Run, distance
 from . import bowl
@@ -34,7 +35,7 @@ def follows(actual, expected, tolerance=1e-5):
 
 
 def needs(module):
-    return pytest.importorskip(module, reason=f"{module} is in the extra `references`")
+    return pytest.importorskip(module, reason=f"{module} is in an extra; see docs/contributing.md")
 
 
 def in_torch(make, names=bowl.SHAPES, finish=None):
@@ -54,8 +55,8 @@ def in_torch(make, names=bowl.SHAPES, finish=None):
     return {name: w.detach().numpy() for name, w in weights.items()}
 
 
-def in_optax(optimizer):
-    weights = bowl.start()
+def in_optax(optimizer, names=bowl.SHAPES):
+    weights = {name: bowl.start()[name] for name in names}
     state, update = optimizer.init(weights), jax.jit(optimizer.update)
     for step in range(STEPS):
         updates, state = update(bowl.gradient(step, weights), state, weights)
@@ -120,6 +121,17 @@ def test_ademamix_follows_pytorch_optimizer():
     follows(ours("ademamix", **BETAS, **keys, weight_decay=DECAY, grad_clip=None), in_torch(make))
 
 
+def test_ademamix_turns_its_slow_momentum_on_within_the_run():
+    run = Run("ademamix", {"alpha_warmup_steps": 0})
+    warmups = run.rest.settings.alpha_warmup_steps, run.rest.settings.beta3_warmup_steps
+    assert warmups == (0, round(0.596 * run.workload.step_hint))
+
+    keys = {"step_hint_factor": STEPS / bowl.Bowl.step_hint}
+    by_default = ours("ademamix", **keys)
+    follows(by_default, ours("ademamix", **keys, alpha_warmup_steps=30, beta3_warmup_steps=30))
+    assert distance(by_default, ours("ademamix", **keys, alpha=0)) > 0.1
+
+
 def test_cautious_nadamw_follows_the_papers_mask():
     weights, m, v = {n: w.astype(float) for n, w in bowl.start().items()}, {}, {}
     for t in range(1, STEPS + 1):
@@ -172,6 +184,36 @@ def test_muon_follows_optax():
         newton_schulz_dtype="float32",
     )
     follows(actual, {name: expected[name] for name in MATRICES})
+
+
+def test_normuon_follows_pytorch_optimizer():
+    torch = needs("torch")
+    # PyTorch has a row for each neuron, where Flax has a column.
+    weights = {name: torch.tensor(bowl.start()[name].T.copy()) for name in MATRICES}
+    groups = [{"params": list(weights.values()), "use_muon": True}]
+    optimizer = needs("pytorch_optimizer").NorMuon(
+        groups, lr=RATE, weight_decay=DECAY, use_adjusted_lr=True
+    )
+    views = {name: w.numpy().T for name, w in weights.items()}
+    for step in range(STEPS):
+        for name, g in bowl.gradient(step, views).items():
+            weights[name].grad = torch.tensor(g.T.copy())
+        optimizer.step()
+    # Both iterate in bfloat16, whose rounding the steep polynomial magnifies.
+    follows(ours("normuon", weight_decay=DECAY), views, 3e-3)
+
+
+def test_normuon_follows_rollfast(other_peoples_code):
+    normuon = needs("rollfast").normuon(RATE, weight_decay=DECAY, normalization_axis="output")
+    actual = ours("normuon", weight_decay=DECAY, scaling="spectral", newton_schulz_dtype="float32")
+    expected = in_optax(normuon)
+    follows(actual, {name: expected[name] for name in MATRICES})
+
+
+def test_hyperball_follows_rollfast(other_peoples_code):
+    muon = optim.scale_by_muon()
+    expected = in_optax(optax.chain(muon, needs("rollfast").apply_hyperball(RATE)), MATRICES)
+    follows(ours("muon", hyperball=True, newton_schulz_dtype="float32"), expected)
 
 
 def test_soap_follows_pytorch_optimizer():

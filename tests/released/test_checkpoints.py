@@ -105,6 +105,9 @@ def test_the_shim_resumes_it_and_keeps_its_logs(archive, trial, shim):
 @pytest.mark.once
 def test_the_official_runners_form_resumes(archive, trial, monkeypatch):
     keys = json.loads((trial / "hparams.json").read_text())
+    if (archive.parent.name, archive.stem) == ("eb38a5b", "ademamix"):
+        # The other keys had that release's defaults, which have changed since.
+        keys = {"dropout_rate": keys["dropout_rate"]}
     monkeypatch.chdir(trial.parents[3])
     workload = load_workload("odd_model.py")[1] if archive.stem == "odd_model" else FullRank()
     repeats = STOP // 2 * (archive.stem == "repeats")  # They read nothing from the loader.

@@ -42,6 +42,7 @@ def test_pooled_decompositions_equal_the_unpooled(name):
     [
         ("sprint", {"max_preconditioner_dim": 8}),  # Eight tiles, dealt out whole.
         ("soap", {"precondition_frequency": 5}),  # One block, which the devices share.
+        ("kl_soap", {"max_preconditioner_dim": 8}),
     ],
 )
 def test_shared_state_follows_whole_state_closely(name, keys):

@@ -18,6 +18,8 @@ from ..toy import Toy
 MODES = ("replicated", "optimizer_state", "full")
 CASES = {name: (name, {}, 1e-5) for name in builtin_names()} | {
     "muon in float32": ("muon", {"newton_schulz_dtype": "float32"}, 1e-5),
+    "normuon": ("normuon", {"newton_schulz_dtype": "float32"}, 1e-5),
+    "hyperball": ("muon", {"hyperball": True, "newton_schulz_dtype": "float32"}, 1e-5),
     # A sum in another order flips roundings to a narrow type. In bfloat16 each is 0.4% of a step.
     "muon": ("muon", {}, 5e-4),
     "bfloat16": ("momentum", {"precision": "bfloat16"}, 5e-4),
@@ -31,8 +33,8 @@ CASES = {name: (name, {}, 1e-5) for name in builtin_names()} | {
         1e-5,
     ),
 }
-# On the toy model, rounding would choose a part of these two's bases.
-OF_FULL_RANK = ("soap", "sprint")
+# On the toy model, rounding would choose a part of these optimizers' bases.
+OF_FULL_RANK = ("kl_soap", "soap", "sprint")
 # Each case meets every mode, and both device counts.
 PLAN = {1: ["replicated"], 4: ["replicated", "full"], 8: ["optimizer_state"]}
 

@@ -20,7 +20,7 @@ from ..described import Described
 from ..support import python, submission
 
 WORKLOADS = ("criteo1tb", "finewebedu_lm")
-SPREAD = ("muon", "shampoo", "soap", "sprint")
+SPREAD = ("kl_soap", "muon", "normuon", "shampoo", "soap", "sprint")
 
 
 @pytest.mark.slow
@@ -65,8 +65,9 @@ def work(name, workload, mode):
     traced = jitted(trial.config).update_step.trace(trial.config, *arguments)
     compiled, matrices = traced.lower().compile(), collections.Counter()
     for routine, (count, size, _) in decomposed(traced.jaxpr):
-        matrices[routine, size] += count
-    assert matrices or name == "muon"
+        # A step of subspace iteration has two Cholesky calls in its trace for each matrix.
+        matrices[routine, size] += count / 2 if routine == "cholesky" else count
+    assert matrices or name in ("muon", "normuon")
     return compiled.cost_analysis()["flops"], matrices
 
 
