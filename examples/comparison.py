@@ -6,7 +6,7 @@ from algoperf_shim import api
 
 mine, workload = Path(__file__).with_name("my_optimizer.py"), "digits"
 tuned = [api.tune(x, workload, num_tuning_trials=4, horizon=0.1) for x in (mine, "nadamw")]
-budget = {"num_studies": 2, "max_global_steps": 30, "experiment_dir": "experiments/paper"}
+budget = {"num_studies": 2, "step_hint": 100, "experiment_dir": "experiments/paper"}
 
 study = api.study(tuned, workload, stop_at_target=False, **budget)
 print(api.compare(study.folder, baseline="nadamw_tuned").to_frame())

@@ -1,4 +1,3 @@
-import gc
 import os
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from algoperf_shim.cache import CACHE_VARIABLE
 from algoperf_shim.cli.main import run_command
+from algoperf_shim.garbage import collect_garbage_rarely
 
 # Code that needs either has to ask for it, so that no broadcast or cast happens by accident.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -17,8 +17,7 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 _home = optax.tree if hasattr(optax, "tree") else optax._src.transform
 _home.bias_correction = jax.numpy_dtype_promotion("standard")(_home.bias_correction)
 
-# Tracing makes many small objects, and collecting them at Python's usual pace takes a tenth longer.
-gc.set_threshold(100_000, 50, 100)
+collect_garbage_rarely()
 
 settings.register_profile(
     "quick",

@@ -12,7 +12,7 @@ from ..errors import ShimError
 from ..runner.launch.subjects import Subjects, load_workloads
 from ..runner.plan.accepting import SubmissionLike, Workloads, submission_source
 from ..runner.plan.entrants import Entrant, entrant_of
-from ..runner.plan.objects import Source
+from ..runner.plan.objects import Given, Source
 from ..runner.plan.options import NameOptions, Options, SpaceOptions
 from ..runner.plan.presets import TUNING_SEED, read_preset
 from ..runner.plan.search_space import Point
@@ -75,7 +75,10 @@ class Tuning(Rows):
 
     @property
     def entrant(self) -> Entrant:
-        return Entrant(self.source, read_preset(self.__fspath__()))
+        source = self.source
+        if isinstance(source, Given):  # What the object refers to may have been edited since.
+            source = Given(source.name, source.value)
+        return Entrant(source, read_preset(self.__fspath__()))
 
     def on(self, submission: SubmissionLike) -> "Tuning":
         """Returns the same configurations for another submission, such as an edited function."""

@@ -1,5 +1,6 @@
 """Picks the command, parses its flags, and shows errors without a traceback."""
 
+import gc
 import importlib.util
 import logging
 import os
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from ..errors import ShimError, did_you_mean, explained
+from ..garbage import collect_garbage_rarely
 from .console import errors, show_warnings
 from .interrupts import INTERRUPTED, watch_for_interrupt
 
@@ -82,9 +84,11 @@ def main() -> None:
         logging.getLogger("jax._src.xla_bridge").addFilter(
             lambda record: "jax_plugins.xla_cuda12" not in record.getMessage()
         )
+    collect_garbage_rarely()
     interrupted = watch_for_interrupt()
     try:
         sys.exit(run_command(sys.argv[1:]))
     finally:
+        gc.freeze()  # Python would search all of JAX's objects for garbage as it exits.
         if interrupted.is_set():  # An import that is cut short may raise anything.
             sys.exit(INTERRUPTED)

@@ -61,12 +61,14 @@ def test_a_study_gains_seeds_and_labels_but_never_pools_two_versions(mine):
     assert rows[rows.seed == 0].folder.str.contains("study_1").all()
     Path("helper.py").write_text("SIGN = 1  # A comment is no new version.")
     study(mine, 2)
-    with pytest.raises(ShimError, match="other hyperparameters"):
-        study(mine, rng_seed=5, hparams={"memory": 0.5})
+    assert study(mine, rng_seed=5, hparams={"memory": 0.5}).labels == {"mine": "mine_v2"}
     Path("helper.py").write_text("SIGN = 0")
-    with pytest.raises(ShimError, match="another version of the submission's code"):
-        study(mine, 3)
-    assert study(f"edited={mine}", rng_seed=1).rows[0]["validation"] > 2 * first["validation"]
+    (edited,) = study(mine, rng_seed=1).rows
+    assert edited["submission"] == "mine_v3" and edited["validation"] > 2 * first["validation"]
+    Path("helper.py").write_text("SIGN = 1")
+    assert study(mine, rng_seed=1).rows == [first]
+    seeds = {row["submission"]: row["seeds"] for row in api.score("experiments/study").rows}
+    assert seeds == {"mine": 2, "again": 2, "mine_v2": 1, "mine_v3": 1}
 
 
 @pytest.mark.slow
@@ -75,8 +77,7 @@ def test_results_on_an_edited_workload_are_not_taken_for_new(shim):
     keys = {"num_studies": 1, "launch": HERE}
     api.study("adamw", "mine.py", **keys), api.run("adamw", "mine.py", max_global_steps=5)
     Path("mine.py").write_text(LINE.read_text().replace("/ 16", "/ 17"))
-    with pytest.raises(ShimError, match="another version of its workload"):
-        api.study("lion", "mine.py", **keys)
+    assert api.study("lion", "mine.py", **keys).rows[0]["workload"] == "mine_v2"
     with pytest.raises(ShimError, match="another version"):
         api.run("adamw", "mine.py", resume_last_run=True)
 

@@ -108,7 +108,9 @@ def test_an_interrupted_study_goes_on_and_can_be_scored(shim):
     assert {"submission": "sgd", "digits": str(sum(steps) / 2)} in read_csv(
         "out/steps_to_targets.csv"
     )
-    assert "LABEL=NAME" in shim(*command, "--hparam=learning_rate=1", status=2)
+    changed = ("--submissions=nadamw", "--num_studies=1", "--hparam=learning_rate=0.01")
+    assert "the label nadamw_v2" in shim(*STUDY, *changed)
+    assert first.stat().st_mtime_ns == written
 
 
 @pytest.mark.parametrize(

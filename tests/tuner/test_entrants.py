@@ -28,7 +28,7 @@ def test_each_label_has_its_own_keys_and_size_and_reads_as_many_examples(shim, m
     Path("mine.json").write_text(json.dumps(SETTINGS), "utf-16")
     flags = "--submissions=a=adamw,b=adamw,mine.json --hparam=beta1=0.1 --hparam=b:beta1=0.2"
     printed = shim(*STUDY, *flags.split(), "--batch_size=b:32", "--hparam=mine:weight_decay=1")
-    a, b, mine = (vars(task.options) for task in planned)
+    a, b, mine = (vars(task.status().pending.options) for task in planned)
     assert (a["hparams"], b["hparams"]) == ({"beta1": 0.1}, {"beta1": 0.2})
     wanted = {"learning_rate": 0.5, "beta1": 0.1, "weight_decay": 1}
     assert {k: v for k, v in mine["hparams"].items() if v} == wanted

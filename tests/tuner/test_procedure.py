@@ -107,5 +107,5 @@ def test_five_points_hold_each_workloads_best_and_then_its_second():
 
 def test_the_middle_of_the_best_points_is_a_candidate():
     space = SearchSpace({"rate": Range(1e-4, 1)})
-    searches = [[Result({"rate": rate}, 0, 0)] for rate in (0.001, 0.1)]
-    assert [p["rate"] for p in verdict.candidates(space, searches)] == [0.001, 0.1, 0.01]
+    winners = [{"rate": rate} for rate in (0.001, 0.1)]
+    assert [p["rate"] for p in verdict.candidates(space, winners)] == [0.001, 0.1, 0.01]

@@ -176,7 +176,7 @@ def test_a_search_that_is_killed_goes_on_to_the_same_trials(here):
     assert trials(FOUND) == trials("experiments/tune/whole")
 
 
-def test_a_mended_submission_starts_afresh_only_if_no_trial_had_stepped(here):
+def test_a_mended_submission_keeps_its_label_only_if_no_trial_had_a_result(here):
     code = "from submissions.nadamw import data_selection, get_batch_size\n"
     code += "def init_optimizer_state(*_): return {}, None\n"
     code += "def update_params(current_param_container, optimizer_state, **_):\n"
@@ -186,7 +186,11 @@ def test_a_mended_submission_starts_afresh_only_if_no_trial_had_stepped(here):
         Path(f"{name}.py").write_text(code % last)
     assert "ZeroDivisionError" in here(*command, "--submission_path=a.py", status=2)
     here(*command, "--submission_path=b.py")
-    assert "the submission's code" in here(*command, "--submission_path=c.py", status=2)
+    assert "the label mine_v2" in here(*command, "--submission_path=c.py")
+    sources = [
+        read(f"experiments/tune/{x}/tuned.json")["submission_path"] for x in ("mine", "mine_v2")
+    ]
+    assert sources == ["../../../b.py", "../../../c.py"]
     assert "--tuning_search_space" in here(*TUNE, "--submission_path=b.py", status=2)
 
 

@@ -152,11 +152,22 @@ def _plan(
     names = submission.name, workload_name(options.workload)
     folder = workload_folder(options, *names)
     if options.resume_last_run:
+        folder = _folder_to_resume(folder, options, submission)
         records.inherit_flags(options, folder, submission)
     options.rng_seed = options.rng_seed or 0
     options.timed = bool(options.loader_sec) if options.timed is None else options.timed
     options.tuning_ruleset = options.tuning_ruleset or default_ruleset(options, submission)
     return names, options, folder, trial_points(options, submission)
+
+
+def _folder_to_resume(folder: Path, options: Options, submission: LoadedSubmission) -> Path:
+    """An earlier release named the workload `FILE.py:NAME` by its file alone."""
+    file, colon, _ = str(options.workload).partition(".py:")
+    if folder.exists() or not colon:
+        return folder
+    earlier = workload_folder(options, submission.name, Path(file).name)
+    is_same = (records.last_flags(earlier) or {}).get("workload") == options.workload
+    return earlier if is_same else folder
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ import jax
 
 from ...declaring import Declared, option
 from ...errors import ShimError
+from ...garbage import collect_garbage_rarely
 from .gpus import equal_share, visible_gpus, worker_variables
 from .slurm import SlurmLauncher
 from .tasks import Task
@@ -43,6 +44,7 @@ def _work(task: Task, cores: list[int], variables: dict[str, str], parent: Conne
     if cores and sys.platform == "linux":
         os.sched_setaffinity(0, cores)
     os.environ.update(variables)  # JAX reads them when it first asks for a device.
+    collect_garbage_rarely()
     parent.send(work(task))
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ShimError
+from ...garbage import collect_garbage_rarely
 from .tasks import Task
 from .workers import Complaint, Handle, Interrupted, work
 
@@ -39,6 +40,7 @@ def _work(task: Task) -> Complaint:
     """A job that Slurm ends just ends. Its task goes on from the last checkpoint in another."""
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    collect_garbage_rarely()
     return work(task)
 
 

@@ -13,7 +13,7 @@ from submissions.harness import field_name, fields_of
 from ... import rivals, spec
 from ...errors import ShimError, did_you_mean
 from ...workloads import NAMES
-from ..store.versions import code_of
+from ..store.versions import digest_of_code
 from .json_file import read_user_json
 from .loading import LoadedSubmission, load_submission
 from .options import Options
@@ -64,7 +64,7 @@ class Preset(Setting, kw_only=True):
                 self.name,
                 self.tuning_seed,
             )
-        is_stale = bool(own.tuning_trials) and self.tuned_code != code_of(submission).digest
+        is_stale = bool(own.tuning_trials) and self.tuned_code != digest_of_code(submission)
         if is_stale:
             _LOG.warning(
                 "%s was tuned on another version of the code, and tables will say so. Run `tune` "

@@ -3,8 +3,10 @@
 import dataclasses
 import importlib.metadata
 import inspect
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import jax
@@ -19,6 +21,7 @@ from ..plan.loading import PLUGIN, LoadedSubmission
 from ..plan.objects import Given, Source
 
 _FACTS = ("target_metric_name", "validation_target_value", "num_train_examples", "step_hint")
+_DIGESTS: weakref.WeakKeyDictionary[ModuleType, str] = weakref.WeakKeyDictionary()
 
 
 class Version(NamedTuple):
@@ -59,6 +62,13 @@ def code_of(submission: LoadedSubmission) -> Code:
     code = _code(Imports().add_entry(submission.path))
     is_builtin = submission.path.resolve().parent == PLUGIN
     return dataclasses.replace(code, users=submission.name) if is_builtin else code
+
+
+def digest_of_code(submission: LoadedSubmission) -> str:
+    """Returns `code_of(submission).digest` quickly. An edit gives a submission a new module."""
+    if submission.module not in _DIGESTS:
+        _DIGESTS[submission.module] = code_of(submission).digest
+    return _DIGESTS[submission.module]
 
 
 def _code(imports: Imports, found: Fingerprint | None = None) -> Code:
