@@ -1,4 +1,4 @@
-"""Part 1: each submission trains a small decoder here, and again in a process that has only a CPU.
+"""Part 1: each submission trains a small network here, and again in a process that has only a CPU.
 
 As a module, this file is that process. It prints the losses of one submission.
 """
@@ -13,15 +13,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 
 from algoperf_shim.runner.plan.loading import load_submission
 from algoperf_shim.runner.trial.compiles import compiles
+from algoperf_shim.workloads import shakespeare
+from algoperf_shim.workloads.base import SmallWorkload
 from submissions.harness import leaves_by_path
 from submissions.optim import linalg
 
-from ..driver import Driver, transformer
+from ..driver import Driver
 from .programs import as_on_accelerator
 from .progress import PROBLEM, Part, Row
 
@@ -44,6 +47,37 @@ class _Log:
         self.rows.append(metrics)
 
 
+class _SquareLayers(nn.Module):
+    @nn.compact
+    def __call__(self, batch: Mapping[str, jax.Array], *_: object) -> jax.Array:
+        x = batch["inputs"]
+        dense = functools.partial(nn.Dense, x.shape[-1], kernel_init=nn.initializers.orthogonal())
+        for _layer in range(2):
+            x = nn.tanh(dense()(x))
+        return dense(name="head")(x)
+
+
+def _full_rank_workload(width: int) -> SmallWorkload:
+    """Returns a classifier of random vectors, whose gradients are square and have full rank.
+
+    With less than full rank, rounding would choose a part of each eigenbasis, and then even two
+    runs on one CPU would drift apart.
+    """
+
+    class FullRank(shakespeare.Workload):
+        model = _SquareLayers()
+
+        def example_batch(self, batch_size: int) -> dict[str, Any]:
+            shape = (batch_size, 16)
+            return {
+                "inputs": np.zeros((*shape, width), np.float32),
+                "targets": np.zeros(shape, np.int32),
+                "weights": np.ones(shape, np.float32),
+            }
+
+    return FullRank()
+
+
 def part(submissions: Sequence[str], *, tiny: bool) -> Part:
     cases = {name: functools.partial(_compare, name, tiny=tiny) for name in submissions}
     return Part(title="1. Agreement with the CPU", cases=cases)
@@ -55,7 +89,7 @@ def _train(name: str, precision: str, *, tiny: bool) -> tuple[_Log, Any]:
     hyperparameters = {"precision": precision, "warmup_steps": 5, "log_period": 1}
     if "precondition_frequency" in submission.field_names:
         hyperparameters["precondition_frequency"] = 5
-    workload = transformer(width=16 if tiny else 128, depth=1, context=16)
+    workload = _full_rank_workload(width=16 if tiny else 128)
     workload.attach_metrics_logger(log)
     driver = Driver(submission.module, workload, batch_size=32, point=hyperparameters)
     driver.run(STEPS)
