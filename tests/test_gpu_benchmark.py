@@ -55,8 +55,8 @@ def test_the_fourth_part_races_sprint_against_muon(tmp_path):
     text.write_text(" ".join(words))
     flags = ["--tiny", "--parts=4", f"--text={text}", f"--output_dir={tmp_path}"]
     assert command.main(flags) == command.DONE
-    (rows,) = saved_rows(tmp_path)
-    assert any("sprint" in row.values() for row in rows)
+    ((row,),) = saved_rows(tmp_path)
+    assert (row["entry"], row["rival"]) == ("sprint", "muon") and row["speedup"] > 0
     assert list((tmp_path / "race").rglob("measurements.csv"))
 
 

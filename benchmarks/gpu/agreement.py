@@ -89,7 +89,7 @@ def _train(name: str, precision: str, *, tiny: bool) -> tuple[_Log, Any]:
     hyperparameters = {"precision": precision, "warmup_steps": 5, "log_period": 1}
     if "precondition_frequency" in submission.field_names:
         hyperparameters["precondition_frequency"] = 5
-    workload = _full_rank_workload(width=16 if tiny else 128)
+    workload = _full_rank_workload(width=32 if tiny else 128)
     workload.attach_metrics_logger(log)
     driver = Driver(submission.module, workload, batch_size=32, point=hyperparameters)
     driver.run(STEPS)

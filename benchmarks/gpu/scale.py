@@ -13,6 +13,7 @@ from .progress import Part, Row
 
 _TRAINING_FRACTION = 0.9  # Of the text. The rest leaves room for the validation and test splits.
 _FEWEST_STEPS = 16  # The smallest budget is a quarter of the steps.
+_COLUMNS = ["entry", "rival", "bound", "speedup", "interval_low", "interval_high", "notes"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ _TINY = _Size(width=32, depth=1, batch_size=8, most_steps=16, tuning_trials=4)
 
 def part(text: Path, *, experiment_dir: Path, tiny: bool) -> Part:
     size = _TINY if tiny else _FULL
-    bytes_per_step = size.batch_size * CONTEXT / _TRAINING_FRACTION
+    bytes_per_step = size.batch_size * (CONTEXT + 1) / _TRAINING_FRACTION
     steps = min(int(text.stat().st_size / bytes_per_step), size.most_steps)
     if steps < _FEWEST_STEPS:
         raise ShimError(f"One pass over {text} has only {steps} steps. Give a longer --text.")
@@ -63,4 +64,6 @@ def _race(text: Path, *, size: _Size, steps: int, experiment_dir: Path) -> list[
         jobs=0,
         experiment_dir=experiment_dir,
     )
-    return json.loads(result.to_frame().to_json(orient="records"))
+    frame = result.to_frame()
+    wanted = (frame["entry"] == "sprint") & (frame["workload"] == decoder.name)
+    return json.loads(frame.loc[wanted, _COLUMNS].to_json(orient="records"))
