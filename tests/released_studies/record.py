@@ -12,9 +12,9 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-WORKLOAD = Path(__file__).resolve().parents[1] / "line.py"
-STUDY = ("study", "--submissions=adamw,sprint", "--workloads=line.py:Line")
-TUNE = ("tune", "--submission_path=adamw", "--workloads=line.py", "--num_tuning_trials=2")
+WORKLOAD = Path(__file__).resolve().parents[1] / "full_rank.py"
+STUDY = ("study", "--submissions=adamw,sprint", "--workloads=full_rank.py:FullRank")
+TUNE = ("tune", "--submission_path=adamw", "--workloads=full_rank.py", "--num_tuning_trials=2")
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:

@@ -31,24 +31,24 @@ def seeds_by_label():
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.stem)
 def test_a_study_gains_a_seed_and_a_changed_algorithm_gets_a_label(shim, archive):
     logs = unpack(archive)
-    assert seeds_by_label() == {("adamw", "line"): 1, ("sprint", "line"): 1}
+    assert seeds_by_label() == {("adamw", "full_rank"): 1, ("sprint", "full_rank"): 1}
     shim(*STUDY, "--num_studies=2", "--jobs=0")
-    sprint = {("sprint", "line"): 2}
+    sprint = {("sprint", "full_rank"): 2}
     if archive.stem != "0401450":  # Sprint's rules have changed since.
-        sprint = {("sprint", "line"): 1, ("sprint_v2", "line"): 2}
-    assert seeds_by_label() == {("adamw", "line"): 2, **sprint}
+        sprint = {("sprint", "full_rank"): 1, ("sprint_v2", "full_rank"): 2}
+    assert seeds_by_label() == {("adamw", "full_rank"): 2, **sprint}
     assert {path: path.read_bytes() for path in logs} == logs
     assert "trial 1" not in shim(*STUDY, "--num_studies=2", "--jobs=0")
 
 
 def test_the_results_on_a_workload_that_was_edited_since_gain_no_seed(shim):
     unpack(ARCHIVES[0])
-    Path("line.py").write_text(WORKLOAD.read_text().replace("/ 16", "/ 17"))
+    Path(WORKLOAD.name).write_text(WORKLOAD.read_text().replace("nn.tanh", "nn.relu"))
     shim(*STUDY, "--submissions=adamw", "--num_studies=1", "--jobs=0")
     assert seeds_by_label() == {
-        ("adamw", "line"): 1,
-        ("sprint", "line"): 1,
-        ("adamw_v2", "line_Line"): 1,
+        ("adamw", "full_rank"): 1,
+        ("sprint", "full_rank"): 1,
+        ("adamw_v2", "full_rank_FullRank"): 1,
     }
 
 

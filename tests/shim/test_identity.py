@@ -150,7 +150,8 @@ def test_data_that_changes_within_one_process_gives_new_trials(shim, form):
 import flax.linen as nn, numpy as np, optax
 from algoperf_shim.workloads import make_workload
 x, y = np.random.RandomState(0).randn(100, 2), np.load("targets.npy")
-workload = make_workload(nn.Dense(1), optax.squared_error, {form}, validation=(x, x[:, :1]), steps=40)
+data, held_out = {form}, (x, x[:, :1])
+workload = make_workload(nn.Dense(1), optax.squared_error, data, validation=held_out, steps=40)
 """)
     rows = []
     for sign in (-1, 1, -1):

@@ -34,7 +34,8 @@ def _flaws(state: object, path: str) -> list[str]:
 def _imported_anew(module: ModuleType) -> ModuleType:
     """As after a restart, its globals have their first values."""
     spec = module.__spec__
-    assert spec is not None and spec.loader is not None
+    if spec is None or spec.loader is None:  # The submission is a Python object, without a file.
+        return module
     fresh = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(fresh)
     return fresh

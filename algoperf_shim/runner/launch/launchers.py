@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 import jax
+import threadpoolctl
 
 from ...declaring import Declared, option
 from ...errors import ShimError
@@ -43,6 +44,8 @@ def _work(task: Task, cores: list[int], variables: dict[str, str], parent: Conne
     threading.Thread(target=leave_with_parent, daemon=True).start()
     if cores and sys.platform == "linux":
         os.sched_setaffinity(0, cores)
+        # LAPACK has counted all of the machine's cores, and its threads would wait for one another.
+        threadpoolctl.threadpool_limits(len(cores))
     os.environ.update(variables)  # JAX reads them when it first asks for a device.
     collect_garbage_rarely()
     parent.send(work(task))

@@ -73,11 +73,8 @@ def places_for(wanted: Sequence[Wanted], occupants: Sequence[Occupant]) -> dict[
     return places
 
 
-def _versions_of(name: str, in_use: Collection[str], taken: Collection[str]) -> Iterator[str]:
-    """Yields the versions of a name that are in use, and then those that are free."""
-    pattern = rf"{re.escape(name)}(_v\d+)?"
-    used = sorted((x for x in in_use if re.fullmatch(pattern, x)), key=lambda x: (len(x), x))
-    every = itertools.chain(used, [name], (f"{name}_v{n}" for n in itertools.count(2)))
+def _versions_of(name: str, taken: Collection[str]) -> Iterator[str]:
+    every = itertools.chain([name], (f"{name}_v{number}" for number in itertools.count(2)))
     return (candidate for candidate in every if candidate not in taken)
 
 
@@ -89,8 +86,7 @@ def _workload_name(one: Wanted, occupants: Sequence[Occupant], taken: Collection
             one.identity.version is not None and version.workload == one.identity.version.workload
         )
 
-    in_use = {occupant.place.workload for occupant in occupants}
-    versions = _versions_of(one.workload, in_use, taken)
+    versions = _versions_of(one.workload, taken)
     for name in itertools.chain(sorted(one.earlier_names), versions):
         if all(is_same(occupant) for occupant in occupants if occupant.place.workload == name):
             break
@@ -115,14 +111,14 @@ def _label(
         found = (_difference(one, names[one.workload], occupant) for one, occupant in pairs)
         return next(filter(None, found), None)
 
-    asked, in_use = wanted[0].label, {occupant.place.label for occupant in occupants}
-    label = next(x for x in _versions_of(asked, in_use, taken) if not difference(x))
+    asked = wanted[0].label
+    label = next(x for x in _versions_of(asked, taken) if not difference(x))
     if label != asked:
         _LOG.warning(
             "The earlier results of %s have %s, and they stay as they are. This version has the "
             "label %s.",
             asked,
-            difference(asked) or "another version of the code",
+            difference(asked),
             label,
         )
     return label
