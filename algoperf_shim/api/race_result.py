@@ -19,7 +19,7 @@ from ..results.envelopes import (
     Standings,
     speedups_by_budget,
 )
-from ..results.race_tables import race_notes, race_tables
+from ..results.race_tables import legend_notes, race_notes, race_tables
 from ..results.speedups import ALL_WORKLOADS
 from ..results.typeset import Table
 from .frames import PathLike, Plot, Rows, listed
@@ -27,6 +27,8 @@ from .judging import TABLES, write_file
 
 if TYPE_CHECKING:
     from ..results.race_charts import RaceChart
+
+_TABLES_OF_SPEEDUPS = ("speedups", "rivals")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +74,8 @@ class Race(Rows):
         files = {"notes.txt": "".join(f"{note}\n" for note in self.notes).encode(errors="replace")}
         for kind in TABLES.keys() & formats:
             for name, table in self.tables.items():
-                files[f"{name}.{kind}"] = TABLES[kind](table).encode()
+                note = " ".join(legend_notes(self.standings)) * (name in _TABLES_OF_SPEEDUPS)
+                files[f"{name}.{kind}"] = TABLES[kind](table, note=note).encode()
         if kinds := [kind for kind in formats if kind in FORMATS]:
             for name, found in self._charts.items():
                 for kind, content in standalone(found.chart, found.legend, kinds).items():

@@ -194,8 +194,8 @@ def _configurations_table(standings: Standings) -> Table:
     return Table(header=header, rows=rows)
 
 
-def race_notes(standings: Standings) -> list[str]:
-    """Returns what a reader of the tables must know, in plain sentences."""
+def legend_notes(standings: Standings) -> list[str]:
+    """Returns what a speed-up compares, and what the marks beside it mean."""
     notes = [
         "A speed-up is the number of training examples that the rival needs, divided by the number "
         "that the entry needs, for the same final validation loss. It does not count the time that "
@@ -212,6 +212,12 @@ def race_notes(standings: Standings) -> list[str]:
             "A speed-up marked * includes runs that diverged or crashed. Each counts as the worst "
             "finished run of either entry on that workload. Final losses are of finished runs only."
         )
+    return notes
+
+
+def race_notes(standings: Standings) -> list[str]:
+    """Returns what a reader of the tables must know, in plain sentences."""
+    notes = legend_notes(standings)
     for rival, entry in itertools.combinations(standings.entries, 2):
         if pair := standings.pairs.get((entry, rival)):
             notes += _notes_on_pair(pair, name=f"{entry} over {rival}")

@@ -43,7 +43,7 @@ def test_a_study_gains_a_seed_and_a_changed_algorithm_gets_a_label(shim, archive
 
 def test_the_results_on_a_workload_that_was_edited_since_gain_no_seed(shim):
     unpack(ARCHIVES[0])
-    Path(WORKLOAD.name).write_text(WORKLOAD.read_text().replace("nn.tanh", "nn.relu"))
+    Path(WORKLOAD.name).write_text(WORKLOAD.read_text().replace("jnp.tanh", "nn.relu"))
     shim(*STUDY, "--submissions=adamw", "--num_studies=1", "--jobs=0")
     assert seeds_by_label() == {
         ("adamw", "full_rank"): 1,

@@ -110,7 +110,7 @@ class SlurmLauncher:
     def _undertaker(self) -> Any:
         """It cancels the jobs that it was told of when this process ends, even if it is killed."""
         quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "text": True}
-        command = ["xargs", "scancel", "--quiet"]
+        command = ["xargs", "--no-run-if-empty", "scancel", "--quiet"]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **quiet)
         atexit.register(process.communicate)
         return process.stdin
