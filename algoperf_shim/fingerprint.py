@@ -134,9 +134,6 @@ class Fingerprint:
             yield from self._globals_of(function)
         elif "<locals>" not in code.co_qualname:
             return
-        elif getattr(function, "__wrapped__", None) is not None:
-            yield inspect.unwrap(function)
-            return
         for cell in function.__closure__ or ():
             try:
                 yield cell.cell_contents
@@ -185,7 +182,9 @@ def _state_of(value: Any) -> Iterator[object]:
     elif isinstance(value, dataclasses.Field):
         yield from (value.name, value.default, value.metadata)
     elif (inner := inspect.getattr_static(value, "__wrapped__", None)) is not None:
+        # Such as a jitted function, or one with a derivative of its own.
         yield value.__wrapped__ if inspect.ismemberdescriptor(inner) else inner
+        yield [x for x in getattr(value, "__dict__", {}).values() if inspect.isfunction(x)]
     elif dataclasses.is_dataclass(value):
         yield {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     elif isinstance(value, Mapping):

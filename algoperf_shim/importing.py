@@ -34,7 +34,7 @@ def stand_in_for_algoperf() -> None:
 
 def _forget_stale(path: Path) -> None:
     """A notebook imports a file again after an edit, and two folders may each have a helper.py."""
-    files = Imports().add_entry(path).users_files
+    files = Imports(with_ours=False).add_entry(path).users_files
     digests = {file: code_digest(file) for file in files}
     namesakes = {
         file for file in _DIGESTS.keys() - set(files) if path.with_name(file.name) in files

@@ -83,10 +83,12 @@ class Imports:
     behind the names in use count, so that Muon does not depend on sprint.
 
     Attributes:
+        with_ours: If false, it stops at our own packages, which is much quicker.
         files: Ours and the user's.
         libraries: The installed libraries that the user's files import.
     """
 
+    with_ours: bool = True
     files: set[Path] = dataclasses.field(default_factory=set)
     libraries: set[str] = dataclasses.field(default_factory=set)
     _folders: list[Path] = dataclasses.field(default_factory=lambda: [Path.cwd()])
@@ -173,7 +175,8 @@ class Imports:
         """Returns the folders in which an absolute name may start. A library has none."""
         top = name.partition(".")[0]
         if top in _OUR_PACKAGES:  # The leaderboard's entries lie in another `submissions` folder.
-            return [_ROOT, *self._folders * (by_user and top == "submissions")]
+            others = [x for x in self._folders if x != _ROOT and by_user and top == "submissions"]
+            return [_ROOT, *others] if self.with_ours else others
         if not by_user or top in sys.stdlib_module_names:
             return []
         try:

@@ -18,10 +18,10 @@ from algoperf_shim.workloads import expanded
 
 
 def entry_for(name: str, data_dir: str | None, folder: Path, **search: Any) -> dict[str, object]:
-    shared = {"data_dir": data_dir, "launch": api.Launch(jobs=0)}
+    shared = {"data_dir": data_dir, "jobs": 0}
     tuned = api.tune("nadamw", name, experiment_dir=folder, **search, **shared)
     (found,) = tuned.findings
-    steps, tried = found.course.options.step_hint, [result.point for result in found.searched]
+    steps, tried = found.search.steps, [result.point for result in found.searched]
     reruns = api.study(
         tuned,
         name,
@@ -36,8 +36,8 @@ def entry_for(name: str, data_dir: str | None, folder: Path, **search: Any) -> d
     )
     results = [row["validation"] for row in reruns.rows]
     return {
-        "metric": found.course.metric,
-        "higher_is_better": found.course.higher_is_better,
+        "metric": found.search.objective.metric,
+        "higher_is_better": found.search.objective.higher_is_better,
         "validation_target": statistics.median(results),
         "hparams": found.best.point,
         "steps": steps,

@@ -13,6 +13,7 @@ def test_the_wheel_runs_the_main_job_from_another_folder(tmp_path):
     site = tmp_path / "site"
     zipfile.ZipFile(wheel).extractall(site)
     assert not (site / "hparams").exists()
+    assert (site / "algoperf_shim/rivals/muon.json").is_file()
     start = f"import sys; sys.path.insert(0, {str(site)!r})\n"
     start += "from algoperf_shim.cli.main import main; main()"
     assert str(site / "algoperf_shim/hparams/nadamw.json") in python(

@@ -67,8 +67,8 @@ TRANSFORMATIONS = [name for name in optim.__all__ if name.startswith("scale_by_"
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_every_transformation_keeps_float32_state(name):
-    make = getattr(optim, name)
-    optimizer = make(0.9, 0.99, 1e-8, False, "adam") if name == "scale_by_graft" else make()
+    required = {"scale_by_graft": (0.9, 0.99, 1e-8, False, "adam"), "scale_by_hyperball": (0.01,)}
+    optimizer = getattr(optim, name)(*required.get(name, ()))
     params = [jax.ShapeDtypeStruct((4, 6), dtype) for dtype in HALVES]
     state = jax.eval_shape(optimizer.init, params)
     updates, state = jax.eval_shape(optimizer.update, params, state, params)

@@ -11,6 +11,7 @@ from submissions import optim
 from submissions.core import Settings
 from submissions.core.schedule import learning_rate, timeline_of
 from submissions.optim import pacing
+from submissions.optim.applied import applied_rate
 from submissions.optim.role import Role
 from submissions.optim.schedules import warmup_inverse
 
@@ -29,7 +30,7 @@ def after(pairs, clip=1e-3, reach=None):
         grad, weights = unit * np.float32(norm), unit * np.float32(stake / (norm or 1))
         weighed, first = weigh.update(grad, first)
         step, second = descend.update(np.ones((1, 2), "f"), second, weights, grad=grad)
-    assert step[0, 0] == -pacing.applied_rate(second, None)
+    assert step[0, 0] == -applied_rate(second, None)
     return -step[0, 0], np.linalg.norm(np.float64(weighed))
 
 

@@ -14,6 +14,7 @@ import optax
 import pytest
 
 from algoperf_shim import api, spec
+from algoperf_shim.fingerprint import Fingerprint
 from algoperf_shim.runner.plan.loading import load_submission
 from algoperf_shim.runner.plan.optax_names import optax_optimizers
 from algoperf_shim.runner.trial.compiles import compiles
@@ -264,6 +265,16 @@ def test_a_cells_objects_are_known_by_what_they_do_in_any_process():
     assert changed(comment="  # A remark.", unused=3) == [False, False, False]
     assert changed(scale=2, entry=1) == [True, False, True]
     assert changed(decay=0.6, activation="tanh") == [False, True, True]
+
+
+def test_a_wrapped_function_is_known_by_its_wrappers_arguments_and_its_derivative():
+    def digests(axis, slope):
+        sign = jax.custom_jvp(lambda x: jnp.sign(x))
+        sign.defjvp(lambda x, dx: (jnp.sign(x[0]), slope * dx[0]))
+        return [Fingerprint(x).digest for x in (jax.vmap(jnp.sum, in_axes=axis), jax.jit(sign))]
+
+    first, again, other = digests(0, 1), digests(0, 1), digests(1, 2)
+    assert first == again and not set(first) & set(other)
 
 
 @pytest.mark.slow

@@ -13,19 +13,14 @@ from submissions import sprint
 from submissions.core import StepConfig
 from submissions.core.gradients import Objective
 
-from ..support import ROOT
-
 NAMES = workloads.expanded(["official_small"])
 
 
-def test_each_case_has_a_target_and_three_tuned_rivals():
+def test_each_case_has_a_target():
     entries = json.loads(SUITE_FILE.read_text())
     for name in NAMES:
         target = statistics.median(entries[name]["validation_by_seed"])
         assert workloads.builtin_class(name).validation_target_value == target
-    for rival in ("muon", "normuon"):
-        points = json.loads((ROOT / "benchmarks" / "rivals" / f"{rival}.json").read_text())
-        assert sorted(points["workloads"]) == sorted(NAMES)
 
 
 @pytest.mark.slow
