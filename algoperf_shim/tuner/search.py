@@ -11,7 +11,7 @@ from typing import Literal
 from ..results.divergence import DIVERGED
 from ..results.tables import STEP, read_columns
 from ..runner.launch.subjects import Subject
-from ..runner.launch.tasks import Effort, Ended, Planned, ResultOf
+from ..runner.launch.tasks import Effort, Ended, Planned, ResultOf, effort_of
 from ..runner.plan.job import rescaled
 from ..runner.plan.loading import load_submission
 from ..runner.plan.options import Options
@@ -177,9 +177,13 @@ class Search:
         return [k for k in keys if k == coordinates.LEARNING_RATE or before[k] != after[k]]
 
     def expected(self, ended: Sequence[Ended]) -> Effort:
-        smaller = self._smaller.expected(ended) if self._smaller else Effort(0, 0)
-        hints = [trial.trial.options.step_hint for trial in ended]
-        done = len(ended) - sum(map(hints.count, self.smaller_steps))
+        earlier = [x for x in ended if x.trial.options.step_hint in self.smaller_steps]
+        done = len(ended) - len(earlier)
+        smaller = (
+            self._smaller.expected(earlier)
+            if self._smaller and not done
+            else effort_of(x.trial for x in earlier)
+        )
         if self.space.listed is not None:
             usual = len(self.space.listed[: self.trial_budget])
         elif self.method == "coordinate":

@@ -8,9 +8,10 @@ from rich import progress as bars
 from rich.console import Console
 
 from ..trial.progress import Outcome
-from .tasks import Task
+from .tasks import Task, effort_of
 
 _CONSOLE = Console(markup=False, emoji=False, highlight=False, stderr=True)
+_TRIALS_FOR_AN_ESTIMATE = 5  # The first trial's time is mostly its compile.
 
 
 @contextlib.contextmanager
@@ -22,18 +23,20 @@ def show_progress(
     Args:
         tasks: All tasks, finished or not.
         later_steps: The steps that the command will take afterwards, for the time left.
-        each_trial: If false, a line is printed only for the first trial and then once a minute.
+        each_trial: If false, a line is printed only once a minute.
     """
     ended = {trial.folder: trial for task in tasks for trial in task.status().ended}
-    efforts = {task: task.procedure.expected(task.status().ended) for task in tasks}
-    started, last_line = time.monotonic(), -float("inf")
+    efforts = {task: task.expected() for task in tasks}
+    started, last_line, trials_before = time.monotonic(), -float("inf"), len(ended)
 
     def steps_done() -> int:
-        return sum(trial.trial.options.max_global_steps or 0 for trial in ended.values())
+        return effort_of(x.trial for x in ended.values()).steps
 
     def time_left() -> str:
         steps = sum(effort.steps for effort in efforts.values()) + later_steps - steps_done()
         seconds = steps * (time.monotonic() - started) / max(steps_done() - steps_before, 1)
+        if len(ended) - trials_before < _TRIALS_FOR_AN_ESTIMATE:
+            return ""
         return f", about {max(seconds / 60, 1):.0f} min left" if steps > 0 else ""
 
     steps_before, columns = steps_done(), (bars.BarColumn(), bars.MofNCompleteColumn())
@@ -46,10 +49,10 @@ def show_progress(
             for task in active:
                 for new in [x for x in task.status().ended if x.folder not in ended]:
                     ended[new.folder] = new
-                    efforts[task] = task.procedure.expected(task.status().ended)
+                    efforts[task] = task.expected()
                     total, left = sum(effort.trials for effort in efforts.values()), time_left()
                     progress.update(bar, completed=len(ended), total=total, description=left)
-                    if each_trial or time.monotonic() - last_line > 60:
+                    if each_trial or (left and time.monotonic() - last_line > 60):
                         last_line, number = time.monotonic(), new.folder.name.replace("_", " ")
                         line = f"{new.trial.title}, {number}: {_described(new.outcome)}"
                         _CONSOLE.print(f"[{len(ended)}/{total}{left}] {line}", soft_wrap=True)

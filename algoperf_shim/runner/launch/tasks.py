@@ -7,7 +7,7 @@ by the trial's identity, and the task takes it from the store or else runs the t
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -71,6 +71,11 @@ class Effort(NamedTuple):
     steps: int
 
 
+def effort_of(trials: Iterable[Planned]) -> Effort:
+    steps = [trial.options.max_global_steps or 0 for trial in trials]
+    return Effort(len(steps), sum(steps))
+
+
 class Procedure(Protocol):
     def follow(self, result_of: ResultOf) -> object:
         """Asks for the trials in turn. Which ones it asks for depends on the results alone."""
@@ -88,8 +93,7 @@ class Listed(NamedTuple):
         return [result_of(trial) for trial in self.trials]
 
     def expected(self, ended: Sequence[Ended]) -> Effort:
-        steps = sum(trial.options.max_global_steps or 0 for trial in self.trials)
-        return Effort(len(self.trials), steps)
+        return effort_of(self.trials)
 
 
 class NotEnded(Exception):
@@ -162,6 +166,10 @@ class Task:
             pending = missing.args[0]
         self._status = Status(list(ended.values()), pending)
         return self._status
+
+    def expected(self) -> Effort:
+        ended, pending = self.status()
+        return self.procedure.expected(ended) if pending else effort_of(x.trial for x in ended)
 
     def record_death(self, reason: str) -> None:
         """Blames the trial that was running, so that the rest can go on."""
