@@ -19,8 +19,8 @@ from scipy.special import exprel, stdtrit
 _QUANTILE = 0.975  # Of Student's t, for a two-sided 95% interval.
 _SHIFTS = 401  # How many speed-ups are tested. Those in between are interpolated.
 _WINDOW = (np.arange(24) + 0.5) / 24  # Where a range of budgets is sampled for its mean loss.
-_LARGEST_EXPONENT = 2.0  # Of a·D^−b + c. Next to a flat stretch, b would be infinite.
-_USUAL_EXPONENT = 1.0  # A curve that bends more is levelling off, and is not a power law.
+_EXPONENTS = (-2.0, 2.0)  # The limits of b in a·D^−b + c. Next to a flat stretch it is infinite.
+_STRAIGHTER = ((-2.0, 1.0), (0.0, 0.0))  # A curve that bends more than b = 1 is levelling off.
 _DECIMALS = 11  # Smaller relative differences are rounding errors.
 _FUNCTIONS_OF_THE_LOSS = ("loss", "ppl", "perplexity")
 
@@ -140,13 +140,13 @@ def speedup(
     end = np.minimum(last, rival_last - shifts)
     window = start[:, None] + (end - start)[:, None] * _WINDOW
 
-    def mean_losses(largest_exponent: float) -> list[np.ndarray]:
+    def mean_losses(exponents: tuple[float, float]) -> list[np.ndarray]:
         return [
-            _curves_at(runs, log_budgets=where, largest_exponent=largest_exponent).mean(axis=-1)
+            _curves_at(runs, log_budgets=where, exponents=exponents).mean(axis=-1)
             for runs, where in [(ours, window), (theirs, window + shifts[:, None])]
         ]
 
-    our_means, their_means = mean_losses(_LARGEST_EXPONENT)
+    our_means, their_means = mean_losses(_EXPONENTS)
     gaps = their_means[0] - our_means[0]
 
     if min(len(entry.seeds), len(rival.seeds)) < 2:
@@ -159,9 +159,10 @@ def speedup(
         variances=np.array([(len(sample) - 1) * sample.var(axis=0) for sample in samples]),
         freedoms=np.array([[len(sample) - 1] for sample in samples]),
     )
-    # Where a curve levels off, its shape between two budgets is in doubt, whatever the seeds say.
-    our_straighter, their_straighter = mean_losses(_USUAL_EXPONENT)
-    margins += np.abs(their_straighter[0] - our_straighter[0] - gaps)
+    # A curve's shape between two budgets is in doubt, whatever the seeds say. So the margin also
+    # takes in what straighter curves would give.
+    straighter = (mean_losses(exponents) for exponents in _STRAIGHTER)
+    margins += np.max([np.abs(rivals[0] - own[0] - gaps) for own, rivals in straighter], axis=0)
     freedom = float(freedoms[np.abs(gaps).argmin()])
     return _ratio_of(shifts, gaps=gaps, margins=margins, freedom=freedom)
 
@@ -205,7 +206,7 @@ def _runs_of(entry: Envelope, rival: Envelope, *, quantity: Quantity) -> list[_R
 
 
 def _curves_at(
-    runs: _Runs, *, log_budgets: np.ndarray, largest_exponent: float = _LARGEST_EXPONENT
+    runs: _Runs, *, log_budgets: np.ndarray, exponents: tuple[float, float] = _EXPONENTS
 ) -> np.ndarray:
     """Returns the mean curve, and after it the jackknife's curves, which each leave out a seed."""
     seeds = len(runs.losses)
@@ -215,14 +216,12 @@ def _curves_at(
     losses = np.minimum.accumulate(means, axis=1)
     # A failure raises one point, which would bend the piece beside it downwards, as a reward.
     if runs.has_failures:
-        largest_exponent = 0
-    return _interpolate(
-        log_budgets, knots=runs.log_budgets, losses=losses, largest_exponent=largest_exponent
-    )
+        exponents = exponents[0], 0
+    return _interpolate(log_budgets, knots=runs.log_budgets, losses=losses, limits=exponents)
 
 
 def _interpolate(
-    log_budgets: np.ndarray, *, knots: np.ndarray, losses: np.ndarray, largest_exponent: float
+    log_budgets: np.ndarray, *, knots: np.ndarray, losses: np.ndarray, limits: tuple[float, float]
 ) -> np.ndarray:
     """Joins each two neighbouring losses of each row by a piece of a·D^−b + c.
 
@@ -233,7 +232,7 @@ def _interpolate(
     drops = -np.diff(losses, axis=1)
     log_slopes = np.log(np.maximum(drops / widths, 10.0**-_DECIMALS))
     at_knots = -np.diff(log_slopes, axis=1) / np.diff(knots[:-1] + widths / 2)
-    at_knots = np.clip(at_knots, -_LARGEST_EXPONENT, largest_exponent)
+    at_knots = np.clip(at_knots, *limits)
     at_knots = np.pad(at_knots, [(0, 0), (1, 1)], mode="edge")
     exponents = (at_knots[:, :-1] + at_knots[:, 1:]) / 2
 

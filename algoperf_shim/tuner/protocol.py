@@ -115,7 +115,7 @@ def measure(
         for entry in entries
         if entry.mode == "tuned" and (own := [heat for heat in heats if heat.entry is entry])
     ]
-    study_steps = sum(len(rules.seeds) * sum(rules.steps_on(heat.loaded)) for heat in heats)
+    study_steps = len(rules.seeds) * sum(_steps_for_a_seed(heat, rules) for heat in heats)
     _announce(campaigns, len(envelopes), study_steps)
 
     findings: dict[tuple[str, str], Finding] = {}
@@ -229,15 +229,19 @@ def _cells(
     return cells
 
 
+def _steps_for_a_seed(heat: _Heat, rules: Rules) -> int:
+    steps = rules.steps_on(heat.loaded)
+    return steps[-1] if heat.entry.mode == "anytime" else sum(steps)
+
+
 def _announce(campaigns: Sequence[campaign.Campaign], known: int, study_steps: int) -> None:
     efforts = [search.expected([]) for one in campaigns for search in one.first_searches]
     if known:
         display.announce(f"{known} envelopes of the rivals are already measured.")
     if study_steps:
         display.announce(
-            f"From the start, the race takes about {sum(x.trials for x in efforts):,} trials to "
-            f"tune, and {sum(x.steps for x in efforts) + study_steps:,} steps in all. The time "
-            "left is shown once trials have ended."
+            f"The whole race takes about {sum(x.steps for x in efforts) + study_steps:,} steps. "
+            "The time left is shown once a few trials have ended."
         )
 
 

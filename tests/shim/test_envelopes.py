@@ -94,6 +94,17 @@ def test_curves_without_noise_give_their_speedup(shape, gain, examples):
     assert not found.bound
 
 
+@pytest.mark.parametrize("gain", [1.3, 2, 3])
+def test_without_noise_the_interval_takes_in_the_error_of_joining_the_budgets(gain):
+    budgets = (1000, 2000, 4000, 8000)
+    entry, rival = (
+        envelope_of([np.exp(-speed * np.array(budgets) / 2500)] * 3, examples=budgets)
+        for speed in (gain, 1)
+    )
+    found = speedup(entry, rival)
+    assert gain / 1.1 < found.low <= gain * (1 + 1e-4) and gain < found.high < gain * 1.1
+
+
 def test_budgets_count_in_examples_and_not_in_steps():
     rival = exact("steep power law")
     doubled = [msgspec.structs.replace(b, examples=2 * b.examples) for b in rival.budgets]

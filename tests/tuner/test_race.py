@@ -143,7 +143,7 @@ def test_an_optimizer_that_takes_every_other_step_needs_twice_the_budget(shim):
         jobs=0,
     )
     row = next(row for row in race.rows if (row["entry"], row["rival"]) == ("whole", "half"))
-    assert row["speedup"] == pytest.approx(2, rel=0.05) and row["verdict"] == "faster"
+    assert 1.8 < row["interval_low"] < 2 < row["interval_high"] < 2.3
 
 
 @pytest.mark.parametrize(

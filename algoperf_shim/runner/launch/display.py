@@ -27,19 +27,18 @@ def show_progress(
     """
     ended = {trial.folder: trial for task in tasks for trial in task.status().ended}
     efforts = {task: task.expected() for task in tasks}
-    started, last_line, trials_before = time.monotonic(), -float("inf"), len(ended)
-
-    def steps_done() -> int:
-        return effort_of(x.trial for x in ended.values()).steps
+    stored = [trial.trial for trial in ended.values()]  # Those that this command did not run.
+    start_of_command, last_line = time.time(), -float("inf")
 
     def time_left() -> str:
-        steps = sum(effort.steps for effort in efforts.values()) + later_steps - steps_done()
-        seconds = steps * (time.monotonic() - started) / max(steps_done() - steps_before, 1)
-        if len(ended) - trials_before < _TRIALS_FOR_AN_ESTIMATE:
+        done = effort_of(trial.trial for trial in ended.values())
+        steps = sum(effort.steps for effort in efforts.values()) + later_steps - done.steps
+        if done.trials - len(stored) < _TRIALS_FOR_AN_ESTIMATE or steps <= 0:
             return ""
-        return f", about {max(seconds / 60, 1):.0f} min left" if steps > 0 else ""
+        seconds = steps * (time.time() - start_of_command) / (done.steps - effort_of(stored).steps)
+        return f", about {max(seconds / 60, 1):.0f} min left"
 
-    steps_before, columns = steps_done(), (bars.BarColumn(), bars.MofNCompleteColumn())
+    columns = bars.BarColumn(), bars.MofNCompleteColumn()
     with bars.Progress(*columns, "trials{task.description}", console=_CONSOLE) as progress:
         bar = progress.add_task("", total=sum(x.trials for x in efforts.values()))
         progress.update(bar, completed=len(ended))
@@ -49,6 +48,9 @@ def show_progress(
             for task in active:
                 for new in [x for x in task.status().ended if x.folder not in ended]:
                     ended[new.folder] = new
+                    if (new.folder / "outcome.json").stat().st_mtime < start_of_command:
+                        stored.append(new.trial)  # It came up only after a trial that had to run.
+                        continue
                     efforts[task] = task.expected()
                     total, left = sum(effort.trials for effort in efforts.values()), time_left()
                     progress.update(bar, completed=len(ended), total=total, description=left)
