@@ -248,3 +248,12 @@ def test_an_export_trains_as_its_original_without_our_packages(
     for name in [m for m in sys.modules if m.startswith("entries")]:
         del sys.modules[name]
     assert_close(exported["model_params"], original["model_params"])
+
+
+def test_an_optax_optimizer_by_its_name_is_exported_and_learns(run, shim, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    shim("export", "optax.adamw", "--tuning_ruleset=self", "--output_dir=by_name")
+    path = "by_name/self_tuning/optax_adamw/submission.py"
+    folder, _ = run(path, "optax", 400, tuning_ruleset="self")
+    losses = [float(row["loss"]) for row in read_csv(folder / "measurements.csv") if row["loss"]]
+    assert np.mean(losses[-10:]) < 0.8 * np.mean(losses[:10])

@@ -18,20 +18,11 @@ from ..plan.loading import LoadedSubmission
 from ..plan.options import Options
 from ..plan.search_space import Point, overridden
 from .folders import is_discarded
+from .identity import BUDGET
 
 _LOG = logging.getLogger(__name__)
 # A resumed run keeps these: another value would make it a different experiment.
-_INHERITED = (
-    "rng_seed",
-    "tuning_ruleset",
-    "batch_size",
-    "step_hint",
-    "eval_period_steps",
-    "eval_period_sec",
-    "loader_sec",
-    "stop_at_target",
-    "timed",
-)
+_INHERITED = ("rng_seed", *BUDGET, "stop_at_target", "timed")
 # It keeps each of these groups unless it is given a flag of that group.
 _REPLACEABLE = (
     ("data_dir",),
