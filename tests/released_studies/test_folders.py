@@ -62,3 +62,12 @@ def test_a_search_gains_a_seed(shim, commit):
     assert studies == ["study_0", "study_0", "study_1", "study_1"]
     assert json.loads(tuned.read_text())["hparams"] == before
     assert {path: path.read_bytes() for path in logs} == logs
+
+
+def test_an_interrupted_trial_goes_on_in_its_folder(shim):
+    unpack(Path(__file__).with_name("0401450.zip"))
+    (outcome,) = Path("experiments/tune").rglob("trial_2/outcome.json")
+    outcome.unlink()
+    shim(*TUNE, "--jobs=0")
+    assert outcome.exists() and (outcome.parent / "flags_1.json").exists()
+    assert not list(Path().rglob(".set_aside"))

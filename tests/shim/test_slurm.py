@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import optax
 import pytest
 import submitit  # noqa: F401  It resets logging, which inside a test would close pytest's streams.
 
+from algoperf_shim import api
 from algoperf_shim.runner.launch import slurm as launcher
 
+from ..line import Line
 from ..support import ROOT, read_csv
 from .cluster import ask, free_port, slurm, until  # noqa: F401
 from .test_study import FICKLE, INTERRUPTIBLE, STUDY, endings
@@ -111,3 +114,14 @@ def test_two_tasks_of_srun_train_as_one_job(shim):
     subprocess.run([*command, *flags], check=True, timeout=200)
     (facts,) = Path("experiments").rglob("meta_data_0.json")
     assert '"process_count": 2' in facts.read_text()
+
+
+def test_a_race_of_python_objects_runs_in_jobs(shim):
+    def mine(learning_rate=0.1):
+        return optax.sgd(learning_rate)
+
+    few = {"rivals": (), "num_seeds": 2, "num_tuning_trials": 2}
+    there = api.race(mine, Line(), launcher="slurm", jobs=1, **few)
+    here = api.race(mine, Line(), jobs=0, experiment_dir="here", **few)
+    assert there.envelopes == here.envelopes
+    assert len(list(there.folder.glob(".slurm/*_result.pkl"))) == 2

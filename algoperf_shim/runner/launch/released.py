@@ -41,7 +41,7 @@ def adopt(root: Path, candidates: Iterable[Candidate], run_tasks: RunTasks) -> d
     """Returns, for each workload, the names under which earlier releases ran the same one."""
     groups: dict[tuple[str, str], list[Stored]] = collections.defaultdict(list)
     for trial in store.stored_in(root, ALL_WORKLOADS):
-        if trial.is_result and _is_released(trial.folder):
+        if _is_released(trial.folder):
             groups[trial.folder.parts[-4], trial.folder.parent.name[:-4]].append(trial)
     names: dict[str, set[str]] = collections.defaultdict(set)
     replays = []
@@ -53,7 +53,8 @@ def adopt(root: Path, candidates: Iterable[Candidate], run_tasks: RunTasks) -> d
             digests = {version.workload for version in versions if version}
             if candidate.loaded.version.is_builtin or candidate.loaded.version.digest in digests:
                 names[candidate.loaded.name].add(name)
-            if label == candidate.label and None in versions:
+            has_result = any(trial.is_result for trial in trials)
+            if label == candidate.label and None in versions and has_result:
                 replays += [(candidate, name, trials, task) for task in _replay(candidate, trials)]
     if replays:
         run_tasks([task for *_, task in replays])
@@ -66,19 +67,21 @@ def adopt(root: Path, candidates: Iterable[Candidate], run_tasks: RunTasks) -> d
 
 
 def _is_released(folder: Path) -> bool:
-    return not (folder / "origin.json").exists() and (folder / "meta_data_0.json").exists()
+    return not (folder / "origin.json").exists() and (folder / "flags_0.json").exists()
 
 
 def _ran_on(loaded: LoadedWorkload, name: str, trial: Stored) -> bool:
     """An earlier release named `FILE.py:NAME` by its file alone."""
     reference = read_json(trial.folder / "flags_0.json").get("workload")
-    facts = read_json(trial.folder / "meta_data_0.json")
+    path = trial.folder / "meta_data_0.json"
+    facts = read_json(path) if path.exists() else {}
     is_alike = all(facts.get(f"workload.{x}") == getattr(loaded.workload, x) for x in _FACTS)
     return is_alike and (name == loaded.name or reference == loaded.source)
 
 
 def _longest(trials: Sequence[Stored]) -> Stored:
-    return max(trials, key=lambda trial: trial.outcome.steps if trial.outcome else 0)
+    results = (trial for trial in trials if trial.is_result)
+    return max(results, key=lambda trial: trial.outcome.steps if trial.outcome else 0)
 
 
 def _planned(candidate: Candidate, trial: Stored) -> Planned:
