@@ -76,6 +76,8 @@ def test_used_workloads_do_the_same_in_another_process(is_nnx, tmp_path):
 @pytest.mark.once
 @pytest.mark.parametrize("name", ["small_ogbg", "small_lm", "student"])
 def test_loading_leaves_no_trace_in_the_state(name, data_dir):
+    if name == "small_ogbg":
+        pytest.importorskip("rdkit")
     workload = builtin(name)
     before = pickle.dumps(workload)
     batch = next(workload._build_input_queue(jax.random.PRNGKey(0), "train", data_dir, 8))

@@ -1,5 +1,9 @@
 """A flax linen module as a pair of pure functions."""
 
+# Evaluated, the annotations of local functions would be pickled with them, and on some versions
+# of JAX that copies the whole class `jax.Array`.
+from __future__ import annotations
+
 import dataclasses
 import functools
 import inspect

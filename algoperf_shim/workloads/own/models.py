@@ -1,5 +1,9 @@
 """Tells what kind of model a user gave, and turns it into `init` and `apply`."""
 
+# Evaluated, the annotations of local functions would be pickled with them, and on some versions
+# of JAX that copies the whole class `jax.Array`.
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
