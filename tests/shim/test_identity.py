@@ -249,6 +249,7 @@ def test_the_cache_keeps_to_its_size(shim, cache_hits, monkeypatch):
     def size():
         return sum(path.stat().st_size for path in Path("cache/compiled").glob("*-cache"))
 
+    compiles.forget_compiles()  # A program that an earlier test left in memory is not written.
     api.run("adamw", LINE, max_global_steps=1)
     monkeypatch.setattr(compiles, "CACHE_BYTES", limit := size() * 5 // 4)
     for name in ("lion", "nesterov"):
