@@ -1,11 +1,13 @@
 """Checkpoints, and runs that are interrupted."""
 
+import errno
 import json
 import subprocess
 import sys
 import time
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -137,6 +139,28 @@ def test_a_flipped_bit_never_gives_wrong_values(tmp_path, position, bit):
     (tmp_path / "checkpoint_2.zip").write_bytes(data)
     loaded = checkpoint.load_latest(tmp_path)
     assert_close(loaded.leaves, {("x",): np.full(8, loaded.progress["step"])})
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        ("pathlib.Path.open", OSError(errno.EIO, "Input/output error")),
+        ("pathlib.Path.open", PermissionError(errno.EACCES, "Permission denied")),
+        ("zipfile.ZipFile.read", MemoryError()),
+        ("jax.numpy.array", jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")),
+        ("jax.device_put", jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")),
+    ],
+)
+def test_a_read_error_or_a_lack_of_memory_leaves_a_checkpoint_in_place(tmp_path, function, error):
+    fresh = {"params": {"w": jnp.zeros(2)}}
+    for step in (1, 2):
+        checkpoint.save(tmp_path, step, {"params": {"w": jnp.full(2, float(step))}}, {})
+    with (
+        mock.patch(function, side_effect=error),
+        pytest.raises(ShimError, match=r"checkpoint_2\.zip could not be loaded .* left as it is"),
+    ):
+        restore(checkpoint.load_latest(tmp_path), fresh)
+    assert restore(checkpoint.load_latest(tmp_path), fresh)["params"]["w"].tolist() == [2, 2]
 
 
 def test_the_documented_format_is_read_and_a_later_one_refused(tmp_path):

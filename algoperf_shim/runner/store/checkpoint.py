@@ -1,11 +1,14 @@
 """The checkpoint file: a zip of a JSON manifest and raw arrays. docs/reference.md has more."""
 
+import contextlib
 import dataclasses
+import io
 import json
 import logging
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ import numpy as np
 
 from submissions.harness import leaves_by_path, saved
 
-from ...errors import ShimError
+from ...errors import ShimError, summary
 from ...files import JsonObject, atomic_write
 
 FORMAT_VERSION = saved.VERSION
@@ -27,16 +30,22 @@ Trees = dict[str, Any]  # The parameters, the model's state and the optimizer's,
 _LOG = logging.getLogger(__name__)
 _KEPT = 2  # The newest, and one to fall back to.
 _MANIFEST = "manifest.json"
-_DAMAGE = (
+# What zipfile and json raise on bad bytes. The bytes are in memory by then, so no disk is involved.
+_BAD_CONTENT = (
     zipfile.BadZipFile,
     zlib.error,
     EOFError,
     LookupError,
+    OverflowError,
     ValueError,
     TypeError,
     RuntimeError,
     OSError,
 )
+
+
+class Damaged(ShimError):
+    """The whole file was read, and its content is not that of a checkpoint."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +77,8 @@ def load_latest(folder: Path) -> Checkpoint | None:
     for _, path in _saved(folder):
         try:
             checkpoint = load(path)
-        except _DAMAGE as error:
-            _LOG.warning("%s is damaged (%s); falling back to the one before.", path, error)
+        except Damaged as error:
+            _LOG.warning("%s Falling back to the one before.", error)
             damaged.append(path)
             continue
         for bad in damaged:  # Kept for inspection, but never again counted as a fallback.
@@ -84,18 +93,48 @@ def load_latest(folder: Path) -> Checkpoint | None:
 
 
 def load(path: Path) -> Checkpoint:
-    with zipfile.ZipFile(path) as zf:  # Reading a member verifies its CRC.
-        manifest = json.loads(zf.read(_MANIFEST))
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise ShimError(
-                f"{path} has format version {manifest['format_version']}, and this release reads "
-                f"up to {FORMAT_VERSION}. Upgrade algoperf-submissions."
-            )
-        leaves = {
-            tuple(entry["path"]): _decode(entry, zf, f"leaves/{number}")
-            for number, entry in enumerate(manifest["leaves"])
-        }
-    return Checkpoint(path, manifest["progress"], leaves)
+    """Raises `Damaged` for bad content, and a plain `ShimError` for any other failure."""
+    with loading(path):
+        progress, stored = _unpacked(path.read_bytes(), path)
+        # Each array's bytes are freed as soon as it is decoded.
+        leaves = {at: _decode(*stored.pop(at)) for at in list(stored)}
+    return Checkpoint(path, progress, leaves)
+
+
+@contextlib.contextmanager
+def loading(path: Path) -> Iterator[None]:
+    """Turns a failure of the disk, the memory or a device into an error that keeps the trial.
+
+    A study would record any other exception as a crash, and start the trial again.
+    """
+    try:
+        yield
+    except (OSError, MemoryError, RuntimeError, ValueError, TypeError) as error:
+        raise ShimError(
+            f"{path} could not be loaded ({summary(error)}), and is left as it is. Check the disk "
+            "and the free memory, and run the same command again."
+        ) from error
+
+
+def _unpacked(
+    content: bytes, path: Path
+) -> tuple[JsonObject, dict[LeafPath, tuple[JsonObject, bytes]]]:
+    """Returns the progress, and each leaf's entry in the manifest with its bytes."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as zf:  # Reading a member verifies its CRC.
+            manifest = json.loads(zf.read(_MANIFEST))
+            if manifest["format_version"] > FORMAT_VERSION:
+                raise ShimError(
+                    f"{path} has format version {manifest['format_version']}, and this release "
+                    f"reads up to {FORMAT_VERSION}. Upgrade algoperf-submissions."
+                )
+            stored = {}
+            for number, entry in enumerate(manifest["leaves"]):
+                data = b"" if entry["kind"] in ("value", "fresh") else zf.read(f"leaves/{number}")
+                stored[tuple(entry["path"])] = entry, data
+            return manifest["progress"], stored
+    except _BAD_CONTENT as error:
+        raise Damaged(f"{path} is damaged ({error}).") from error
 
 
 def _saved(folder: Path) -> list[tuple[int, Path]]:
@@ -123,11 +162,11 @@ def _encode(leaf: object) -> tuple[JsonObject, bytes | None]:
     )
 
 
-def _decode(entry: JsonObject, zf: zipfile.ZipFile, member: str) -> object:
+def _decode(entry: JsonObject, data: bytes) -> object:
     """Gives `None` for a function, which comes from a fresh state."""
     if entry["kind"] in ("value", "fresh"):
         return entry.get("value")
-    array = np.frombuffer(zf.read(member), jnp.dtype(entry["dtype"])).reshape(entry["shape"])
+    array = np.frombuffer(data, jnp.dtype(entry["dtype"])).reshape(entry["shape"])
     if entry["kind"] == "key":
         return jax.random.wrap_key_data(jnp.array(array), impl=entry["impl"])
     return jnp.array(array) if entry["kind"] == "jax" else array.copy()

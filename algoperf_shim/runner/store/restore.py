@@ -9,11 +9,16 @@ from submissions import sharding
 from submissions.harness import leaves_by_path
 
 from ...errors import ShimError
-from .checkpoint import Checkpoint, LeafPath, Leaves, Trees
+from .checkpoint import Checkpoint, LeafPath, Leaves, Trees, loading
 
 
 def restore(checkpoint: Checkpoint, fresh: Trees) -> Trees:
     """Returns `fresh`, a dict of named trees, with the saved values in it."""
+    with loading(checkpoint.path):
+        return _restored(checkpoint, fresh)
+
+
+def _restored(checkpoint: Checkpoint, fresh: Trees) -> Trees:
     restored = {}
     for name, tree in fresh.items():
         saved = {path[1:]: leaf for path, leaf in checkpoint.leaves.items() if path[0] == name}
