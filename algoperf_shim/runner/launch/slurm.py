@@ -86,6 +86,12 @@ class SlurmLauncher:
 
     def __init__(self, slots: int, log_dir: Path, sbatch: Sequence[str]) -> None:
         self.slots, own = slots, _parameters(sbatch)
+        # The path stands in an #SBATCH comment, and the shell would run what follows a line break.
+        if re.search(r"[\r\n]", folder := str(log_dir.absolute().parent)):
+            raise ShimError(
+                f"Slurm can't use the folder {folder!r}, whose path has a line break. Choose "
+                "another --experiment_dir."
+            )
         try:
             import submitit
         except ImportError:
@@ -107,8 +113,12 @@ class SlurmLauncher:
         )
 
     @functools.cached_property
-    def _undertaker(self) -> Any:
-        """It cancels the jobs that it was told of when this process ends, even if it is killed."""
+    def _clean_up_input(self) -> Any:
+        """Returns the input of a process that cancels the jobs written to it when this one ends.
+
+        It works even if this process is killed. Without a job it must not call scancel, which
+        would then cancel every job that matches the user's SCANCEL_* variables.
+        """
         quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "text": True}
         command = ["xargs", "--no-run-if-empty", "scancel", "--quiet"]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **quiet)
@@ -118,12 +128,12 @@ class SlurmLauncher:
     def start(self, task: Task, slot: int) -> Handle:
         from submitit.core.utils import FailedJobError
 
-        undertaker = self._undertaker
+        clean_up_input = self._clean_up_input
         try:
             job = self._executor.submit(_work, task)
         except FailedJobError as error:
             raise ShimError(f"sbatch refused the job; check --sbatch. {error}") from None
-        print(job.job_id, file=undertaker, flush=True)
+        print(job.job_id, file=clean_up_input, flush=True)
         return _SlurmHandle(job)
 
 
