@@ -5,13 +5,14 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from algoperf_shim.errors import ShimError
-from algoperf_shim.runner.launch.cluster import Place, find_place, first_host
+from algoperf_shim.runner.launch.cluster import Place, find_place, first_host, joined
 from algoperf_shim.runner.store import checkpoint
 
 from ..support import ROOT, TOY_FILE, assert_close, read_csv
@@ -30,6 +31,22 @@ def test_flags_come_before_slurm():
     assert find_place(None, 1, None, SLURM) is None
     assert find_place(None, None, None, SLURM) == Place("gpu07:20042", 2, 1)
     assert find_place("a:1", None, 0, SLURM) == Place("a:1", 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "address", "bound_to"),
+    [
+        ("gpu-07", "127.0.0.1:20042", "127.0.0.1:20042"),
+        ("gpu[07]", "127.0.0.1:20042", "127.0.0.1:20042"),
+        ("gpu[07,09]", "gpu07:20042", None),
+        ("gpu07,spare", "gpu07:20042", None),
+    ],
+)
+def test_on_one_node_the_coordinator_listens_on_the_loopback_address(nodes, address, bound_to):
+    place = find_place(None, None, None, SLURM | {"SLURM_STEP_NODELIST": nodes})
+    with mock.patch("algoperf_shim.runner.launch.cluster.jax") as stand_in, joined(place):
+        given = stand_in.distributed.initialize.call_args.kwargs
+    assert (given["coordinator_address"], given["coordinator_bind_address"]) == (address, bound_to)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def find_place(
     if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         # Jobs that share a node get different ports, below those that the system hands out.
         port = 20_000 + int(environment["SLURM_JOB_ID"]) % 10_000
-        address = address or f"{first_host(environment['SLURM_STEP_NODELIST'])}:{port}"
+        address = address or f"{_coordinator_host(environment['SLURM_STEP_NODELIST'])}:{port}"
         count = count or int(environment["SLURM_STEP_NUM_TASKS"])
         index = int(environment["SLURM_PROCID"]) if index is None else index
     if (address, count, index) == (None, None, None):
@@ -54,6 +54,12 @@ def find_place(
     if index >= count:
         raise ShimError(f"--process_id counts from 0, so it must be below {count}, not {index}.")
     return Place(address, count, index, _own_gpus(address, count, index, environment))
+
+
+def _coordinator_host(nodes: str) -> str:
+    """The coordinator has no authentication, so a job on one node keeps it off the network."""
+    first = first_host(nodes)
+    return "127.0.0.1" if first == re.sub(r"[][]", "", nodes) else first
 
 
 def _own_gpus(
