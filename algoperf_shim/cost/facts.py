@@ -26,9 +26,6 @@ _LOGGED = {
     "wmt": (0.125, 0.75),
 }
 
-# The others' batches come as NumPy arrays, so those that a trial keeps stay on the host.
-_BATCHES_ON_DEVICES = ("finewebedu_lm", "librispeech_conformer", "librispeech_deepspeech")
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Facts:
@@ -45,13 +42,10 @@ class Facts:
     batch_size: int
     has_statistics: bool
     batch_bytes: int
+    batches_on_devices: bool  # Whether the input queue puts them there, or gives NumPy arrays.
     default_dropout: float
     output_layers: list[str]
     parameters: dict[str, list[str | int]]  # By path: the official type, and then the shape.
-
-    @property
-    def batches_on_devices(self) -> bool:
-        return self.name in _BATCHES_ON_DEVICES
 
     @functools.cached_property
     def anchors(self) -> dict[str, int]:

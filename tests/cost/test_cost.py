@@ -147,10 +147,14 @@ def test_kept_batches_count_where_they_lie_on_the_devices():
             official_trial(load_submission("nadamw"), name, official_facts()[workload])
         )
 
-    for workload, batches in (("librispeech_conformer", 8), ("imagenet_resnet", 0)):
+    for workload, batch_bytes in (
+        ("librispeech_conformer", 256 / 4 * 2 * 4 * (320_000 + 256)),
+        ("imagenet_resnet", 1024 / 4 * 4 * (224 * 224 * 3 + 1)),
+        ("imagenet_vit", 0),  # Without batch norm, no batch is kept.
+    ):
         plain, averaged = (resident(keys, workload) for keys in ({}, {"weight_average": "ema"}))
         kept = averaged.training - plain.training - plain.weights
-        assert kept == pytest.approx(batches * 256 / 4 * 2 * 4 * (320_000 + 256), abs=100)
+        assert kept == pytest.approx(8 * batch_bytes, abs=100)
 
 
 def test_the_shipped_shapes_are_the_official_ones(test_files):
@@ -172,7 +176,7 @@ def test_the_quick_answer_sees_what_does_not_fit():
     assert memory_of(whole).spare < 0 and memory_of(sam, passes=2).spare < 0
 
 
-@pytest.mark.parametrize(("keys", "compiled"), [(None, 25.80e9), ({"epochs": 1}, 21.49e9)])
+@pytest.mark.parametrize(("keys", "compiled"), [(None, 27.03e9), ({"epochs": 1}, 22.72e9)])
 def test_the_quick_answer_knows_of_batch_norm_in_parts(keys, compiled):
     trial = official_trial(load_submission("sprint"), keys, official_facts()["imagenet_resnet"])
     assert memory_of(trial).training == pytest.approx(compiled, rel=0.01)

@@ -1,9 +1,14 @@
 """The facts that `cost` ships are the official workloads'. As a module, this writes them again."""
 
+import contextlib
 import inspect
 import json
 import re
+import sys
+from unittest import mock
 
+import jax
+import numpy as np
 import pytest
 
 from algoperf_shim.authoring.explain import size_in_bytes
@@ -16,6 +21,31 @@ from submissions.optim.paths import named_leaves
 from . import official
 
 pytestmark = pytest.mark.slow
+
+
+def gives_batches_on_devices(name):
+    """Runs the JAX workload's own input queue, on NumPy arrays in place of the data set."""
+    workload, rows = official.workload_class(name)(), np.zeros((jax.device_count(), 1), "f")
+    batches = iter([{"inputs": rows, "targets": rows}])
+    owner, *bases = (x for x in type(workload).__mro__ if "_build_input_queue" in vars(x))
+    module = sys.modules[owner.__module__]
+    with contextlib.ExitStack() as stack:
+
+        def replace(holder, function, result):
+            stack.enter_context(mock.patch.object(holder, function, return_value=result))
+
+        if name.startswith("librispeech"):
+            pair = (module.torch.zeros(rows.shape),) * 2
+            replace(module, "LibriSpeechDataset", None)
+            replace(module.torch.utils.data, "DataLoader", [(pair, pair)])
+        elif name == "finewebedu_lm":
+            replace(module, "get_data_iter", batches)
+        elif name == "ogbg":
+            replace(module.input_pipeline, "get_dataset_iter", batches)
+        else:
+            replace(bases[0], "_build_input_queue", batches)
+        batch = next(workload._build_input_queue(None, "train", "", len(rows)))
+    return all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(batch))
 
 
 def traced_facts(name):
@@ -31,6 +61,7 @@ def traced_facts(name):
         "batch_size": size,
         "has_statistics": has_statistics(model_state),
         "batch_bytes": size_in_bytes(official.abstract_batch(name, size // facts.DEVICES)),
+        "batches_on_devices": gives_batches_on_devices(name),
         "default_dropout": float(
             inspect.signature(workload.model_fn).parameters["dropout_rate"].default or 0
         ),
