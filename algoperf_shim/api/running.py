@@ -1,5 +1,6 @@
 """The functions that train with given configurations: `run` and `study`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
@@ -79,9 +80,10 @@ def run(given: RunArguments) -> Run:
     """Trains in this process. The result has a row for each trial."""
     options = Options.of(given, workload=workload_source(given.workload))
     options = single_options(entrant_of(given.submission), options)
-    if given.replay_from:
-        options = replayed(Path(given.replay_from).expanduser(), options)
-    done = run_experiment(options, given.on_trial or silent)
+    with contextlib.ExitStack() as stack:
+        if given.replay_from:
+            options = stack.enter_context(replayed(Path(given.replay_from).expanduser(), options))
+        done = run_experiment(options, given.on_trial or silent)
     rows = [{"trial": n, **_row(done.folder / f"trial_{n}", *x)} for n, x in done.trials.items()]
     mark = {"tuned_on_other_code": True} if options.tuned_on_other_code else {}
     return Run([row | mark for row in rows], done)

@@ -165,6 +165,21 @@ def test_a_blow_up_that_stays_finite_is_a_divergence_and_can_be_replayed(shim):
     assert first == second and again["folder"] != row["folder"]
 
 
+def test_a_replay_may_log_more_and_a_refused_one_leaves_nothing(shim):
+    (row,) = api.run("nadamw", LINE, max_global_steps=10, save_intermediate_checkpoints=True).rows
+    replay = {"replay_from": Path(row["folder"], "checkpoint_5.zip"), "max_global_steps": 10}
+    before = set(Path().rglob("*"))
+    for refused in ({"hparams": {"learning_rate": 0.5}}, {"rng_seed": 3, "experiment_dir": "a/b"}):
+        with pytest.raises(api.ShimError, match="another"):
+            api.run(**replay, **refused)
+        assert set(Path().rglob("*")) == before
+
+    (again,) = api.run(**replay, hparams={"diagnostics_period": 1, "log_period": 1}).rows
+    log = read_csv(Path(again["folder"], "measurements.csv"))
+    measured = [x["global_step"] for x in log if x["layer/Dense_0/kernel/grad_norm"]]
+    assert measured == ["5", "6", "7", "8", "9"] and again["validation"] == row["validation"]
+
+
 @pytest.mark.slow
 def test_the_batch_loss_covers_the_run_and_checkpoints_do_not_grow_with_it(shim):
     (row,) = api.run(

@@ -103,8 +103,12 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
     return Experiment(job, folder, trials)
 
 
-def replayed(checkpoint: Path, options: Options) -> Options:
-    """Copies a trial, as it was at a checkpoint, into a new experiment. The result resumes that."""
+@contextlib.contextmanager
+def replayed(checkpoint: Path, options: Options) -> Iterator[Options]:
+    """Copies a trial, as it was at a checkpoint, into a new experiment.
+
+    It gives the options that resume the copy, and removes the copy if that never starts.
+    """
     if not (checkpoint.is_file() and (checkpoint.parent / "flags_0.json").is_file()):
         raise ShimError(f"{checkpoint} is no checkpoint in a trial's folder. Check the path.")
     if options.resume_last_run or options.overwrite:
@@ -119,16 +123,23 @@ def replayed(checkpoint: Path, options: Options) -> Options:
             "from Python."
         )
     folder = workload_folder(options, flags["submission_name"], workload_name(options.workload))
-    others = shutil.ignore_patterns("checkpoint_*", "outcome.json", "wandb")
-    with claim(folder, resume=False, overwrite=False):
-        shutil.copy(
-            checkpoint,
-            shutil.copytree(checkpoint.parent, folder / f"trial_{number}", ignore=others),
-        )
     if flags["tuning_ruleset"] == "external":
         options = options.but(hparam_start_index=number - 1, hparam_end_index=number)
     name = options.experiment_name or folder.parent.name
-    return options.but(experiment_name=name, resume_last_run=True)
+    copy, starts = folder / f"trial_{number}", records.times_started(checkpoint.parent)
+    new_parents = [parent for parent in folder.parents if not parent.exists()]
+    others = shutil.ignore_patterns("checkpoint_*", "outcome.json", "wandb")
+    with claim(folder, resume=False, overwrite=False):
+        shutil.copy(checkpoint, shutil.copytree(checkpoint.parent, copy, ignore=others))
+    try:
+        yield options.but(experiment_name=name, resume_last_run=True)
+    except ShimError:
+        if records.times_started(copy) == starts:
+            shutil.rmtree(folder)
+            for parent in new_parents:
+                with contextlib.suppress(OSError):  # Another run has written there meanwhile.
+                    parent.rmdir()
+        raise
 
 
 def _refuse_edits(folder: Path, version: Version, max_global_steps: int | None) -> None:

@@ -29,7 +29,10 @@ _REPLACEABLE = (
     ("tuning_search_space",),
     ("num_tuning_trials", "hparam_start_index", "hparam_end_index"),
 )
-_CHANGEABLE = (*PRECISION_KEYS, "sharding", "echo_limit", "echo_buffer")  # They suit the machine.
+_CHANGEABLE = (
+    *(*PRECISION_KEYS, "sharding", "echo_limit", "echo_buffer"),  # They suit the machine.
+    *("log_period", "diagnostics_period"),  # They change only what is logged.
+)
 _WORKLOAD_FACTS = (
     "target_metric_name",
     "validation_target_value",
