@@ -11,6 +11,8 @@ from .errors import ShimError
 
 JsonObject: TypeAlias = dict[str, Any]  # As it is read from a file, or will be written to one.
 
+_MOST_LOG_BYTES = 2**30  # Parsing a log takes about ten times its size in memory.
+
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
@@ -20,6 +22,18 @@ def naming(path: Path) -> Iterator[None]:
     except OSError as error:
         error.filename = str(path)
         raise
+
+
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Refuses a log that is too large to parse, where possible before any of it is read."""
+    fix = "Check that it is the log, and remove the rows that you don't need, or move it away."
+    if path.is_file() and (size := path.stat().st_size) > _MOST_LOG_BYTES:
+        raise ShimError(f"{path} has {size / 2**30:,.1f} GiB, and a log may have 1 GiB. {fix}")
+    try:
+        yield
+    except MemoryError:
+        raise ShimError(f"{path} is too large for the free memory. {fix}") from None
 
 
 def append(path: Path, data: bytes) -> None:
@@ -49,6 +63,7 @@ def write_json(path: Path, value: object) -> None:
 def read_json(path: Path) -> Any:
     """Reads a file that a run wrote."""
     try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
+        with parsing(path):
+            return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
         raise ShimError(f"{path} is damaged ({error}). Restore it, or remove it.") from None

@@ -1,11 +1,11 @@
 """When a run counts as having diverged."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 DIVERGED = "diverged"
+LOSSES = ("validation/loss", "validation/ctc_loss")
 _GROWTH = 10
-_EXPLOSION = 1000
 
 
 def diverged_from(losses: Sequence[float], metrics: Sequence[float]) -> int | None:
@@ -13,13 +13,16 @@ def diverged_from(losses: Sequence[float], metrics: Sequence[float]) -> int | No
 
     From there on, each validation loss is not finite or is ten times the first finite one, or the
     metric is no longer finite. A metric can be undefined for a healthy model, as a correlation is
-    for constant predictions, so one that has never been finite is no evidence beside a loss.
+    for constant predictions, so one that has never been finite is no evidence beside a loss,
+    and the first evaluation's is no evidence on its own.
 
     Args:
         losses: The validation loss at each evaluation, or nothing if the workload reports none.
         metrics: The workload's own metric at each evaluation.
     """
     is_healthy = [math.isfinite(metric) for metric in metrics]
+    if not losses and len(metrics) == 1:
+        return None
     if losses:
         if not any(is_healthy):
             is_healthy = [True] * len(metrics)
@@ -32,25 +35,25 @@ def diverged_from(losses: Sequence[float], metrics: Sequence[float]) -> int | No
     return first if first < len(metrics) else None
 
 
-def first_step_blew_up(losses: Sequence[float], batch_losses: Sequence[float]) -> bool:
-    """Returns whether the harm was done before the first evaluation, and never undone.
+def ends_worse_than_untrained(
+    last_loss: float, first_batch_loss: float, untrained_loss: Callable[[], float]
+) -> bool:
+    """Returns whether a run's last validation loss is ten times that of the untrained model.
 
-    Only the first batch's loss is of the untrained model, and that batch may have been an easy one.
-    So every later batch and every validation loss must be ten times as high. A run whose validation
-    loss falls is still learning, unless it ends a thousand times as high.
+    The first evaluation follows the first step, so it does not show what harm that step did.
 
     Args:
-        losses: The validation loss at each evaluation.
-        batch_losses: The loss of each training batch that was logged.
+        last_loss: The validation loss at the last evaluation.
+        first_batch_loss: The untrained model's loss on the first batch. That batch may be an easy
+            one, so it only spares the runs that end near or below it the extra evaluation.
+        untrained_loss: Evaluates the untrained model on the validation data.
     """
-    if not losses or len(batch_losses) < 2:
-        return False
-    first_batch, *later_batches = batch_losses
-    limit = _tenfold(first_batch)
-    if not math.isfinite(limit) or any(loss <= limit for loss in [*later_batches, *losses]):
-        return False
-    has_exploded = losses[-1] > _EXPLOSION * max(abs(first_batch), 1)
-    return has_exploded or losses[-1] >= losses[0]
+    return last_loss > _tenfold(first_batch_loss) and last_loss > _tenfold(untrained_loss())
+
+
+def validation_loss(evaluation: Mapping[str, float]) -> float | None:
+    """Returns `None` if the workload reports no loss."""
+    return next((evaluation[name] for name in LOSSES if name in evaluation), None)
 
 
 def _tenfold(loss: float) -> float:

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ShimError
-from ..files import JsonObject
-from .divergence import DIVERGED, diverged_from
+from ..files import JsonObject, parsing
+from .divergence import DIVERGED, LOSSES, diverged_from
 from .problems import Problem, in_brief
 from .tables import STEP, read_columns
 from .targets import OFFICIAL_BUDGETS, Target, known_targets, target_from
 
 _EVALUATIONS = "eval_measurements.csv"
-_LOSSES = ("validation/loss", "validation/ctc_loss")
 _MEASUREMENTS = "measurements.csv"  # It repeats the evaluations, among the rows of the steps.
 _MAY_END_UNEVALUATED = ("crashed", "out of time", DIVERGED)
 _UNFINISHED = "has not finished; it counts as missing its target"
@@ -101,7 +100,8 @@ class Trial:
         if not self.evaluations or self.diverged() or self.outcome.get("ending") == "crashed":
             return math.inf
         sign = -1 if self.target.higher_is_better else 1
-        return self.losses[-1] if self.losses else sign * self.evaluations[-1].value
+        last = self.losses[-1] if self.losses else sign * self.evaluations[-1].value
+        return last if math.isfinite(last) else math.inf
 
     def final_metric(self) -> float:
         return self.evaluations[-1].value if self.evaluations else math.nan
@@ -137,10 +137,11 @@ class Logs:
 
     def read_json(self, path: Path) -> JsonObject:
         try:
-            value = json.loads(path.read_bytes())
+            with parsing(path):
+                value = json.loads(path.read_bytes())
         except FileNotFoundError:
             return {}
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             value = None
         if not isinstance(value, dict):
             self.note(path, "is damaged; it is ignored")
@@ -339,7 +340,7 @@ def _evaluations(logs: Logs, path: Path, target: Target) -> tuple[list[Evaluatio
     if not path.exists():
         return [], []
     wanted = (STEP, "score", target.column)
-    columns = read_columns(path, (*wanted, *_LOSSES), lambda problem: logs.note(path, problem))
+    columns = read_columns(path, (*wanted, *LOSSES), lambda problem: logs.note(path, problem))
     if path.name == _MEASUREMENTS:
         columns = _evaluated_rows(columns)
     if missing := [name for name in wanted if name not in columns]:
@@ -348,7 +349,7 @@ def _evaluations(logs: Logs, path: Path, target: Target) -> tuple[list[Evaluatio
         return [], []
     rows = list(map(Evaluation, *map(columns.__getitem__, wanted)))
     losses = dict(
-        zip(map(id, rows), next(filter(None, map(columns.get, _LOSSES)), ()), strict=False)
+        zip(map(id, rows), next(filter(None, map(columns.get, LOSSES)), ()), strict=False)
     )
     timed = sorted(row for row in rows if 0 < row.time < math.inf and 0 < row.steps < math.inf)
     if len(timed) < len(rows):

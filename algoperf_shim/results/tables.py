@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..files import atomic_write
+from ..files import atomic_write, parsing
 
 Note = Callable[[str], None]
 
@@ -32,6 +32,13 @@ def read_cells(
 
     A row that can't be trusted is left out, and `note` is told.
     """
+    with parsing(path):
+        return _cells(path, name_of, note)
+
+
+def _cells(
+    path: Path, name_of: Callable[[str], str | None], note: Note
+) -> dict[str, list[float | None]]:
     rows, mark, is_ended = _rows(path, note)
     (_, header), *body = [*rows] or [(0, [])]
     places: dict[str, int] = {}
@@ -59,7 +66,8 @@ def read_cells(
 
 
 def read_headings(path: Path, note: Note) -> list[str]:
-    return next(_rows(path, note)[0], (0, []))[1]
+    with parsing(path):
+        return next(_rows(path, note)[0], (0, []))[1]
 
 
 def _number(cell: str, mark: str, is_whole: bool) -> float | None:

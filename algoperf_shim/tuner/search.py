@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from ..results.divergence import DIVERGED
+from ..results.divergence import DIVERGED, validation_loss
 from ..results.tables import STEP, read_columns
 from ..runner.launch.subjects import Subject
 from ..runner.launch.tasks import Effort, Ended, Planned, ResultOf, effort_of
@@ -215,18 +215,22 @@ class Search:
     def _with_pruning(self, point: Point, rivals: Sequence[Curve]) -> Planned:
         """A trial ends early if it diverges, or lags far behind the `rivals`."""
 
-        def reason_to_stop(step: int, metric: float | None) -> str | None:
-            stage, loss = self._stage(point, step), self.objective.signed(metric)
-            if stage and loss == math.inf:
+        def reason_to_stop(
+            step: int, metric: float | None, loss: float | None = None
+        ) -> str | None:
+            stage, value = self._stage(point, step), self.objective.signed(metric)
+            # A healthy model's metric can be undefined, as a correlation is for constant outputs.
+            has_finite_loss = loss is not None and math.isfinite(loss)
+            if step > 1 and stage and value == math.inf and not has_finite_loss:
                 return "It diverged."
-            if is_hopeless(stage, loss, rivals):
+            if is_hopeless(stage, value, rivals):
                 return f"After {stage}/{STAGES} of its steps, it was behind most earlier trials."
             return None
 
         column = f"validation/{self.objective.metric}"
         return dataclasses.replace(
             self.trial_at(point),
-            pruner=lambda step, evaluation: reason_to_stop(step, evaluation[column]),
+            pruner=lambda step, row: reason_to_stop(step, row[column], validation_loss(row)),
             would_prune=lambda outcome: bool(reason_to_stop(outcome.steps, outcome.validation)),
         )
 

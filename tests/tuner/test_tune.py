@@ -8,11 +8,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from algoperf_shim.runner.plan.job import set_fact
 from algoperf_shim.runner.plan.loading import load_submission
+from algoperf_shim.runner.store import identity
 from algoperf_shim.runner.trial.compiles import compiles
 
 from ..line import Line
@@ -112,6 +114,18 @@ def test_the_best_point_was_run_whatever_became_of_the_folders_or_the_keys_order
     here(*TUNE, "--tuning_search_space=b.json", "--num_tuning_trials=6")
     assert read(FOUND / "tuned.json")["hparams"] == best
     assert best in [point for point, _ in trials(FOUND)] and len(trials(FOUND)) == 6
+
+
+def test_an_interrupted_search_leaves_the_earlier_result_in_place(here):
+    here(*TUNE, write_choices(learning_rate=[0.01]))
+    before = {path: path.read_bytes() for path in FOUND.glob("*.json")}
+    assert FOUND / "tuned.json" in before
+    command = (*TUNE, write_choices(learning_rate=[0.01, 0.05]))
+    with mock.patch.object(identity, "write_outcome", side_effect=KeyboardInterrupt):
+        here(*command, status=130)
+    assert {path: path.read_bytes() for path in FOUND.glob("*.json")} == before
+    here(*command)
+    assert read(FOUND / "tuned.json")["hparams"] == {"learning_rate": 0.05}
 
 
 def test_a_diverged_trial_ends_at_its_next_evaluation(here):

@@ -12,6 +12,7 @@ from submissions.harness import timeline_of
 
 from ... import hosts, spec
 from ...files import JsonObject
+from ...results.divergence import validation_loss
 from ...workloads.batches import Batch
 from ..plan.job import Job
 from ..plan.search_space import Point
@@ -53,7 +54,7 @@ class TrialLoop:
         self._job, self._point, self._folder, self._make_way = job, point, folder, make_way
         self._workload = job.workload
         root = jax.random.split(jax.random.PRNGKey(job.seed))[0]
-        data_rng, optimizer_rng, model_rng, self._rng = jax.random.split(root, 4)
+        data_rng, optimizer_rng, self._model_rng, self._rng = jax.random.split(root, 4)
         queue = self._workload._build_input_queue(
             data_rng, "train", data_dir=job.data_dir, global_batch_size=job.batch_size
         )
@@ -62,7 +63,7 @@ class TrialLoop:
             job.submission.module,
             job.workload,
             point,
-            model_rng,
+            self._model_rng,
             optimizer_rng,
             job.tuning_ruleset == "self",
         )
@@ -109,7 +110,8 @@ class TrialLoop:
         finally:
             self._logger.finish()
             self._workload.attach_metrics_logger(None)
-        outcome = outcome_of(progress, *end, self._logger.rows, self._workload)
+        rows = self._logger.rows
+        outcome = outcome_of(progress, *end, rows, self._workload, self._untrained_loss)
         return dataclasses.replace(outcome, schedule_steps=self._schedule_steps())
 
     def _schedule_steps(self) -> int | None:
@@ -119,6 +121,15 @@ class TrialLoop:
             return None
         timeline = timeline_of(trial.settings, self._workload)
         return int(timeline.warmup + timeline.stable + timeline.decay)
+
+    def _untrained_loss(self) -> float:
+        """Returns the validation loss of the weights with which the trial began."""
+        job, (params, model_state) = self._job, self._workload.init_model_fn(self._model_rng)
+        metrics = self._workload.eval_model(
+            job.eval_batch_size, params, model_state, self._rng, job.data_dir, None, 0
+        )
+        loss = validation_loss(hosts.on_first(dict, jax.device_get(metrics)))
+        return math.nan if loss is None else float(loss)
 
     def _start_writing(self) -> None:
         hosts.on_first(self._logger.write_to, self._folder)

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ... import hosts, spec
 from ...files import JsonObject
-from ...results.divergence import DIVERGED, diverged_from, first_step_blew_up
+from ...results.divergence import DIVERGED, diverged_from, ends_worse_than_untrained
 from ...workloads.batches import Batch
 from ..store.logger import Row
 
@@ -75,16 +75,24 @@ def crashed(reason: str) -> Outcome:
 
 
 def outcome_of(
-    progress: Progress, ending: str, message: str | None, rows: list[Row], workload: spec.Workload
+    progress: Progress,
+    ending: str,
+    message: str | None,
+    rows: list[Row],
+    workload: spec.Workload,
+    untrained_loss: Callable[[], float],
 ) -> Outcome:
+    """`untrained_loss` evaluates the initial weights, and is called only if the loss ends high."""
     results = [row.values for row in rows if row.is_eval]
     reached = next((r for r in results if workload.has_reached_validation_target(r)), {})
     metric = workload.target_metric_name
     metrics = [result.get(f"validation/{metric}", math.nan) for result in results]
     losses = _column(results, "validation/loss") or _column(results, "validation/ctc_loss")
-    batch_losses = [row.values["loss"] for row in rows if "loss" in row.values]
+    first_batch_loss = next((row.values["loss"] for row in rows if "loss" in row.values), math.inf)
     has_diverged = diverged_from(losses=losses, metrics=metrics) is not None
-    if not reached and (has_diverged or first_step_blew_up(losses, batch_losses)):
+    if losses and not (reached or has_diverged):
+        has_diverged = ends_worse_than_untrained(losses[-1], first_batch_loss, untrained_loss)
+    if has_diverged and not reached:
         ending = DIVERGED
         is_loss_at_fault = losses and (math.isfinite(metrics[-1]) or not math.isfinite(losses[-1]))
         evidence = f"loss is {losses[-1]:.4g}" if is_loss_at_fault else f"{metric} is {metrics[-1]}"
