@@ -149,7 +149,8 @@ def test_training_sees_all_but_the_held_out_examples_in_every_trial(data):
 @given(st.lists(st.integers(0, 6), max_size=5), st.integers(1, 9), st.integers(0, 4))
 def test_a_stream_is_cut_to_any_size(sizes, size, held_out):
     numbers = np.arange(sum(sizes) + 5)
-    stream = Stream(((part, part) for part in np.split(numbers, np.cumsum(sizes, dtype=int))), "")
+    parts = np.split(numbers, np.cumsum(sizes, dtype=int))
+    stream = Stream(((part, part) for part in parts), "data", columns={})
     first = dict.fromkeys(("inputs", "targets"), numbers[:held_out].astype(np.int32))
     batches = itertools.islice(stream.batches(size, [0], set(fingerprints(first))), 8)
     expected = np.resize(numbers[held_out:], (8, size))

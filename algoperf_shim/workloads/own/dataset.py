@@ -1,30 +1,17 @@
 """A user's data, cut into the splits of a workload."""
 
 import dataclasses
-import logging
 import numbers
-from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from ...errors import ShimError
 from ..batches import Split, shuffled, size_of, take
-from .sources import (
-    HEAD_BYTES,
-    HEAD_EXAMPLES,
-    MOST_BYTES,
-    MOST_EXAMPLES,
-    Stream,
-    as_split,
-    check_alike,
-    fingerprints,
-    is_arrays,
-    whole,
-)
+from .arrays import Columns, as_split, check_alike
+from .single_examples import check_not_tokens
+from .sources import Stream, fingerprints, is_arrays
 from .stream_digest import stable_digest
-
-_LOG = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,25 +27,14 @@ class Dataset:
     digests: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def _pass(stream: Stream, seed: int, fix: str) -> Iterator[Split]:
-    """Reads a stream to its end, or refuses one that does not seem to have any."""
-    examples = size = 0
-    for batch in stream.checked_pass(seed):
-        examples += size_of(batch)
-        size += sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
-        if not stream.is_finite and (examples > MOST_EXAMPLES or size > MOST_BYTES):
-            raise ShimError(f"data goes on past a million examples or 2 GB. {fix}")
-        yield batch
-
-
 def _held_out(stream: Stream, share: float, most: int) -> tuple[Split, frozenset[int], int]:
     """Chooses by fingerprint from the whole stream. Also returns how many examples remain."""
     fix = "Pass validation data of its own, and `steps`."
-    first = [x for batch in _pass(stream, 0, fix) for x in fingerprints(batch)]
+    first = [x for batch in stream.finite_pass(0, fix) for x in fingerprints(batch)]
     count = _count(share, len(first))
     chosen = frozenset(sorted(first)[: min(count, most) if share < 1 else count])
     parts, seen = [], []
-    for batch in _pass(stream, 1, fix):
+    for batch in stream.finite_pass(1, fix):
         seen.append(own := fingerprints(batch))
         parts.append(take(batch, np.array([x in chosen for x in own], bool)))
     second = [x for own in seen for x in own]
@@ -75,26 +51,28 @@ def _held_out(stream: Stream, share: float, most: int) -> tuple[Split, frozenset
 
 def read_dataset(data: object, validation: object, test: object, needs_length: bool) -> Dataset:
     digests: dict[str, str] = {}
+    columns: Columns = {}
 
     def read_held_out(source: object, name: str) -> Split:
         if is_arrays(source):
-            return as_split(source, name)
-        own_stream = Stream(source, name)
-        split = whole(own_stream, name)
+            return as_split(source, name, columns)
+        own_stream = Stream(source, name, columns)
+        split = own_stream.whole()
         digests[name] = stable_digest(own_stream).digest
         return split
 
     stream, batch_size, held_out = None, None, frozenset[int]()
     if is_arrays(data):
-        examples = as_split(data, "data")
+        examples = as_split(data, "data", columns)
     else:
-        stream = Stream(data, "data")
-        examples, batch_size, _ = stream.head(HEAD_EXAMPLES, HEAD_BYTES)
+        stream = Stream(data, "data", columns)
+        examples, batch_size = stream.head()
+        check_not_tokens(examples, batch_size)
     length = size_of(examples)
     if not isinstance(validation, numbers.Real):
         splits = {"train": examples, "validation": read_held_out(validation, "validation")}
         if stream and needs_length:
-            length = sum(map(size_of, _pass(stream, 0, "Pass `steps`, the length of a run.")))
+            length = sum(map(size_of, stream.finite_pass(0, "Pass `steps`, the length of a run.")))
     elif stream:
         kept, held_out, length = _held_out(stream, float(validation), length)
         rest = np.array([x not in held_out for x in fingerprints(examples)])
@@ -133,5 +111,3 @@ def _check(split: Split, examples: Split, name: str) -> None:
         raise ShimError(f"The {name} split has no examples.")
     unweighted = ({key: s[key] for key in ("inputs", "targets")} for s in (split, examples))
     check_alike(next(unweighted), next(unweighted), name)
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(split)):
-        _LOG.warning("The %s split holds NaN or infinity, which will spoil the loss.", name)

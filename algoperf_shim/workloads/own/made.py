@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.errors import FlaxError
 
 from submissions import sharding
 
@@ -17,11 +18,12 @@ from ...errors import ShimError
 from ..base import QUICK_COMPILE, SmallWorkload
 from ..batches import Batch, Split, size_of, take
 from ..names import check_name
+from .arrays import shapes_of
 from .calling import Pass
 from .criteria import Criteria, Measure, check_labels, criteria_of, summed, widened
 from .dataset import Dataset, read_dataset
 from .models import Functions, functions_of
-from .sources import shapes_of
+from .single_examples import check_not_sequences
 
 _BATCH_SIZE, _EPOCHS, _FEWEST_STEPS, _EVALUATIONS = 64, 10, 1000, 20
 _ODD_SIZE = 7919  # A batch size to trace with, which shows where the batch's axis goes.
@@ -84,6 +86,7 @@ def make_workload(
     for split in dataset.splits.values():
         check_labels(loss, outputs, split)
     if dataset.stream:
+        check_not_sequences(functions, train["inputs"])
         dataset.stream.check = functools.partial(check_labels, loss, outputs)
 
     workload = MadeWorkload(functions=functions, criteria=criteria, dataset=dataset, target=target)
@@ -116,11 +119,12 @@ def _traced(model: Any, example: spec.Tensor, inputs: spec.Tensor) -> tuple[Func
         outputs, _ = jax.eval_shape(
             lambda p, s, x: functions.apply(p, s, x, how), params, state, inputs
         )
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, IndexError, FlaxError) as error:
         shapes = ", ".join(str(shape[1:]) for shape in shapes_of(inputs).values())
         reason = str(error).replace(str(_ODD_SIZE), "batch")
         raise ShimError(
             f"The model fails on examples of shape {shapes}, with {type(error).__name__}: {reason}"
+            "\nThe first axis of each array must count the examples, in a source's items too."
         ) from error
     leaves = jax.tree.leaves(params)
     if not leaves or not all(jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in leaves):

@@ -1,30 +1,28 @@
-"""Reads a user's arrays or batches, in the forms that people keep them in."""
+"""Reads a user's source of batches, as often as the trials need it."""
 
-import copy
 import hashlib
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ...errors import ShimError, summary
 from ..batches import Batch, Split, size_of, take
+from .arrays import Columns, as_split, check_alike
 from .calling import named
 
 HEAD_EXAMPLES, HEAD_BYTES = 10_000, 2**28  # How much of a stream is kept, and held out at most.
-MOST_EXAMPLES, MOST_BYTES = 10**6, 2**31  # A stream that goes on past these may never end.
-_PARTS = ("inputs", "targets", "weights")
-_TARGET_KEYS = ("targets", "target", "labels", "label", "y")
-_FORMS = 'Give (inputs, targets), (inputs, targets, weights), or a dict with a key "targets".'
+# A stream that goes on past one of these may never end.
+MOST_EXAMPLES, MOST_BYTES, MOST_BATCHES = 10**6, 2**31, 10**5
+_MOST_ANNOUNCED_EXAMPLES = 10**7  # An endless source may have a `len` too, such as sys.maxsize.
 
 
 def is_arrays(data: object) -> bool:
-    """As opposed to a source of batches, such as a list of pairs."""
+    """Returns whether the data is given whole, as opposed to a source of batches."""
     if isinstance(data, list):
-        return not (data and isinstance(data[0], (tuple, Mapping)))
+        return len(data) in (2, 3) and not all(map(_is_batch, data))
     return (
         hasattr(data, "shape")
         or isinstance(data, (tuple, Mapping, str))
@@ -32,65 +30,12 @@ def is_arrays(data: object) -> bool:
     )
 
 
-def as_split(data: object, what: str) -> Split:
-    """A dict of "inputs", "targets" and perhaps "weights", in the dtypes that JAX computes in."""
-    if isinstance(data, (tuple, list)) and len(data) in (2, 3):
-        parts = dict(zip(_PARTS, data, strict=False))
-    elif isinstance(data, Mapping):
-        parts = _named_parts(dict(data), what)
-    else:
-        raise ShimError(f"{what} can't be read from a {type(data).__name__} like this. {_FORMS}")
-    split = {name: _arrays(part, f"{what}: {name}") for name, part in parts.items()}
-    sizes = {path: shape[0] for path, shape in shapes_of(split).items()}
-    if len(set(sizes.values())) > 1:
-        listed = ", ".join(f"{path} has {size}" for path, size in sizes.items())
-        raise ShimError(f"{what} needs one row of each array for each example, but {listed}.")
-    if "weights" in split:
-        split["weights"] = split["weights"].astype(np.float32, copy=False)
-    return split
+def _is_batch(item: object) -> bool:
+    return isinstance(item, Mapping) or (isinstance(item, (tuple, list)) and len(item) in (2, 3))
 
 
-def shapes_of(tree: object) -> dict[str, tuple[int, ...]]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): x.shape for path, x in leaves}
-
-
-def check_alike(split: Split, model: Split, what: str) -> None:
-    """Their examples must have the same parts and shapes."""
-    found, wanted = ({k: shape[1:] for k, shape in shapes_of(s).items()} for s in (split, model))
-    if found != wanted:
-        raise ShimError(
-            f"{what} has examples of shapes {found}, and the first ones have {wanted}. "
-            "Pad or reshape them to one shape."
-        )
-
-
-def _named_parts(data: dict[str, object], what: str) -> dict[str, object]:
-    if (key := next((key for key in _TARGET_KEYS if key in data), None)) is None or len(data) < 2:
-        raise ShimError(f"{what} has the keys {', '.join(map(str, data))}. {_FORMS}")
-    parts = {"targets": data.pop(key)}
-    if "weights" in data and len(data) > 1:
-        parts["weights"] = data.pop("weights")
-    return {"inputs": data.popitem()[1] if len(data) == 1 else data, **parts}
-
-
-def _arrays(part: object, what: str) -> Any:
-    if isinstance(part, Mapping):
-        return {key: _arrays(value, f"{what}/{key}") for key, value in part.items()}
-    if isinstance(part, tuple):
-        return tuple(_arrays(value, f"{what}/{index}") for index, value in enumerate(part))
-    try:
-        array = np.asarray(part)
-    except ValueError:
-        raise ShimError(f"{what} has rows of different lengths. Pad them to one.") from None
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
-        raise ShimError(f"{what} holds {array.dtype.name} values. Encode them as numbers.")
-    if not array.ndim:
-        raise ShimError(f"{what} is one number. Give arrays with a row for each example.")
-    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-    if array.dtype.kind in "iu" and narrow is not array and (narrow != array).any():
-        raise ShimError(f"{what} has integers beyond {narrow.dtype}. Number them from 0.")
-    return narrow
+def bytes_of(batch: Split) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
 
 
 def _joined(parts: list[Split]) -> Split:
@@ -104,17 +49,57 @@ def fingerprints(batch: Split) -> list[int]:
     return [int.from_bytes(hashlib.blake2b(row.data, digest_size=8).digest()) for row in rows]
 
 
+class _Recording:
+    """Keeps the start of an iterator, which can be read only once, for later passes and trials."""
+
+    def __init__(self, batches: Iterator[Split], what: str) -> None:
+        self._batches, self._what = batches, what
+        self._kept: list[Split] = []
+        self._kept_bytes = self._batches_read = 0
+        self._error: Exception | None = None
+
+    def __iter__(self) -> Iterator[Split]:
+        for position in itertools.count():
+            if position < len(self._kept):
+                yield self._kept[position]
+            elif position < self._batches_read:
+                raise ShimError(
+                    f"{self._what} is an iterator that is too long to be kept in memory, so it "
+                    f"can't be read again past its first {position:,} batches. Pass a function "
+                    "that makes a new iterator at each call."
+                )
+            elif (batch := self._next()) is not None:
+                yield batch
+            else:
+                return
+
+    def _next(self) -> Split | None:
+        if self._error:  # A generator that has failed would seem to have ended.
+            raise self._error
+        try:
+            batch = next(self._batches, None)
+        except BaseException as error:
+            stopped = f"{self._what} is an iterator whose reading was interrupted. Make it anew."
+            self._error = error if isinstance(error, Exception) else ShimError(stopped)
+            raise
+        if batch is not None:
+            self._batches_read += 1
+            # This covers all that is read before training.
+            if self._kept_bytes <= MOST_BYTES and len(self._kept) <= MOST_EXAMPLES:
+                self._kept.append(batch)
+                self._kept_bytes += bytes_of(batch)
+        return batch
+
+
 class Stream:
     """Batches from an iterator, an iterable or a function that returns one, readable many times."""
 
-    def __init__(self, source: Any, what: str) -> None:
-        self._source, self._what = source, what
+    def __init__(self, source: Any, what: str, columns: Columns) -> None:
+        self._source, self._what, self._columns = source, what, columns
         self._first: Split | None = None
         self.check: Callable[[Split], None] = lambda batch: None  # It sees each training batch.
-        self.is_finite = isinstance(source, Sized)
         self.is_too_long = False  # Set once a digest has found that it cannot read a whole pass.
-        # An iterator can be read only once, so this keeps what it has given for the next trial.
-        self._kept = itertools.tee(self._read(source))[0] if isinstance(source, Iterator) else None
+        self._kept = _Recording(self._read(source), what) if isinstance(source, Iterator) else None
 
     def __getstate__(self) -> dict[str, Any]:
         if self._kept is not None:
@@ -125,16 +110,26 @@ class Stream:
         return vars(self) | {"is_too_long": False}
 
     def _read(self, batches: Iterable[object]) -> Iterator[Split]:
+        """Checks and copies each batch, and leaves out the empty ones."""
+        what, examples, empty_in_a_row = f"A batch of {self._what}", 0, 0
         for given in batches:
             # A loader may fill the same buffer again.
-            batch = jax.tree.map(np.array, as_split(given, f"A batch of {self._what}"))
+            batch = jax.tree.map(np.array, as_split(given, what, self._columns, examples))
             self._first = self._first or batch
-            check_alike(batch, self._first, f"A batch of {self._what}")
-            yield batch
+            check_alike(batch, self._first, what)
+            examples += size_of(batch)
+            empty_in_a_row = 0 if size_of(batch) else empty_in_a_row + 1
+            if not empty_in_a_row:
+                yield batch
+            elif empty_in_a_row > MOST_BATCHES:
+                raise ShimError(
+                    f"{self._what} gives only empty batches after {examples} examples. Check how "
+                    "it selects them."
+                )
 
     def one_pass(self, seed: int) -> Iterator[Split]:
         if self._kept is not None:
-            return copy.copy(self._kept)
+            return iter(self._kept)
         if isinstance(self._source, Iterable) or not callable(self._source):
             return self._read(self._source)
         return self._read(self._source(**named(self._source, {"seed": seed})))
@@ -153,19 +148,48 @@ class Stream:
                 f"{self._what} fails after {examples} examples, with {summary(error)}."
             ) from error
 
-    def head(self, examples: float, size_in_bytes: float) -> tuple[Split, int, bool]:
-        """Reads up to either limit. Returns that, the first batch's size, and whether it ended."""
-        parts, ended = [], True
+    def finite_pass(self, seed: int, fix: str, trusts_len: bool = True) -> Iterator[Split]:
+        """Reads to the end, or refuses a stream that goes on past the limits and past its `len`."""
+        examples = size = announced = 0
+        for count, batch in enumerate(self.checked_pass(seed), 1):
+            if count == 1 and trusts_len:
+                announced = self._announced_batches(size_of(batch))
+            examples, size = examples + size_of(batch), size + bytes_of(batch)
+            is_long = examples > MOST_EXAMPLES or size > MOST_BYTES or count > MOST_BATCHES
+            if is_long and count > announced:
+                raise ShimError(
+                    f"{self._what} goes on past a million examples, 100,000 batches or 2 GB. {fix}"
+                )
+            yield batch
+
+    def _announced_batches(self, batch_size: int) -> int:
+        """Returns the source's `len` if that many batches can be read in good time, and else 0."""
+        try:
+            count = len(self._source)
+        except (TypeError, OverflowError, NotImplementedError):
+            return 0
+        is_modest = count <= MOST_BATCHES and count * batch_size <= _MOST_ANNOUNCED_EXAMPLES
+        return count if is_modest or isinstance(self._source, list) else 0
+
+    def head(self) -> tuple[Split, int]:
+        """Returns the first examples, and the first batch's size."""
+        parts, examples, size = [], 0, 0
         for batch in self.one_pass(0):
             parts.append(batch)
-            examples -= size_of(batch)
-            size_in_bytes -= sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
-            if min(examples, size_in_bytes) <= 0:
-                ended = False
+            examples, size = examples + size_of(batch), size + bytes_of(batch)
+            if examples >= HEAD_EXAMPLES or size >= HEAD_BYTES:
                 break
+        return self._as_one(parts), size_of(parts[0])
+
+    def whole(self) -> Split:
+        """Returns all examples, for a held-out split."""
+        fix = "It is held in memory, so cut it short with itertools.islice."
+        return self._as_one(list(self.finite_pass(0, fix, trusts_len=False)))
+
+    def _as_one(self, parts: list[Split]) -> Split:
         if not parts:
             raise ShimError(f"{self._what} gives no batch. Pass an iterator that is not used up.")
-        return _joined(parts), size_of(parts[0]), ended
+        return _joined(parts)
 
     def batches(self, size: int, seed: list[int], held_out: Container[int]) -> Iterator[Batch]:
         """Endless batches of one size, without the examples whose fingerprints are held out."""
@@ -189,14 +213,3 @@ class Stream:
                     f"{self._what} gives nothing more when it is read again. Pass a function "
                     "that makes a new iterator at each call."
                 )
-
-
-def whole(stream: Stream, what: str) -> Split:
-    """All of a held-out split."""
-    split, _, ended = stream.head(MOST_EXAMPLES, MOST_BYTES)
-    if not ended:
-        raise ShimError(
-            f"{what} goes on past a million examples or 2 GB, and is held in memory. Cut it short "
-            "with itertools.islice."
-        )
-    return split

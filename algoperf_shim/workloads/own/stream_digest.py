@@ -3,11 +3,17 @@
 import hashlib
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from ..batches import size_of
-from .sources import HEAD_BYTES, HEAD_EXAMPLES, MOST_BYTES, MOST_EXAMPLES, Stream, fingerprints
+from .sources import (
+    HEAD_BYTES,
+    HEAD_EXAMPLES,
+    MOST_BYTES,
+    MOST_EXAMPLES,
+    Stream,
+    bytes_of,
+    fingerprints,
+)
 
 # A shuffled stream that drops its last batch can give the same examples twice by chance, and the
 # same number of each class quite often. So agreement counts only after several readings.
@@ -68,11 +74,9 @@ def _read(stream: Stream, most_examples: int, most_bytes: int) -> _Reading:
     targets: list[int] = []
     size, has_ended = 0, True
     for batch in stream.checked_pass(seed=0):
-        if not size_of(batch):
-            continue
         examples += fingerprints(batch)
         targets += fingerprints(batch["targets"])
-        size += sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
+        size += bytes_of(batch)
         if len(examples) > most_examples or size > most_bytes:
             has_ended = False
             break
