@@ -14,7 +14,7 @@ from algoperf_shim.runner.launch import slurm as launcher
 
 from ..line import Line
 from ..support import ROOT, read_csv
-from .cluster import ask, free_port, slurm, until  # noqa: F401
+from .cluster import ask, slurm, until  # noqa: F401
 from .test_study import FICKLE, INTERRUPTIBLE, STUDY, endings
 
 pytestmark = [pytest.mark.slow, pytest.mark.once, pytest.mark.usefixtures("slurm")]
@@ -110,8 +110,7 @@ def test_a_refused_job_names_the_flag(shim, option, message):
 
 def test_two_tasks_of_srun_train_as_one_job(shim):
     command = ["srun", "-n", "2", sys.executable, "-m", "algoperf_shim", "run"]
-    flags = [f"--coordinator_address=127.0.0.1:{free_port()}", "--max_global_steps=3"]
-    subprocess.run([*command, *flags], check=True, timeout=200)
+    subprocess.run([*command, "--max_global_steps=3"], check=True, timeout=200)
     (facts,) = Path("experiments").rglob("meta_data_0.json")
     assert '"process_count": 2' in facts.read_text()
 
