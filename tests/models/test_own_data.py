@@ -67,9 +67,10 @@ def test_columns_of_any_numeric_dtype_keep_their_values(dtypes):
     assert split["targets"].dtype == np.int32
 
 
-def test_a_column_of_text_is_named():
-    with pytest.raises(ShimError, match=r"column 'town', holds .* Encode them"):
-        read((FRAME.assign(town="Ulm"), Y))
+@pytest.mark.parametrize("value", ["Ulm", pd.Timestamp(2020, 1, 1), pd.Timedelta(days=1)])
+def test_a_column_that_holds_no_numbers_is_named(value):
+    with pytest.raises(ShimError, match=r"column 'extra', holds .* Encode them"):
+        read((FRAME.assign(extra=value), Y))
 
 
 @pytest.mark.parametrize("kind", [scipy.sparse.csr_matrix, scipy.sparse.coo_array])

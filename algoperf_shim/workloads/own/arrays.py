@@ -116,7 +116,8 @@ def _numbers(part: Any, what: str) -> np.ndarray:
         array = np.asarray(part)
     except ValueError:
         raise ShimError(f"{what} has rows of different lengths. Pad them to one.") from None
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+    is_duration = array.dtype.kind == "m"  # NumPy counts it among the integers.
+    if is_duration or not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise ShimError(f"{what} holds {array.dtype.name} values. Encode them as numbers.")
     return array
 
