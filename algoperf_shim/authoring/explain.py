@@ -18,6 +18,11 @@ from submissions.harness import (
     first_settings,
     layout_of,
     named_leaves,
+    output_layers,
+    roles_of,
+    trace_of,
+    traced_heads,
+    trial_settings,
 )
 
 from ..errors import ShimError
@@ -68,10 +73,16 @@ def explain(config: Options) -> Explanation:
     step_config = configure(
         submission.definition, workload, settings, layout_of("replicated", params)
     )
+    objective = Objective(workload, settings)
+    heads = output_layers(trace_of(objective, params, batch, model_state), params, batch)
+    if heads is not None:  # The roles are the same, and their reasons now name the trace.
+        given = trial_settings(submission.definition, workload, point).roles
+        roles = roles_of(workload, params, given or (), traced_heads(heads))
+        step_config = dataclasses.replace(step_config, roles=tuple(jax.tree.leaves(roles)))
     return Explanation(
         title=f"{submission.name} on {name}, at batch size {size}",
         settings=settings,
-        operations=list_operations(Objective(workload, settings), params, batch, model_state),
+        operations=list_operations(objective, params, batch, model_state),
         parameters=list_parameters(step_config, params, submission.name),
         weight_bytes=size_in_bytes(params),
         state_bytes=size_in_bytes(jax.eval_shape(init_state, step_config, params)),

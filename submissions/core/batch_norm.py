@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from .workload import Batch, Logits, ModelState, example_count
 
-_STATISTIC = re.compile(r"mean|var", re.IGNORECASE)
+_STATISTICS = {"mean", "var", "variance", "cov", "covariance"}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 
 
 def has_statistics(model_state: ModelState) -> bool:
@@ -16,21 +17,23 @@ def has_statistics(model_state: ModelState) -> bool:
 
 
 def statistics_of(model_state: ModelState) -> dict[str, jax.Array]:
+    """Returns the leaves that may be running averages, by their paths."""
     return {
         jax.tree_util.keystr(path): leaf
         for path, leaf in jax.tree.leaves_with_path(model_state)
-        if _STATISTIC.search(jax.tree_util.keystr(path[-1:]))
+        if _names_a_statistic(jax.tree_util.keystr(path[-1:]))
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
     }
+
+
+def _names_a_statistic(name: str) -> bool:
+    return any(word.lower().removesuffix("s") in _STATISTICS for word in _WORD.findall(name))
 
 
 def with_statistics(model_state: ModelState, statistics: dict[str, jax.Array]) -> ModelState:
     return jax.tree.map_with_path(
         lambda path, leaf: statistics.get(jax.tree_util.keystr(path), leaf), model_state
     )
-
-
-def is_variance(name: str) -> bool:
-    return _STATISTIC.findall(name)[-1].lower() == "var"
 
 
 def in_parts(

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..optim.dtypes import cast_like, exact
 from .averaging import average_of
-from .batch_norm import has_statistics, is_variance, statistics_of, with_statistics
+from .batch_norm import has_statistics, statistics_of, with_statistics
 from .gradients import Objective, align
 from .layout import Layout
 from .programs import own_copy
@@ -23,6 +23,7 @@ _BATCH_STRIDE = 4
 KEPT_BATCHES = 8
 # On one device. Eight of the official speech batches take 1.3 GB of each of four.
 _KEPT_DEVICE_BYTES = 2**31
+_ROUNDINGS = 4  # More than the update of a running average and its inversion have between them.
 
 
 def evaluates_other_weights(config: StepConfig) -> bool:
@@ -119,6 +120,8 @@ def add_statistics(
     blended = {}
     for name, momentum in momenta.items():
         value = old[name] + (new[name] - old[name]) / ((1 - momentum) * (count + 1))
-        value = jnp.maximum(value, 0) if is_variance(name) else value  # Rounding can undershoot.
+        # Rounding must not turn a variance of 0 negative, so what lies within its error is 0.
+        error = _ROUNDINGS * jnp.finfo(value.dtype).eps * old[name] / (1 - momentum)
+        value = jnp.where((-error <= value) & (value < 0), 0, value)
         blended[name] = jnp.where(good & (momentum < 1), value, old[name])
     return with_statistics(model_state, blended), jnp.where(good, count + 1, count)

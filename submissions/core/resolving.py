@@ -14,7 +14,8 @@ from .algorithm import Algorithm
 from .fields import HyperparameterError
 from .gradients import Objective
 from .hyperparameters import as_mapping, read_settings
-from .roles import roles_of
+from .output_layers import output_layers, trace_of
+from .roles import overrides_for, roles_of, traced_heads
 from .schedule import horizon_of
 from .settings import Settings
 from .workload import Batch, Hyperparameters, ModelState, Params, Workload
@@ -81,13 +82,16 @@ def for_batch(
     model_state: ModelState,
     batch: Batch,
 ) -> Settings:
-    """Fills in what follows from a trial's first batch: the epochs, and what a pass costs."""
+    """Fills in what follows from a trial's first batch: the epochs, the heads and the cost."""
     targets = jax.tree.leaves(batch.get("targets"))
     settings = for_batch_size(settings, workload, sum(np.shape(targets[0])[:1]) if targets else 0)
+    forward = trace_of(Objective(workload, settings), params, batch, model_state)
+    if (heads := output_layers(forward, params, batch)) is not None:
+        overrides = settings.roles or ()
+        overrides += overrides_for(traced_heads(heads), workload, params, overrides)
+        settings = dataclasses.replace(settings, roles=overrides or settings.roles)
 
     def multiply_adds() -> float:
-        arguments = params, batch, model_state, jax.random.PRNGKey(0)
-        forward = jax.make_jaxpr(Objective(workload, settings).forward)(*arguments)
         return sum(operation.flops for operation in make_plan(forward, Policy()).operations()) / 2
 
     horizon = horizon_of(settings, workload)

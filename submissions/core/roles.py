@@ -1,35 +1,67 @@
 """Authoring: what each parameter is for, with the hints that a workload and the key can give."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from ..optim.finder import roles_with_hints
+from ..optim.finder import FindHeads, roles_with_hints
+from ..optim.heads import Heads, likely_heads
 from ..optim.paths import Names, named_leaves
 from ..optim.role import Roles, parse_role
+from ..optim.sites import Site
 from .fields import HyperparameterError
 from .workload import Params, Workload
 
 RoleOverrides = tuple[tuple[str, str], ...]  # Pairs of a path and a role. A later one wins.
 
 
-def roles_of(workload: Workload, params: Params, overrides: RoleOverrides = ()) -> Roles:
+def roles_of(
+    workload: Workload,
+    params: Params,
+    overrides: RoleOverrides = (),
+    find_heads: FindHeads | None = None,
+) -> Roles:
     """Returns a `Role` for each leaf.
 
-    The workload is asked only for its types, its output layer and any `roles` of its own.
+    The workload is asked only for its types, any `roles` of its own and, without `find_heads`, its
+    output layer.
     """
     own = getattr(workload, "roles", None)
     pairs = [*(own.items() if isinstance(own, Mapping) else ()), *overrides]
     is_output = functools.partial(is_output_layer, workload)
+    find_heads = find_heads or functools.partial(likely_heads, is_output=is_output)
     try:
-        return roles_with_hints(params, pairs, types_of(workload), is_output)
+        return roles_with_hints(params, pairs, types_of(workload), find_heads)
     except ValueError as error:
         raise HyperparameterError(f"In `roles`, {error}.") from None
 
 
-def roles_by_path(workload: Workload, params: Params, overrides: RoleOverrides) -> dict[str, str]:
+def roles_by_path(
+    workload: Workload,
+    params: Params,
+    overrides: RoleOverrides,
+    find_heads: FindHeads | None = None,
+) -> dict[str, str]:
     """Returns the roles as overrides spell them."""
-    roles = named_leaves(roles_of(workload, params, overrides))
+    roles = named_leaves(roles_of(workload, params, overrides, find_heads))
     return {x.path: x.value.spelled for x in roles}
+
+
+def overrides_for(
+    find_heads: FindHeads, workload: Workload, params: Params, overrides: RoleOverrides
+) -> RoleOverrides:
+    """Returns what to add to `overrides`, so that the heads are those which `find_heads` finds."""
+    usual = roles_by_path(workload, params, overrides)
+    wanted = roles_by_path(workload, params, overrides, find_heads)
+    return tuple((f"/{path}", role) for path, role in wanted.items() if role != usual[path])
+
+
+def traced_heads(paths: Collection[str]) -> FindHeads:
+    """Takes the heads from the paths that the trace of the forward pass has shown."""
+
+    def find(matrices: Sequence[Site], _masked: Sequence[Names]) -> Heads:
+        return {site for site in matrices if site.leaf.path in paths}, "the forward pass"
+
+    return find
 
 
 def is_output_layer(workload: Workload, name: str) -> bool:

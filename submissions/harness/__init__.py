@@ -7,6 +7,7 @@ from ..core.fields import Field, fields_of, is_number, plain
 from ..core.gradients import Objective
 from ..core.hyperparameters import as_mapping, field_name, read_settings, same_setting
 from ..core.layout import PeriodicWork, Shardings, layout_of
+from ..core.output_layers import output_layers, trace_of
 from ..core.programs import jitted, own_copy
 from ..core.resolving import (
     first_settings,
@@ -15,6 +16,7 @@ from ..core.resolving import (
     takes_dropout_rate,
     trial_settings,
 )
+from ..core.roles import roles_of, traced_heads
 from ..core.saved import leaves_by_path
 from ..core.scalers import PRECISION_KEYS
 from ..core.schedule import learning_rate, timeline_of
@@ -66,13 +68,17 @@ __all__ = [
     "learning_rate",
     "leaves_by_path",
     "named_leaves",
+    "output_layers",
     "own_copy",
     "plain",
     "read_settings",
+    "roles_of",
     "same_setting",
     "saved",
     "size_along",
     "takes_dropout_rate",
     "timeline_of",
+    "trace_of",
+    "traced_heads",
     "trial_settings",
 ]

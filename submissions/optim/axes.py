@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from .paths import Leaf
 from .role import IN, OUT, STACK
-from .sites import SPLITS_INTO_HEADS, Site
+from .sites import Site
 from .stacking import find_second_axes, find_stacks
 
 _ATTENTION = re.compile(r"att(n|ention)")
+_KEYS = re.compile(r"(key|k|kv|qkv)(_proj)?")  # A policy has a layer named `value` too.
 
 
 def survey(leaves: Sequence[Leaf], hints: Sequence[str]) -> list[Site]:
@@ -17,7 +18,7 @@ def survey(leaves: Sequence[Leaf], hints: Sequence[str]) -> list[Site]:
     sites = [Site(leaf, hint) for leaf, hint in zip(leaves, hints, strict=True)]
     find_second_axes(sites, 0)
     shapes = {site.names: site.shape for site in sites}
-    attentions = {s.names[:-2] for s in sites if SPLITS_INTO_HEADS.fullmatch(s.layer)}
+    attentions = {site.names[:-2] for site in sites if _KEYS.fullmatch(site.layer)}
     for site in sites:
         bias = re.sub(r"^w(?=$|\d|_)|(?<=_)w$", "b", re.sub("kernel|weight", "bias", site.name))
         if bias != site.name and (shape := shapes.get((*site.names[:-1], bias))):
@@ -46,6 +47,9 @@ def axes_of(site: Site, is_hidden: bool) -> str:
     shape = site.own_shape
     rank = len(shape)
     has_one_output_axis = not is_hidden and len(site.bias or ()) - site.stacks < 2
+    if site.swaps_channels:
+        window = IN * (rank - 2)
+        return _in_true_order(site, IN + OUT + window if site.transposed else window + OUT + IN)
     if site.transposed:
         return _in_true_order(site, OUT + IN * (rank - 1))
     if is_hidden and site.named_inputs and not site.is_convolution:
@@ -70,6 +74,8 @@ def _in_true_order(site: Site, own_axes: str) -> str:
 
 def _bias_fits_first_axis_only(site: Site) -> bool:
     shape = site.own_shape
+    if site.has_window_first and not site.has_window_last:  # Its window may have the bias's size.
+        return False
     return bool(site.bias and shape) and shape[0] == (site.bias or ())[-1] != shape[-1]
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import fnmatch
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,7 +11,7 @@ import jax
 import optax
 
 from .axes import axes_of, survey
-from .heads import output_layers
+from .heads import Heads, likely_heads
 from .paths import Names, named_leaves
 from .role import MATRIX_KINDS, Kind, Role, Roles, fits, parse_role
 from .sites import Site, split_names
@@ -24,6 +25,9 @@ _ELEMENTWISE = re.compile(
     r"|(a|lambda)_(re|im|real|imag|param)|inv_dt|time_(decay|first|faaaa)"
 )
 _UNSURE = "a guess at the axes"
+
+# It gets the matrices, and the names of the parameters that another optimizer has.
+FindHeads = Callable[[Sequence[Site], Sequence[Names]], Heads]
 
 
 def find_roles(params: Params, overrides: Mapping[str, str] | None = None) -> Roles:
@@ -39,7 +43,8 @@ def find_roles(params: Params, overrides: Mapping[str, str] | None = None) -> Ro
     Raises:
         ValueError: If nothing tells a parameter's fan-in from its fan-out or from a stack.
     """
-    roles = roles_with_hints(params, list((overrides or {}).items()))
+    find_heads = functools.partial(likely_heads, is_output=None)
+    roles = roles_with_hints(params, list((overrides or {}).items()), {}, find_heads)
     if unsure := [x for x in named_leaves(roles) if x.value.reason == _UNSURE]:
         listed = ", ".join(f"{x.path} {x.value.shape}" for x in unsure[:8])
         raise ValueError(
@@ -55,16 +60,16 @@ def find_roles(params: Params, overrides: Mapping[str, str] | None = None) -> Ro
 def roles_with_hints(
     params: Params,
     overrides: Sequence[tuple[str, str]],
-    types: Mapping[Names, str] | None = None,
-    is_output: Callable[[str], bool] | None = None,
+    types: Mapping[Names, str],
+    find_heads: FindHeads,
 ) -> Roles:
-    """A runner knows the name of each leaf's type, by its lower-cased path, and the last layer."""
+    """A runner knows the name of each leaf's type, by its lower-cased path, and its heads."""
     leaves = named_leaves(params)
-    hints = [(types or {}).get(tuple(map(str.lower, leaf.names)), "") for leaf in leaves]
+    hints = [types.get(tuple(map(str.lower, leaf.names)), "") for leaf in leaves]
     sites = survey(leaves, hints)
     matrices = [site for site in sites if _vector_kind(site) is None]
     masked = [x for x in named_leaves(params, _is_masked) if _is_masked(x.value)]
-    heads, why_head = output_layers(matrices, is_output, [split_names(x.names) for x in masked])
+    heads, why_head = find_heads(matrices, [split_names(x.names) for x in masked])
     roles = {site: _guess(site, why_head if site in heads else "") for site in sites}
     for pattern, text in overrides:
         is_anothers = any(_matches(leaf.path, pattern) for leaf in masked)
@@ -95,7 +100,7 @@ def _is_table(site: Site) -> bool:
         in_name = "embedding" in site.layer
     else:
         in_name = bool(_TABLE.search(site.layer)) and not site.bias
-    return (in_name and len(site.own_shape) == 2) or _has_many_rows(site)
+    return in_name and len(site.own_shape) == 2
 
 
 def _has_many_rows(site: Site) -> bool:
@@ -106,14 +111,16 @@ def _guess(site: Site, why_head: str) -> Role:
     whole = tuple(site.leaf.value.shape)
     if kind := _vector_kind(site):
         return Role(kind, whole, "", "its name or rank")
-    if _is_table(site) and not (why_head and site.transposed):
+    # A head that is stored with its fan-out first may have as many rows as a table.
+    if _is_table(site) or (_has_many_rows(site) and not (why_head and site.transposed)):
         return _matrix("embedding", site, "its name or size")
     if why_head or site.own_axis_names[-1] == "vocab":
         return _matrix("head", site, why_head or "its axes' names")
 
     shape, by_heads = site.own_shape, site.splits_into_heads or site.joins_heads
     # A first convolution on one channel looks the same, and is as poor a matrix.
-    if len(shape) > 2 and shape[1 if site.transposed else -2] == 1 and not by_heads:
+    channels = (1, 0) if site.transposed else (-2, -1)  # The axes of the inputs and the outputs.
+    if len(shape) > 2 and shape[channels[site.swaps_channels]] == 1 and not by_heads:
         return _matrix("depthwise", site, "its shape")
     if 1 in (Role("hidden", whole, axes_of(site, True)).fold or ()):
         return Role("vector", whole, "", "a side of 1")

@@ -1,11 +1,20 @@
-"""Finds a model's output layer among its parameters."""
+"""Finds a model's output layers from its parameters alone, where no forward pass is at hand.
+
+A head that is taken for a hidden matrix costs less than a hidden or input layer that is taken for a
+head. So where the evidence is in doubt, there is no head.
+"""
 
 import collections
 import re
 from collections.abc import Callable, Sequence
 
+from .axes import axes_of
 from .paths import Names
-from .sites import Site
+from .role import IN, OUT, size_along
+from .sites import WEIGHT, Site
+
+Heads = tuple[set[Site], str]  # The output layers' matrices, and how they were found.
+IsOutput = Callable[[str], bool] | None
 
 _HEAD = re.compile(
     r"(lm_?|output_|cls_|final_)?(head|logits|classifier)|logits?_?dense|readout|unembed\w*"
@@ -13,16 +22,32 @@ _HEAD = re.compile(
 # Blocks use these names too, so they count only outside any.
 _OUTPUT = re.compile(r"(w_|fc_|linear_)?out|output(_layer|_proj)?|final(_layer|_linear)?|fc")
 _BLOCK = re.compile(r"mlp|ffn|feed_?forward|block|layer")
-_NUMBERED = re.compile(r"(dense|linear|fc|layers?|lin|w|)_?(\d+)")
+# Haiku gives the first of its layers no number.
+_NUMBERED = re.compile(r"(dense|linear|fc|layers?|lin|hidden|w|)_?(\d+|(?<=linear))")
+_BY_CREATION = ("dense", "linear")  # Flax and haiku number these. A model's author numbers others.
 
 
-def output_layers(
-    matrices: Sequence[Site], is_output: Callable[[str], bool] | None, masked: Sequence[Names]
-) -> tuple[set[Site], str]:
-    """Returns those of the matrices that lie in the output layer, and how that was found.
+def likely_heads(matrices: Sequence[Site], masked: Sequence[Names], is_output: IsOutput) -> Heads:
+    """Returns those of the matrices that lie in an output layer: by name, by width or by number.
 
     `masked` names the parameters that another optimizer has. The output layer may be among them.
     """
+    by_width = set() if any(WEIGHT.fullmatch(x[-1]) for x in masked) else _chain_ends(matrices)
+    named = named_heads(matrices, masked, is_output)
+    # A number tells when a layer was made. A subclass with more layers inherits a stale one.
+    is_number = named and named[0] and all(_NUMBERED.fullmatch(s.layer) for s in named[0])
+    if named and not (is_number and by_width and by_width.isdisjoint(named[0])):
+        return named
+    if by_width:
+        return by_width, "a guess: no layer takes its width"
+    last = last_numbered(matrices, masked, _NUMBERED)
+    return {s for s in last if not _may_be_nested(s, matrices)}, "a guess: the last layer"
+
+
+def named_heads(
+    matrices: Sequence[Site], masked: Sequence[Names], is_output: IsOutput
+) -> Heads | None:
+    """Returns the layer that the workload or its own name calls the output layer, if any."""
     if is_output:
         for depth in range(max((len(site.names) for site in matrices), default=0)):
             named = [s for s in matrices if any(map(is_output, s.leaf.names[depth : depth + 1]))]
@@ -37,7 +62,7 @@ def output_layers(
             return {s for s, depth in depths.items() if depth == min(depths.values())}, "its name"
         if pattern is _HEAD and any(_depth_of(pattern, names) is not None for names in masked):
             return set(), ""
-    return _last_numbered(matrices, masked), "a guess: the last layer"
+    return None
 
 
 def _depth_of(pattern: re.Pattern[str], names: Names) -> int | None:
@@ -49,13 +74,60 @@ def _depth_of(pattern: re.Pattern[str], names: Names) -> int | None:
     return None
 
 
-def _last_numbered(matrices: Sequence[Site], masked: Sequence[Names]) -> set[Site]:
-    """Layers are numbered in the order of their creation, and a list holds them in its order."""
+def _chain_ends(matrices: Sequence[Site]) -> set[Site]:
+    """Returns the outermost dense layers that take another's width, and give one that none takes.
+
+    An input layer is never among them. Attention and experts split and join their widths, so
+    those show nothing in a model that has either.
+    """
+    if any(site.in_attention or site.stacks for site in matrices):
+        return set()
+    fan_in = {site: _width(site, IN) for site in matrices}
+    fan_out = {site: _width(site, OUT) for site in matrices}
+    dense = [site for site in matrices if len(site.shape) == 2]
+    depth = min((len(site.names) for site in dense), default=0)
+    # A convolution's fan-in counts its window too. Its channels are the axis beside its fan-out.
+    taken = {s.shape[1 if s.transposed else -2] for s in matrices} | set(fan_in.values())
+    ends = {
+        site
+        for site in dense
+        if len(site.names) == depth and fan_out[site] not in taken
+        if fan_in[site] in fan_out.values()
+    }
+    # A gated or fused layer widens, and the next layer takes only a part of its result.
+    ends = {site for site in ends if fan_out[site] < fan_in[site] or len(ends) == 1}
+    # Several heads read features of one width. Other ends are joined before a later layer.
+    return ends if len({fan_in[site] for site in ends}) == 1 else set()
+
+
+def _may_be_nested(last: Site, matrices: Sequence[Site]) -> bool:
+    """Whether it fits as the input of the layer before it. `f(g(x))` makes `f` first."""
+    if not (match := _NUMBERED.fullmatch(last.layer)):
+        return False
+    before = match[1], int(match[2] or 0) - 1
+    for site in matrices:
+        other = site.names[:-2] == last.names[:-2] and _NUMBERED.fullmatch(site.layer)
+        if other and match[1] in _BY_CREATION and (other[1], int(other[2] or 0)) == before:
+            return _width(site, IN) == _width(last, OUT)
+    return False
+
+
+def _width(site: Site, side: str) -> int:
+    return size_along(tuple(site.leaf.value.shape), axes_of(site, True), side)
+
+
+def last_numbered(
+    matrices: Sequence[Site], masked: Sequence[Names], numbered: re.Pattern[str]
+) -> set[Site]:
+    """Returns the last of the outermost layers whose names `numbered` splits into stem and number.
+
+    Layers are numbered in the order of their creation, and a list holds them in its order.
+    """
     rows: dict[tuple[Names, str], dict[int, list[Site]]] = collections.defaultdict(dict)
     for names, own in [*((s.names, [s]) for s in matrices), *((names, []) for names in masked)]:
         for depth, name in enumerate(names):
-            if match := _NUMBERED.fullmatch(name):
-                rows[names[:depth], match[1]].setdefault(int(match[2]), []).extend(own)
+            if match := numbered.fullmatch(name):
+                rows[names[:depth], match[1]].setdefault(int(match[2] or 0), []).extend(own)
                 break
 
     has_attention = any(site.in_attention for site in matrices)

@@ -6,11 +6,11 @@ import re
 from .paths import Leaf, Names, classes_from
 from .role import Shape
 
-SPLITS_INTO_HEADS = re.compile(r"(query|key|value|q|k|v|kv|qkv)(_proj)?")
+_SPLITS_INTO_HEADS = re.compile(r"(query|key|value|q|k|v|kv|qkv)(_proj)?")
 _GAIN = re.compile(r"scale|gain|gamma|g")
 _SHIFT = re.compile(r".*bias.*|b\d*|b_.*|.*_b|beta|offset")
 _NORM = re.compile(r"norm|(^|_)(ln|bn|rms)(\d|_|$)")
-_WEIGHT = re.compile(r"kernel|weights?|embedding|w")
+WEIGHT = re.compile(r"kernel|weights?|embedding|w")
 _WINDOW = 11  # A convolution's window is seldom larger.
 # What flax's metadata calls the axes that stack separate matrices, and the model's width.
 _STACKING_AXIS = re.compile(r"(\w+_)?(layers?|blocks?|stack|scan|stages?|repeats?|exp|experts?)")
@@ -66,7 +66,7 @@ class Site:
 
     @property
     def is_weight(self) -> bool:
-        return bool(_WEIGHT.fullmatch(self.name)) and not self.in_norm
+        return bool(WEIGHT.fullmatch(self.name)) and not self.in_norm
 
     @property
     def has_window_first(self) -> bool:
@@ -98,8 +98,21 @@ class Site:
         return bool(by_class) or any("conv" in name for name in self.names[-2:])
 
     @property
+    def swaps_channels(self) -> bool:
+        """Whether a convolution's bias fits only the axis that usually holds its input channels.
+
+        A transposed convolution may store the kernel of the convolution that it transposes.
+        """
+        shape = self.own_shape
+        has_window = self.is_convolution or self.has_window_first or self.has_window_last
+        if not (self.bias and has_window and len(shape) > 2):
+            return False
+        outputs, inputs = shape[:2] if self.transposed else (shape[-1], shape[-2])
+        return self.bias[self.stacks :] == (inputs,) and inputs != outputs
+
+    @property
     def splits_into_heads(self) -> bool:
-        named = any(map(SPLITS_INTO_HEADS.fullmatch, self.names[-2:]))
+        named = any(map(_SPLITS_INTO_HEADS.fullmatch, self.names[-2:]))
         return named or self.hint in ("ATTENTION_Q", "ATTENTION_K", "ATTENTION_V")
 
     @property

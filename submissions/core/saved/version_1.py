@@ -2,22 +2,25 @@
 
 import csv
 import dataclasses
+import functools
 import itertools
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from ...optim.heads import Heads, last_numbered, named_heads
 from ...optim.paths import Names, named_leaves
+from ...optim.sites import Site
 from ..hyperparameters import given_values
 from ..layout import Layout
 from ..resolving import trial_settings
-from ..roles import is_output_layer, roles_by_path, types_of
+from ..roles import is_output_layer, overrides_for, roles_by_path, types_of
 from ..schedule import horizon_of, timeline_of
 from ..settings import Settings
 from ..step import init_state
@@ -31,6 +34,7 @@ _LOG = logging.getLogger(__name__)
 _LEVELS = ("optimizer", "1")  # The running means of the second release's sprint.
 _PACED = (("weigh",), ("rate",))  # The links that keep those now.
 _HEAD = re.compile(r"(lm_|output_)?(head|logits|classifier)|output(_layer|_proj)?")
+_SECOND_NUMBERED = re.compile(r"(dense|linear|fc|layers?|lin|w|)_?(\d+)")
 _SPLITS_INTO_HEADS = re.compile(r"(query|key|value|q|k|v|kv|qkv)(_proj)?")
 _ADEMAMIX_DEFAULTS = {  # Of both releases.
     "learning_rate": 2e-3,
@@ -176,9 +180,20 @@ def _both_sprints(r: float) -> dict[str, Any]:
 
 
 def _second_heads(workload: Workload, params: Params) -> list[tuple[str, str]]:
-    """The second release took only a head's last axis for its fan-out, whatever its bias showed."""
-    wide = (x for x in roles_by_path(workload, params, ()).items() if re.match("head:.*oo$", x[1]))
-    return [(f"/{path}", role[:-1].replace("o", "i") + "o") for path, role in wide]
+    """Returns overrides that give the second release's roles.
+
+    It found a head by name or number alone. It took only the last axis for the fan-out of a head
+    or of a transposed convolution, whatever the bias showed.
+    """
+
+    def find(matrices: Sequence[Site], masked: Sequence[Names]) -> Heads:
+        named = named_heads(matrices, masked, functools.partial(is_output_layer, workload))
+        return named or (last_numbered(matrices, masked, _SECOND_NUMBERED), "its number")
+
+    heads = overrides_for(find, workload, params, ())
+    roles = roles_by_path(workload, params, heads).items()
+    wide = ((p, *role.split(":")) for p, role in roles if re.match(r"head:.*oo$|.*i+oi$", role))
+    return [*heads, *((f"/{p}", f"{kind}:{x[:-1].replace('o', 'i')}o") for p, kind, x in wide)]
 
 
 def _first_roles(workload: Workload, params: Params) -> dict[str, str]:
