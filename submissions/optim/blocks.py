@@ -17,7 +17,7 @@ from jax import lax
 
 from .padding import SCALARS, stored_size, tolerated
 from .role import Role, Shape
-from .trees import Updates, matrix_leaves
+from .trees import Updates, matrix_leaves, safe_sqrt
 
 # By the blocks' shape, as in "384x1024". Tall blocks are stored transposed, with the wide ones.
 Stacks = dict[str, jax.Array]
@@ -109,4 +109,4 @@ def unstack(stacks: Stacks, like: Updates, block_size: BlockSize | None = None) 
 
 
 def block_norms(blocks: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.sum(jnp.square(blocks), axis=(-2, -1), keepdims=True))
+    return safe_sqrt(jnp.sum(jnp.square(blocks), axis=(-2, -1), keepdims=True))

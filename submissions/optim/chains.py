@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from .role import STACK, Role, Roles
-from .trees import Params, Scalar, Updates, as_float
+from .trees import Params, Scalar, Updates, as_float, safe_sqrt
 
 DecayMask = Literal["all", "matrices", "by_role"]
 
@@ -23,7 +23,7 @@ def leaf_squares(tree: Updates) -> list[jax.Array]:
 
 
 def global_norm(tree: Updates) -> jax.Array:
-    return jnp.sqrt(as_float(sum(leaf_squares(tree))))
+    return safe_sqrt(as_float(sum(leaf_squares(tree))))
 
 
 def clipped(grads: Updates, norm: jax.Array, limit: Scalar | None) -> Updates:

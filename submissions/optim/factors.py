@@ -2,12 +2,16 @@
 
 The functions that decompose take a tree of stacks, so that devices can share them all. A block
 whose factor is zero or not finite, or whose decomposition fails, keeps its previous result.
+
+`jax.grad` treats their results as constants. Eigenvectors have no derivative where eigenvalues
+coincide, as they do in every factor that has seen only a few gradients.
 """
 
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from . import linalg
 from .linalg import EXACT, RESOLUTION
@@ -70,6 +74,7 @@ def inverse_roots(
     factors: T, power: Scalar, epsilon: Scalar, previous: T, spread: Spread = UNSPREAD
 ) -> T:
     """Returns `(factor + epsilon I) ** -power`, scaled so that its largest eigenvalue is 1."""
+    power, epsilon = lax.stop_gradient((power, epsilon))
 
     def root(factor: jax.Array, old: jax.Array) -> jax.Array:
         unit, scale = _normalized(factor)
@@ -80,7 +85,7 @@ def inverse_roots(
         found = jnp.matmul(vectors * weights[..., None, :], vectors.mT, precision=EXACT)
         return _or_previous(found, scale, old)[0]
 
-    return spread.map(root, factors, previous)
+    return spread.map(root, *lax.stop_gradient((factors, previous)))
 
 
 def eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> T:
@@ -90,7 +95,7 @@ def eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> T:
         unit, scale = _normalized(factor)
         return _or_previous(linalg.eigh(unit)[1][..., ::-1], scale, old)[0]
 
-    return spread.map(vectors, factors, previous)
+    return spread.map(vectors, *lax.stop_gradient((factors, previous)))
 
 
 def refined_eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> tuple[T, T]:
@@ -108,7 +113,7 @@ def refined_eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> 
         kept, good = _or_previous(found, scale, old)
         return kept, jnp.where(good[..., 0], order, jnp.arange(factor.shape[-1])[None])
 
-    pairs = spread.map(refine, factors, previous)
+    pairs = spread.map(refine, *lax.stop_gradient((factors, previous)))
     return jax.tree.transpose(jax.tree.structure(factors), jax.tree.structure((0, 0)), pairs)
 
 
@@ -120,4 +125,4 @@ def turned_bases(factors: T, bases: T, spread: Spread = UNSPREAD) -> T:
         # A failure anywhere spreads to the last column, which each solve finds last.
         return jnp.where(jnp.isfinite(new[:, -1:, -1:]), new, old)
 
-    return spread.map(turn, factors, bases)
+    return spread.map(turn, *lax.stop_gradient((factors, bases)))

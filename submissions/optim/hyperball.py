@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from .dtypes import transformation
-from .trees import Params, Scalar, Updates
+from .trees import Params, Scalar, Updates, safe_sqrt
 
 _SMALLEST_NORM = 1e-12  # A direction of zero must stay zero.
 
@@ -17,7 +17,7 @@ class HyperballState(NamedTuple):
 
 
 def _norm(x: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.sum(jnp.square(x)))
+    return safe_sqrt(jnp.sum(jnp.square(x)))
 
 
 def scale_by_hyperball(learning_rate: Scalar) -> optax.GradientTransformation:

@@ -55,7 +55,7 @@ def _newton_schulz(
 
     # Dividing by the largest entry first keeps the squares in the norm within float32's range.
     x, tiny = x.astype(jnp.float32), float(jnp.finfo(jnp.float32).tiny)
-    largest = jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True)
+    largest = lax.stop_gradient(jnp.max(jnp.abs(x), axis=(-2, -1), keepdims=True))  # It cancels.
     unit = x / jnp.maximum(largest, jnp.maximum(as_float(eps), tiny))
     unit /= jnp.maximum(block_norms(unit), 1)
     return lax.fori_loop(0, steps, iterate, unit.astype(dtype))

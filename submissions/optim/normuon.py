@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from .dtypes import transformation
-from .trees import Params, Scalar, Updates, ema, matrix_leaves
+from .trees import Params, Scalar, Updates, ema, matrix_leaves, safe_sqrt
 
 
 class ScaleByNeuronRmsState(NamedTuple):
@@ -36,9 +36,9 @@ def scale_by_neuron_rms(decay: Scalar = 0.95, eps: Scalar = 1e-10) -> optax.Grad
 
     def normalize(update: jax.Array, squares: jax.Array, nu: jax.Array) -> jax.Array:
         # Both norms follow from the columns' mean squares, without another pass over the matrix.
-        scales = 1 / (jnp.sqrt(nu) + eps)
-        old_rms = jnp.sqrt(jnp.mean(squares))
-        new_rms = jnp.sqrt(jnp.mean(squares * jnp.square(scales)))
+        scales = 1 / (safe_sqrt(nu) + eps)
+        old_rms = safe_sqrt(jnp.mean(squares))
+        new_rms = safe_sqrt(jnp.mean(squares * jnp.square(scales)))
         return update * (scales * old_rms / (new_rms + eps))
 
     def init(params: Params) -> ScaleByNeuronRmsState:

@@ -128,7 +128,8 @@ def scale_by_shampoo(
             direction = spread(root.left @ m @ root.right)
             norm = block_norms(direction)
             use = (to_start <= 0) & (norm > 0)
-            return spread(jnp.where(use, direction * (block_norms(grafted) / norm), grafted))
+            scale = block_norms(grafted) / jnp.where(use, norm, 1)  # `jax.grad` sees both sides.
+            return spread(jnp.where(use, direction * scale, grafted))
 
         stacks = spread.gather(
             jax.tree.map(precondition, stacked(momentum), stacked(grafted), roots)

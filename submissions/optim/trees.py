@@ -58,6 +58,20 @@ def square(tree: T) -> T:
     return jax.tree.map(lambda x: x * x.conj() if jnp.iscomplexobj(x) else jnp.square(x), tree)
 
 
+@jax.custom_jvp
+def safe_sqrt(x: jax.Array) -> jax.Array:
+    """Returns √x, with a derivative of 0 at 0, where an infinite one would make `jax.grad` NaN."""
+    return jnp.sqrt(x)
+
+
+@safe_sqrt.defjvp
+def _safe_sqrt_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    root = safe_sqrt(*primals)
+    return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
+
+
 def ema_weight(decay: Scalar, count: jax.Array) -> jax.Array:
     """The total weight in an average that began at zero; dividing by it removes the bias."""
     return 1 - decay ** as_float(count)
@@ -66,4 +80,4 @@ def ema_weight(decay: Scalar, count: jax.Array) -> jax.Array:
 def adam_direction(mu: T, nu: T, b1: Scalar, b2: Scalar, eps: Scalar, count: jax.Array) -> T:
     """The ratio of the two moments after `count` updates, each with its bias removed."""
     first, second = 1 / ema_weight(b1, count), 1 / ema_weight(b2, count)
-    return jax.tree.map(lambda m, v: (m * first) / (jnp.sqrt(v * second) + eps), mu, nu)
+    return jax.tree.map(lambda m, v: (m * first) / (safe_sqrt(v * second) + eps), mu, nu)
