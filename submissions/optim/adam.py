@@ -16,6 +16,7 @@ from .trees import (
     as_float,
     ema,
     ema_weight,
+    safe_sqrt,
     square,
     zero_count,
     zeros_like,
@@ -86,7 +87,7 @@ def scale_by_qhadam(
         first, second = (1 - gradient_share) / ema_weight(b1, steps), 1 / ema_weight(b2, steps)
 
         def direction(g: jax.Array, m: jax.Array, v: jax.Array) -> jax.Array:
-            return (first * m + gradient_share * g) / (jnp.sqrt(second * v) + eps)
+            return (first * m + gradient_share * g) / (safe_sqrt(second * v) + eps)
 
         return jax.tree.map(direction, grads, mu, nu), ScaleByQhadamState(steps, mu, nu)
 
