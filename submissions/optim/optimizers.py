@@ -154,6 +154,8 @@ def _whole(
     options = [name for name in inspect.signature(matrices).parameters if name != "spread"]
 
     def decorate(sides_of: Callable[..., Sides]) -> Callable[..., Optimizer]:
+        own = [name for name in inspect.signature(sides_of).parameters if name != "options"]
+
         def optimizer(
             steps: int,
             learning_rate: Rate = BASELINE.learning_rate,
@@ -175,15 +177,18 @@ def _whole(
 
         optimizer.__name__ = optimizer.__qualname__ = sides_of.__name__
         optimizer.__doc__ = "\n".join([str(sides_of.__doc__), *str(_whole.__doc__).split("\n")[1:]])
-        return _with_keys(options)(optimizer)
+        return _with_keys([*options, *own])(optimizer)
 
     return decorate
 
 
 @_whole(scale_by_muon)
-def muon(dtype: jax.typing.DTypeLike = "bfloat16", **options: Any) -> Sides:
+def muon(
+    dtype: jax.typing.DTypeLike = "bfloat16", newton_schulz_steps: int = 5, **options: Any
+) -> Sides:
     """The submission `muon`: `scale_by_muon` on the hidden matrices, and NAdam on the rest."""
-    return scale_by_muon(dtype=dtype, **options), scale_by_nadam(BASELINE.beta1, BASELINE.beta2)
+    hidden = scale_by_muon(steps=newton_schulz_steps, dtype=dtype, **options)
+    return hidden, scale_by_nadam(BASELINE.beta1, BASELINE.beta2)
 
 
 @_whole(scale_by_soap)

@@ -252,3 +252,12 @@ def test_the_key_beats_the_workloads_own_roles():
     workload.roles = {"head/kernel": "vector", "scale": "embedding"}
     config = Run("momentum", {"roles": {"head/*": "hidden"}}, workload).rest.config
     assert [role.kind for role in config.roles] == ["embedding", "bias", "hidden"]
+
+
+def test_muon_takes_the_number_of_newton_schulz_steps():
+    grads = {"mix": np.random.default_rng(0).normal(size=(8, 12)).astype("f")}
+    keys = {"warmup_factor": 0, "dtype": "float32", "scaling": "spectral"}
+    muon = optim.muon(10, 1.0, 0.0, newton_schulz_steps=2, **keys)
+    update = muon.update(grads, muon.init(grads), grads)[0]["mix"]
+    expected = -optim.orthogonalize(grads["mix"], steps=2) * np.sqrt(12 / 8)
+    np.testing.assert_allclose(update, expected, atol=1e-5)
