@@ -124,8 +124,7 @@ def _guess(site: Site, why_head: str) -> Role:
         return _matrix("depthwise", site, "its shape")
     if 1 in (Role("hidden", whole, axes_of(site, True)).fold or ()):
         return Role("vector", whole, "", "a side of 1")
-    has_window = site.is_convolution or site.has_window_first or site.has_window_last
-    is_plain = len(shape) == 2 or by_heads or has_window or site.named_inputs
+    is_plain = len(shape) == 2 or by_heads or site.has_window or site.named_inputs
     is_sure = site.bias or (is_plain and not site.in_doubt)
     return _matrix("hidden", site, "its shape" if is_sure else _UNSURE)
 

@@ -78,10 +78,11 @@ def _chain_ends(matrices: Sequence[Site]) -> set[Site]:
     """Returns the outermost dense layers that take another's width, and give one that none takes.
 
     An input layer is never among them. Attention and experts split and join their widths, so
-    those show nothing in a model that has either.
+    the widths count only in a model of dense layers and convolutions.
     """
-    if any(site.in_attention or site.stacks for site in matrices):
-        return set()
+    for site in matrices:
+        if site.in_attention or site.stacks or (len(site.shape) > 2 and not site.has_window):
+            return set()
     fan_in = {site: _width(site, IN) for site in matrices}
     fan_out = {site: _width(site, OUT) for site in matrices}
     dense = [site for site in matrices if len(site.shape) == 2]

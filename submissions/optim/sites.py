@@ -77,6 +77,10 @@ class Site:
         return self.name != "kernel" and is_window(self.own_shape[2:])
 
     @property
+    def has_window(self) -> bool:
+        return self.is_convolution or self.has_window_first or self.has_window_last
+
+    @property
     def is_shift(self) -> bool:
         if "BIAS" in self.hint or "bias" in self.name:
             return True
@@ -104,8 +108,7 @@ class Site:
         A transposed convolution may store the kernel of the convolution that it transposes.
         """
         shape = self.own_shape
-        has_window = self.is_convolution or self.has_window_first or self.has_window_last
-        if not (self.bias and has_window and len(shape) > 2):
+        if not (self.bias and self.has_window and len(shape) > 2):
             return False
         outputs, inputs = shape[:2] if self.transposed else (shape[-1], shape[-2])
         return self.bias[self.stacks :] == (inputs,) and inputs != outputs

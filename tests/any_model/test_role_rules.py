@@ -94,6 +94,21 @@ MODELS = {
         "mixer/time_decay": ((4, 8), "vector"),
         "mixer/x_proj/kernel": ((32, 16), "hidden:io"),
     },
+    "transposed convolutions, whose biases show their outputs": {
+        "ConvTranspose_0/kernel": ((4, 4, 8, 16), "hidden:iioi"),
+        "ConvTranspose_0/bias": ((8,), "bias"),
+        "ConvTranspose_1/kernel": ((4, 4, 16, 8), "hidden:iiio"),
+        "ConvTranspose_1/bias": ((8,), "bias"),
+        "conv1_d_transpose/w": ((5, 8, 16), "hidden:ioi"),
+        "conv1_d_transpose/b": ((8,), "bias"),
+        "up.weight": ((16, 8, 2, 2), "hidden:ioii"),
+        "up.bias": ((8,), "bias"),
+    },
+    "a bias of the window's size": {
+        "ConvTranspose_0/kernel": ((4, 4, 4, 16), "hidden:iioi"),
+        "ConvTranspose_0/bias": ((4,), "bias"),
+        "mix/kernel": ((16, 16), "hidden:io"),
+    },
     "an empty leaf": {"w": ((0, 8), "vector")},
 }
 

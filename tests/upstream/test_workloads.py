@@ -11,6 +11,8 @@ from submissions import nadamw
 from submissions.core import init_state
 from submissions.core.batch_norm import has_statistics
 from submissions.core.evaluation import add_statistics, evaluates_other_weights
+from submissions.core.gradients import Objective
+from submissions.core.output_layers import output_layers, trace_of
 from submissions.core.resolving import first_settings, trial_settings
 from submissions.core.trial import Trial
 
@@ -18,6 +20,15 @@ from ..support import submission
 from . import official
 
 pytestmark = pytest.mark.slow
+OUTPUT_LAYERS = {
+    "criteo1tb": "Dense_7/kernel",
+    "fastmri": "Conv_0/kernel",
+    "finewebedu_lm": "embed/embedding",
+    "imagenet_vit": "head/kernel",
+    "ogbg": "Dense_15/kernel",
+    "ogbg_model_size": "Dense_18/kernel",
+    "wmt": "shared_embedding/embedding",
+}
 
 
 def trace(name, workload_name, keys):
@@ -58,6 +69,15 @@ def test_sprint_smooths_on_imagenet_alone_and_its_step_traces_so(name):
     assert (found.epochs > 16) == name.startswith(("imagenet", "librispeech", "ogbg", "fastmri"))
     carry, traced = trace("sprint", name, keys)
     assert jax.tree.structure(traced.out_info[:3]) == jax.tree.structure(carry)
+
+
+@pytest.mark.parametrize("name", [*official.SCORED, "ogbg_model_size"])
+def test_the_trace_shows_the_output_layer(name):
+    workload, params, model_state = official.abstract_model(name)
+    batch = official.abstract_batch(name, nadamw.get_batch_size(name))
+    objective = Objective(workload, trial_settings(nadamw.SUBMISSION, workload, None))
+    found = output_layers(trace_of(objective, params, batch, model_state), params, batch)
+    assert found == {OUTPUT_LAYERS.get(name, "Dense_0/kernel")}
 
 
 @pytest.mark.parametrize("workload", official.SCORED)
