@@ -135,6 +135,7 @@ def _print_trials(experiment: Experiment) -> None:
     points = [point or {} for point, _ in experiment.trials.values()]
     keys = dict.fromkeys(key for point in points for key in point)
     shared = [key for key in keys if all(p.get(key) == points[0].get(key) for p in points)]
+    has_echoes = any(outcome.echoed_batches for _, outcome in experiment.trials.values())
     rows = []
     for number, (point, outcome) in experiment.trials.items():
         reached = f"step {outcome.steps_to_target}"
@@ -145,7 +146,7 @@ def _print_trials(experiment: Experiment) -> None:
             (
                 number,
                 outcome.ending,
-                outcome.steps,
+                *((outcome.steps, outcome.echoed_batches) if has_echoes else (outcome.steps,)),
                 None if outcome.validation is None else f"{outcome.validation:.4f}",
                 reached if outcome.steps_to_target else None,
                 own,
@@ -154,7 +155,7 @@ def _print_trials(experiment: Experiment) -> None:
     headers = [
         "trial",
         "ending",
-        "steps",
+        *(("fresh batches", "echoed batches") if has_echoes else ("steps",)),
         job.workload.target_metric_name,
         "to target",
         "hyperparameters",

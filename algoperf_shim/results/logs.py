@@ -76,6 +76,11 @@ class Trial:
     def examples(self) -> int:
         return self.outcome.get("steps", 0) * self.batch_size
 
+    @property
+    def echoed_batches(self) -> int:
+        """Its steps and its examples do not count these."""
+        return self.outcome.get("echoed_batches", 0)
+
     def hit(self) -> int | None:
         """The index of the first evaluation that meets the target."""
         return next(

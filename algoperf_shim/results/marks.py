@@ -8,6 +8,11 @@ def joined(*remarks: str) -> str:
     return "; ".join(filter(None, remarks))
 
 
+def batch_counts(fresh: int, echoed: int) -> str:
+    """Returns a remark on trials that echoed, or nothing."""
+    return f"trained on {fresh:,} fresh and {echoed:,} echoed batches" if echoed else ""
+
+
 def legend_label(name: str, is_incomplete: bool, is_tuned_on_other_code: bool) -> str:
     marks = joined(
         "incomplete" if is_incomplete else "",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .logs import Logs, Trial
-from .marks import joined
+from .marks import batch_counts, joined
 from .scoring import Scores
 from .speedups import ALL_WORKLOADS, WITHIN_NOISE, Speedup, counts_examples, speedups
 from .step_logs import Fault
@@ -194,7 +194,8 @@ def _outcome(trial: Trial) -> str:
     if trial.diverged():
         outcome = "diverged" if trial.hit() is None else "target reached, then diverged"
     details = [str(trial.outcome[key]) for key in ("ending", "message") if trial.outcome.get(key)]
-    return ": ".join(dict.fromkeys((outcome, *details)))
+    echoes = batch_counts(trial.outcome.get("steps", 0), trial.echoed_batches)
+    return joined(": ".join(dict.fromkeys((outcome, *details))), echoes)
 
 
 def _text(value: object) -> str:

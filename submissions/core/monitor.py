@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ class _Step(NamedTuple):
     number: int
     metrics: Metrics
     readings: Readings | None  # It is `None` if the step is not one of those that are logged.
+    counts: Mapping[str, int]  # Columns that the host knows.
 
     def arrays(self) -> list[jax.Array]:
         """Returns what its row is made of."""
@@ -59,12 +60,18 @@ class Monitor:
         is_due = global_step % (period or usual) == 0 or (period is None and global_step <= 100)
         return (is_due and self._has_logger()) or self.wants_layers(global_step)
 
-    def record(self, global_step: int, metrics: Metrics, readings: Readings | None) -> None:
+    def record(
+        self,
+        global_step: int,
+        metrics: Metrics,
+        readings: Readings | None,
+        counts: Mapping[str, int] | None = None,
+    ) -> None:
         """Call just after a step is queued: the logger's time then overlaps the device's."""
         self._latest = metrics
         self._write(wait=False)
         if self._has_logger():
-            self._open.append(_Step(global_step, metrics, readings))
+            self._open.append(_Step(global_step, metrics, readings, counts or {}))
             if readings is not None or global_step % _WATCH_PERIOD == 0:
                 self._close_group()
 
@@ -125,6 +132,7 @@ class Monitor:
         if row.pop("consecutive_skips") and (fault := self._fault(step.metrics)):
             row[f"fault/{fault}"] = step.number
         row["skipped_steps"] = int(row["skipped_steps"])
+        row.update(step.counts)
         row.update(step.readings.columns(self._paths, step.metrics) if step.readings else ())
         if (logger := self._workload.metrics_logger) is not None:
             logger.append_scalar_metrics(row, step.number)

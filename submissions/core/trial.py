@@ -49,6 +49,8 @@ class Trial:
         self._layout = layout_of(settings.sharding, params)
         self._truths = jax.device_put((np.False_, np.True_), self._layout.replicated)
         self._use(for_weights(settings, workload, params))
+        self._batches = {"fresh_batches": 0, "echoed_batches": 0}
+        self._last_step: int | None = None
 
     def _use(self, settings: Settings) -> None:
         algorithm, workload, _ = self._asked
@@ -93,19 +95,25 @@ class Trial:
     def step(
         self, carry: Carry, batch: Batch, rng: jax.Array, global_step: int, seconds: float
     ) -> Carry:
-        self._monitor.stop_if_stuck(global_step)
+        # A runner that counts only fresh batches gives an echo the number of the step before it.
+        is_echo = bool(self.echo and self.echo.is_repeat)
+        is_counted = not (is_echo and global_step == self._last_step)
+        self._last_step = global_step
+        if is_counted:
+            self._monitor.stop_if_stuck(global_step)
         if saved.is_unstarted(carry.state):
             carry = self.start(carry, batch)
         carry = self._for_step(carry)
         if self._monitor.fault_of is None:
             self._monitor.fault_of = FaultFinder(self.config, carry, batch, rng).fault
         monitor, before = self._monitor, None
-        if monitor.wants_layers(global_step):
+        if is_counted and monitor.wants_layers(global_step):
             before = copy_of_weights(carry.params, carry.state["remainder"])
         carry, metrics = self._programs.step(carry, batch, rng, *self._from_host(seconds))
-        is_logged = monitor.wants_row(global_step)
+        is_logged = is_counted and monitor.wants_row(global_step)
         readings = readings_of(self.config, before, carry) if is_logged else None
-        monitor.record(global_step, metrics, readings)
+        self._batches["echoed_batches" if is_echo else "fresh_batches"] += 1
+        monitor.record(global_step, metrics, readings, dict(self._batches) if self.echo else None)
         if self.echo:
             self.echo.note(metrics)
         self._evaluation.remember(carry.model_state, batch, rng, global_step)
@@ -162,8 +170,11 @@ class Trial:
         if stored.settings != self.settings:
             self._use(stored.settings)
         (state, params, model_state), evaluated = self._form.filled(stored)
-        if self.echo and self._monitor.fault_of is None and state["repeats"]:  # Before any step.
-            _LOG.warning("The examples for repeats are not saved, so their buffer starts empty.")
+        if self.echo and self._monitor.fault_of is None:  # Before any step.
+            echoed, taken = int(state["repeats"]), int(state["step"]) + int(state["skipped"])
+            self._batches = {"fresh_batches": taken - echoed, "echoed_batches": echoed}
+            if echoed:
+                _LOG.warning("The examples for echoes are not saved, so their buffer starts empty.")
         layout = self.config.layout
         state = jax.device_put(state, layout.for_state(state))
         model_state = jax.device_put(model_state, layout.replicated)

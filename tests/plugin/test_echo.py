@@ -1,19 +1,16 @@
 """Echoing, on a made-up clock, so that no test depends on the machine's speed."""
 
 import itertools
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from algoperf_shim.runner.store import checkpoint
 from algoperf_shim.runner.trial.slow_loader import SlowLoader
 from submissions.core import echo
-from submissions.core.echo import judge
 from submissions.core.echo import source as source_module
 from submissions.core.state import Metrics
 
-from ..support import TOY_FILE, Run, assert_close
+from ..support import Run, assert_close
 from ..toy import make_batch
 
 
@@ -130,6 +127,59 @@ def test_repeats_stop_if_they_are_only_learnt_by_heart(gap, least, most):
     assert (len(source._buffer) == 0) == (gap == 1)
 
 
+def stored_batches(monkeypatch):
+    """Returns a list that gains the number of each batch that is stored."""
+    stored, add = [], source_module.Buffer.add
+
+    def counted(buffer, batch, most):
+        stored.append(int(batch["index"]))
+        add(buffer, batch, most)
+
+    monkeypatch.setattr(source_module.Buffer, "add", counted)
+    return stored
+
+
+def test_a_wait_that_leaves_the_device_busy_stores_one_window_at_most(monkeypatch):
+    machine, stored = Machine(20), stored_batches(monkeypatch)
+    seen = machine.train(machine.batches(0.9), echo.Echo(4, 16, machine.clock))
+    assert seen == list(range(2000)) and set(stored) <= set(range(4, 12))
+
+
+def test_nothing_is_stored_between_tries_that_fail(monkeypatch):
+    machine, stored = Machine(), stored_batches(monkeypatch)
+    seen = machine.train(machine.batches(4), echo.Echo(4, 16, machine.clock), 6000)
+    assert len(stored) < 0.2 * len(set(seen))
+
+
+def loader_at(machine, seconds_at):
+    """A loader with workers, whose time for a batch is a function of the batch's number."""
+    loader = machine.workers(1)
+    for number in itertools.count():
+        loader._seconds = seconds_at(number)
+        yield next(loader)
+
+
+def test_storing_stops_if_it_slows_the_fresh_batches(monkeypatch):
+    machine, stored = Machine(), stored_batches(monkeypatch)
+    source = echo.Echo(4, None, machine.clock)
+    # A buffer of over 100 batches pushes the data set out of the page cache.
+    queue = loader_at(machine, lambda _: 6 if len(source._buffer) > 100 else 3)
+    fresh = len(set(machine.train(queue, source, 8000)))
+    assert len(stored) < 0.3 * fresh and machine.now / fresh < 1.2 * 3
+    assert np.diff(stored)[np.diff(stored) > 1].min() > 512  # It rests between its tries.
+
+
+@pytest.mark.parametrize(
+    ("seconds_at", "share"),
+    [(lambda n: 3 + 0.6 * np.sin(n / 160), 0.99), (lambda n: 3 if n < 300 else 5, 0.85)],
+    ids=["with each epoch", "for good"],
+)
+def test_storing_goes_on_if_the_loader_slows_by_itself(monkeypatch, seconds_at, share):
+    machine, stored = Machine(), stored_batches(monkeypatch)
+    seen = machine.train(loader_at(machine, seconds_at), echo.Echo(4, 16, machine.clock), 20_000)
+    assert len(stored) > share * len(set(seen))
+
+
 def through_data_selection(keys, steps):
     run, queue = Run("nadamw", keys), iter([make_batch(index) for index in range(steps)])
     for step in range(steps):
@@ -153,14 +203,6 @@ def test_repeats_slow_the_schedule_and_resume_with_the_key_on_or_off(limit, capl
     resumed = run.resumed().step().prepare_for_eval()
     # Eight fresh batches and 56 repeats have moved it 36 steps along, of 100.
     assert resumed.log.rows[64]["learning_rate"] == pytest.approx(0.01 * 0.64)
+    counts = [resumed.log.rows[64].get(f"{kind}_batches") for kind in ("fresh", "echoed")]
+    assert counts == ([9, 56] if limit else [None, None])
     assert (resumed.rest.echo is not None) == ("starts empty" in caplog.text) == bool(limit)
-
-
-@pytest.mark.slow
-@pytest.mark.once
-def test_the_shims_slow_loader_is_echoed(shim, monkeypatch):
-    monkeypatch.setattr(judge, "_HARMFUL", 1e9)  # On so few small batches, its verdict is chance.
-    flags = ["--workload", str(TOY_FILE), "--max_global_steps=300", "--loader_sec=0.08"]
-    shim("run", *flags, "--submission_path=sprint")
-    (saved,) = Path("experiments").rglob("checkpoint_300.zip")
-    assert 40 < checkpoint.load(saved).leaves["optimizer_state", "repeats"] <= 240

@@ -96,6 +96,14 @@ def test_batches_without_a_common_axis_repeat_whole_and_odd_ones_not_at_all():
         ({}, 8_192_000),
         ({"memory.max": "max", "memory.current": "5"}, 8_192_000),
         ({"memory.max": "900", "memory.current": "500", "memory.stat": "inactive_file 100"}, 500),
+        (
+            {
+                "memory.max": "900",
+                "memory.current": "900",
+                "memory.stat": "active_anon 50\ninactive_file 100\nactive_file 600",
+            },
+            700,
+        ),
         ({"job/memory.max": "900", "job/memory.current": "950", "job/step/memory.max": "max"}, 0),
         (
             {

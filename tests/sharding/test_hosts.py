@@ -52,7 +52,7 @@ def test_the_first_host_of_a_node_list(parts, joint, has_more):
     assert first_host(nodes + ",other[1-2]" * has_more) == expected
 
 
-def start(folder, processes, *flags, devices=1):
+def start(folder, processes, *flags, devices=1, module="algoperf_shim"):
     """Only the first process is told of the real folder, since no other may touch it."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -61,7 +61,7 @@ def start(folder, processes, *flags, devices=1):
     return [
         subprocess.Popen(
             [
-                *(sys.executable, "-m", "algoperf_shim", "run", *flags),
+                *(sys.executable, "-m", module, "run", *flags),
                 f"--experiment_dir={folder / 'unused' if index else folder}",
                 *("--experiment_name=run", f"--coordinator_address={address}"),
                 *(f"--num_processes={processes}", f"--process_id={index}"),
@@ -137,9 +137,14 @@ def test_processes_read_their_own_rows_and_agree_on_the_clock(tmp_path):
 @pytest.mark.slow
 @pytest.mark.once
 def test_processes_repeat_at_the_same_steps(tmp_path):
-    flags = ["--submission_path=sprint", f"--workload={TOY_FILE}", "--loader_sec=0.15"]
-    processes = start(tmp_path, 2, *flags, "--max_global_steps=180")
-    printed = [process.communicate(timeout=300)[0] for process in processes]
-    assert [process.returncode for process in processes] == [0, 0], printed
-    leaves = checkpoint.load(next(tmp_path.rglob("checkpoint_180.zip"))).leaves
-    assert leaves["optimizer_state", "step"] == 180 and leaves["optimizer_state", "repeats"] > 5
+    """Only the first has a slow loader. Together they must take the steps of that one alone."""
+    flags = ["--submission_path=nadamw", f"--workload={TOY_FILE}", "--loader_sec=6"]
+    flags += ["--hparam=echo_limit=3", "--max_global_steps=180", "--tuning_ruleset=self"]
+    counts = []
+    for processes in (1, 2):
+        folder = tmp_path / str(processes)
+        finish(start(folder, processes, *flags, module="tests.made_up_clock"))
+        leaves = checkpoint.load(next(folder.rglob("checkpoint_180.zip"))).leaves
+        counts.append([int(leaves["optimizer_state", name]) for name in ("step", "repeats")])
+    (steps, echoes), together = counts
+    assert together == [steps, echoes] and steps == 180 + echoes and echoes > 350

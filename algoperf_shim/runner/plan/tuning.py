@@ -53,6 +53,24 @@ def suited(
     return point and {key: value for key, value in point.items() if key not in dropped}
 
 
+def under_step_limit(
+    point: Point | None, submission: LoadedSubmission, workload: spec.Workload
+) -> Point | None:
+    """Returns the hyperparameters with which a slow loader can't change a budget of steps.
+
+    Echoing buys time, and on a small data set its extra updates overfit. So it is off unless the
+    hyperparameters ask for it, and then an echo does not advance the schedule.
+    """
+    if submission.definition is None:
+        return point
+    given = self_tuning_point(submission, {}) if point is None else point
+    if point is None and not takes_dropout_rate(workload):  # Only as a default may it be unused.
+        given.pop("dropout_rate", None)
+    if given.get("echo_limit"):
+        return {"echo_worth": 0.0, **given}
+    return {**given, "echo_limit": 0} if submission.definition.settings.echo_limit else point
+
+
 def trial_points(options: Options, submission: LoadedSubmission) -> dict[int, Point | None]:
     """The hyperparameters by trial number, from 1, all checked."""
     overrides = dict(options.hparams)

@@ -74,6 +74,8 @@ def identity_of(
         values = {name: getattr(settings, name) for name in fields_of(type(settings))}
     budget: JsonObject = {name: getattr(options, name) for name in BUDGET}
     budget |= {"stop_at_target": options.stop_at_target is not False, "timed": bool(options.timed)}
+    if (point or {}).get("echo_limit"):  # Under a step limit, the same value as a default is off.
+        budget["asks_for_echoing"] = True
     return Identity(version, options.rng_seed or 0, _text(budget), _text(values))
 
 

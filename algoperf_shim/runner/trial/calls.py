@@ -59,6 +59,11 @@ class Calls:
         """The plugin's side of the trial, for a submission on the shared step."""
         return rest if isinstance(rest := self.optimizer_state[1], Trial) else None
 
+    @property
+    def is_echo_due(self) -> bool:
+        """Whether `data_selection` will next return earlier examples."""
+        return bool(self.trial and self.trial.echo and self.trial.echo.is_due)
+
     def resume(self, notes: Mapping[str, Any]) -> None:
         """Lets the shared step take in restored trees before the clock starts."""
         if trial := self.trial:

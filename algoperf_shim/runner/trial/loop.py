@@ -15,6 +15,7 @@ from ...files import JsonObject
 from ...workloads.batches import Batch
 from ..plan.job import Job
 from ..plan.search_space import Point
+from ..plan.tuning import under_step_limit
 from ..store import checkpoint
 from ..store.dashboard import Dashboard
 from ..store.logger import MetricsLogger, Row, rows_at
@@ -58,6 +59,8 @@ class TrialLoop:
             data_rng, "train", data_dir=job.data_dir, global_batch_size=job.batch_size
         )
         saved = None if make_way else hosts.on_first(checkpoint.load_latest, folder)
+        if job.max_global_steps:
+            point = under_step_limit(point, job.submission, job.workload)
         self._calls = Calls(
             job.submission.module,
             job.workload,
@@ -139,6 +142,10 @@ class TrialLoop:
         state["last_step_end_time"] = time.time()
         data_rng, update_rng, prepare_rng, eval_rng = _step_keys(self._rng, progress.global_step)
         self._timed(self._update, data_rng, update_rng)
+        # Echoes belong to their fresh batch's step, so that no budget of steps counts them.
+        while self._calls.is_echo_due and progress.stop_message is None:
+            progress.echoed_batches += 1
+            self._timed(self._update, *_step_keys(update_rng, progress.echoed_batches)[:2])
         progress.global_step += 1
         state["training_complete"] = progress.ending(self._job.max_global_steps) is not None
         (is_due,) = hosts.agree(self._is_eval_due())
@@ -208,6 +215,10 @@ class TrialLoop:
         result.update(
             score=state["accumulated_submission_time"], total_duration=progress.total_duration
         )
+        if progress.echoed_batches or (self._calls.trial and self._calls.trial.echo):
+            result.update(
+                fresh_batches=progress.global_step, echoed_batches=progress.echoed_batches
+            )
         self._calls.eval_results.append((progress.global_step, result))
         return result
 

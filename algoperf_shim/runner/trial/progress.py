@@ -38,7 +38,8 @@ def _new_train_state() -> JsonObject:
 class Progress:
     """All that a checkpoint holds besides arrays and log rows."""
 
-    global_step: int = 0
+    global_step: int = 0  # It does not count the steps on echoed batches.
+    echoed_batches: int = 0
     batches_read: int = 0
     preemption_count: int = 0
     total_duration: float = 0.0
@@ -68,6 +69,7 @@ class Outcome:
     steps_to_target: int | None  # Both refer to the validation target, as scoring does.
     seconds_to_target: float | None
     schedule_steps: int | None = None  # The step at which its learning-rate schedule ends.
+    echoed_batches: int = 0  # The updates that it took besides its `steps`.
 
 
 def crashed(reason: str) -> Outcome:
@@ -97,6 +99,7 @@ def outcome_of(
         validation=metrics[-1] if metrics else None,
         steps_to_target=reached.get("global_step"),
         seconds_to_target=reached.get("score"),
+        echoed_batches=progress.echoed_batches,
     )
 
 

@@ -27,7 +27,9 @@ def _left_in_groups(root: Path) -> Iterator[int]:
         path = Path(own[1] if own else "")
         for folder in (root / top / part for part in (path, *path.parents)):
             if (most := _text(folder / limit).strip()).isdigit():
-                cached = _entry(folder / "memory.stat", "(?:total_)?inactive_file")
+                # A file that is read twice becomes active. The kernel can reclaim it all the same.
+                lists = ("(?:total_)?inactive_file", "(?:total_)?active_file")
+                cached = sum(_entry(folder / "memory.stat", name) for name in lists)
                 yield int(most) - int(_text(folder / used) or 0) + cached
 
 

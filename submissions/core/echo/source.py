@@ -13,9 +13,10 @@ from jax.experimental import multihost_utils
 from ..state import Metrics
 from ..workload import Batch
 from .buffer import Buffer
-from .governor import Governor
-from .judge import Judge
+from .overfitting import OverfittingTest
+from .rate_controller import LAGGING, EchoRateController
 from .room import free_bytes
+from .slowdown import SlowdownTest
 
 # Fresh batches between two decisions. The windows grow by 4, so that they come to span any bursts.
 _FIRST_WINDOW, _LAST_WINDOW = 4, 64
@@ -39,7 +40,8 @@ class Echo:
 
     It times the queue, and never asks it for a batch ahead of time. The host runs ahead of the
     device, so a wait in the queue need not leave the device idle. Once the waits are long, it
-    therefore also times a few steps of each window, and only then does it keep any examples.
+    therefore also times a few steps of each window. It stores examples only while the device stands
+    idle for long enough that echoes will follow, and while that does not slow the loader down.
     Several processes decide together at each window's end, and so repeat at the same steps.
 
     Attributes:
@@ -51,14 +53,20 @@ class Echo:
         self, limit: float, batches: int | None, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self.is_repeat, self.clock = False, clock
-        self._governor, self._judge, self._buffer = Governor(limit), Judge(), Buffer()
+        self._controller, self._buffer = EchoRateController(limit), Buffer()
+        self._overfitting, self._slowdown = OverfittingTest(), SlowdownTest()
         self._most_kept, self._room, self._owed = batches or math.inf, 0, 0.0
         self._arrived: Batch | None = None  # It is stored once its own step is under way.
         self._batch_bytes, self._count = 1, 0  # The latter counts the fresh batches.
         self._window: _Window | None = None
-        self._has_waited = False
+        self._has_waited = self._is_timed = False
         self._timed_since: float | None = None
         self._paused_at: float | None = None
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the next batch will be an echo."""
+        return bool(self._owed >= 1) and (len(self._buffer) > 0 or self._arrived is not None)
 
     def note(self, metrics: Metrics) -> None:
         """Call after each step."""
@@ -77,10 +85,10 @@ class Echo:
         self._count = self._count or step  # A resumed run has had about so many.
         window = self._current_window(wait_for_device)
         self._store()
-        self.is_repeat = self._owed >= 1 and len(self._buffer) > 0
+        self.is_repeat = self.is_due
         if self.is_repeat:
             self._owed -= 1
-            batch = self._buffer.draw(np.random.default_rng(step))
+            batch = self._buffer.draw(np.random.default_rng([self._count, window.steps]))
         else:
             asked = self.clock()
             batch = next(queue)
@@ -96,13 +104,13 @@ class Echo:
 
     @property
     def _repeats(self) -> float:
-        return min(self._governor.repeats, self._judge.most)
+        return min(self._controller.repeats, self._overfitting.most)
 
     def _receive(self, batch: Batch) -> None:
         leaves = jax.tree.leaves(batch)
         if self._window and self._window.fresh == 1:
             self._batch_bytes = max(sum(getattr(leaf, "nbytes", 0) for leaf in leaves), 1)
-        if self._has_waited and self._room:
+        if self._room:
             self._arrived = batch
             for leaf in leaves:
                 if isinstance(leaf, jax.Array):
@@ -121,7 +129,7 @@ class Echo:
             wait_for_device()
             window.step_seconds.append(self.clock() - self._timed_since)
             self._timed_since = None
-        if window and (window.fresh < window.length or (self._owed >= 1 and len(self._buffer))):
+        if window and (window.fresh < window.length or self.is_due):
             return window
         if window:
             self._conclude(window)
@@ -135,20 +143,31 @@ class Echo:
         if window.step_seconds:
             step = max(statistics.median(window.step_seconds), 1e-9)
             idle = min(window.waited, elapsed - window.steps * step) / window.fresh / step
-        is_in_use = is_long or self._has_waited or self._governor.repeats
+        is_in_use = is_long or self._has_waited or self._controller.repeats
         room = self._room_for_batches() if is_in_use else math.inf
-        lag, idle, shortage = _largest(is_long, idle, -room)
-        repeats = self._repeats
-        if idle > -math.inf and (lag or repeats):
-            self._governor.observe(idle, repeats)
+        lag, idle, shortage, seconds = _largest(is_long, idle, -room, elapsed / window.fresh)
+        repeats, is_idle = self._repeats, bool(lag and idle > LAGGING)
+        if self._room:
+            self._slowdown.observe_while_storing(seconds, self._count)
+        else:
+            self._slowdown.observe_without_storing(seconds, is_idle)
+        # Echoes begin only after a window of storing, so that they have examples to draw from.
+        if idle > -math.inf and (lag or repeats) and (self._room or self._controller.is_pausing):
+            self._controller.observe(idle, repeats)
         losses: tuple[list[float], list[float]] = [], []
         for is_repeat, metrics in window.results:
             if not (numbers := metrics.read())["consecutive_skips"]:
                 losses[is_repeat].append(numbers["loss"])
-        self._judge.observe(self._count, *losses, repeats)
-        self._has_waited = bool(self._judge.most and (lag or self._governor.repeats))
-        self._room = int(-shortage) if self._has_waited else 0
+        self._overfitting.observe(self._count, *losses, repeats)
+        self._has_waited = bool(self._overfitting.most and (lag or self._controller.repeats))
+        # Until the first steps have been timed, the wait is all that there is to go by.
+        self._is_timed |= idle > -math.inf
+        may_begin = (is_idle or not self._is_timed) and not self._controller.is_pausing
+        is_likely = self._controller.repeats or may_begin
+        stores = self._has_waited and is_likely and self._slowdown.allows_storing(self._count)
+        self._room = int(-shortage) if stores else 0
         if not self._room:
+            self._controller.stop()
             self._buffer, self._arrived, self._owed = Buffer(), None, 0.0
 
     def _room_for_batches(self) -> int:

@@ -13,7 +13,7 @@ _REST = 512  # Fresh batches from a stop to the next try. It doubles while the t
 _ERRORS = 2  # A verdict allows for so many standard errors.
 
 
-class Judge:
+class OverfittingTest:
     """Compares how much lower the loss is on repeats with how fast it falls on fresh examples.
 
     A model that learns its repeats by heart, as a large table does, shows a wide gap and little

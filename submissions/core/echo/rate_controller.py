@@ -2,12 +2,12 @@
 
 import dataclasses
 
-_LAGGING = 0.5  # Idle time for each fresh batch, in steps, at which repeats begin.
+LAGGING = 0.5  # Idle time for each fresh batch, in steps, at which repeats begin.
 _MARGIN = 0.15  # The idle time that is left, in steps, so that no fresh batch has to wait.
 
 
 @dataclasses.dataclass
-class Governor:
+class EchoRateController:
     """Finds how many repeats fit between two fresh batches.
 
     A loader that works only while it is asked takes as long however many steps come between. So a
@@ -20,6 +20,15 @@ class Governor:
     _idle_before: float = 0.0
     _pause: int = 0
     _next_pause: int = 1
+
+    @property
+    def is_pausing(self) -> bool:
+        """Whether it has taken a raise back, and waits before the next try."""
+        return self._pause > 0
+
+    def stop(self) -> None:
+        """Call when the buffer is freed. The next echoes start from none."""
+        self.repeats = self._last_raise = 0.0
 
     def observe(self, idle: float, repeats: float) -> None:
         """Takes a window's idle time, in steps, and its repeats, both for each fresh batch."""
@@ -35,7 +44,7 @@ class Governor:
             self.repeats = max(self.repeats * 0.85 - 0.05, 0.0)
         elif self._pause:
             self._pause -= 1
-        elif idle > _LAGGING and self.repeats < self.limit:
+        elif idle > LAGGING and self.repeats < self.limit:
             self._next_pause = 1 if raised else self._next_pause
             self._last_raise = min(idle - _MARGIN, self.limit - self.repeats)
             self._idle_before = idle
