@@ -76,8 +76,9 @@ def resumed_settings(begun: Record, today: Settings, asked: Asked, params: Param
     if pins := [(f"/{p}", begun.roles[p]) for p, role in roles if begun.roles.get(p, role) != role]:
         kept["roles"] = (*(settings.roles or ()), *pins)
     unknown = _left_to_a_batch(today, type(today)(**given), workload, params)
-    if not pins:  # The first batch's trace may have added overrides.
-        unknown.add("roles")
+    asked_roles = today.roles or ()
+    if not pins and (settings.roles or ())[: len(asked_roles)] == asked_roles:
+        unknown.add("roles")  # The first batch's trace may have added overrides to those.
     changed = [name for name in kept if name not in unknown]
     if changed and jax.process_index() == 0:
         changes = (f"{name} is {kept[name]} and not {now[name]}" for name in changed)
