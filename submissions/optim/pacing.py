@@ -14,7 +14,7 @@ from .chains import global_norm, own_axes
 from .pretrained import has_new_head, is_fine_tuning
 from .role import IN, OUT, Role, Roles, size_along
 from .spread import UNSPREAD, Spread
-from .trees import Params, Scalar, Updates, as_float, ema
+from .trees import Params, Scalar, Updates, as_float, ema, safe_sqrt
 
 _MEMORY = 0.97  # Of the running means.
 _OUTLIER = 3  # No gradient counts for more than so many typical ones.
@@ -93,7 +93,7 @@ def _slowed_if_small(update: jax.Array, weights: jax.Array, role: Role) -> jax.A
     if not role.is_matrix or not weights.size:
         return update
     fan_in = _TABLE_FAN_IN if role.kind == "embedding" else size_along(role.shape, role.axes, IN)
-    scale = jnp.sqrt(jnp.mean(jnp.square(weights), own_axes(role), keepdims=True) * fan_in)
+    scale = safe_sqrt(jnp.mean(jnp.square(weights), own_axes(role), keepdims=True) * fan_in)
     return update * jnp.sqrt(jnp.clip(scale / _SMALL, 0.03, 1)).astype(update.dtype)
 
 
@@ -171,7 +171,7 @@ def scale_by_paced_rate(
         slope = jnp.abs(sum(dots, as_float(0)))
         seen = as_float(1), stake, global_norm(grad) if known_norm is None else known_norm, slope
         _weight, stake, norm, slope = means = ema(state[:4], seen, _MEMORY)
-        distance = stake / (norm + _TINY)
+        distance = jnp.maximum(stake / (norm + _TINY), _TINY)  # A power has no derivative at 0.
         factor = distance ** (1 / 3) if by_loss else (_PACE * distance) ** power
         free = as_float(rate * jnp.clip(factor, *bounds))
         is_limited = may_be_trained and state.is_fine_tuning > 0

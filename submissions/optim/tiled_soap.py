@@ -57,6 +57,7 @@ def _turned(spread: Spread, old: ScaleByTiledSoapState) -> ScaleByTiledSoapState
 
 def _variances(nu: jax.Array) -> Sides:
     """Of the gradient along each vector of the two bases, as shares of the tile's mean."""
+    nu = jax.lax.stop_gradient(nu)  # Like the bases, they are constants to `jax.grad`.
     rows, columns = jnp.mean(nu, 2, keepdims=True), jnp.mean(nu, 1, keepdims=True)
     mean = jnp.maximum(jnp.mean(rows, 1, keepdims=True), jnp.finfo(nu.dtype).tiny)
     return Sides(rows / mean, columns / mean)

@@ -53,6 +53,8 @@ def test_the_derivative_is_finite_and_near_a_finite_difference(name):
         both(rate, START, OPTIMIZERS[name]) for rate in (0.01, 0.009, 0.011)
     )
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(by_start))
+    from_zeros = both(0.01, jax.tree.map(np.zeros_like, START), OPTIMIZERS[name])[1]
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(from_zeros))
     assert float(by_rate) == pytest.approx(float(upper - lower) / 0.002, rel=0.1)
 
 
