@@ -85,7 +85,7 @@ def test_a_blocks_last_layer_does_not_set_the_rate_of_a_model_with_a_tied_table(
     params = {"Embed_0": {"embedding": jnp.ones((20, 4))}}
     params |= {"Dense_0": {"kernel": jnp.eye(4, 8)}, "Dense_1": {"kernel": jnp.eye(8, 4)}}
     grads = jax.tree.map(jnp.zeros_like, params) | {"Embed_0": params["Embed_0"]}
-    assert optim.find_roles(params)["Dense_1"]["kernel"].kind == "head"
-    optimizer = optim.sprint(700, optax.constant_schedule(0.01), fine_tuning=False)
+    roles = {"Dense_1/kernel": "head"}
+    optimizer = optim.sprint(700, optax.constant_schedule(0.01), fine_tuning=False, roles=roles)
     _, state = optimizer.update(grads, optimizer.init(params), params)
     assert optim.applied_rate(state) == pytest.approx(0.02)  # The factor's upper bound is 2.

@@ -160,7 +160,7 @@ def test_the_mode_comes_from_the_workloads_own_spec(monkeypatch):
             return self.toy.model_fn(params, batch, state, mode, *args, **kwargs)
 
     Run("nadamw", workload=Foreign()).step()
-    assert modes == [other.ForwardPassMode.TRAIN]
+    assert modes == [other.ForwardPassMode.TRAIN] * 2  # For the output layers, and for the step.
 
 
 @pytest.mark.parametrize(

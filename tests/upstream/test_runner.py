@@ -15,12 +15,12 @@ from absl.testing import flagsaver
 from flax.training import checkpoints
 
 from algoperf_shim.runner.plan.loading import builtin_names, hparams_dir
+from algoperf_shim.runner.trial import loop
 from algoperf_shim.runner.trial.compiles import forget_compiles
-from algoperf_shim.runner.trial.slow_loader import SlowLoader
 from algoperf_shim.workloads import mnist
 from submissions.core import diagnostics, evaluation, programs
-from submissions.core.echo import judge
 
+from .. import made_up_clock
 from ..support import ROOT, assert_close, distance, read_csv, submission
 from . import official
 from .record import COUNTERPARTS, counterpart_module, counterpart_point
@@ -123,15 +123,18 @@ def test_sprint_echoes_for_a_slow_loader(run, monkeypatch, tmp_path):
 
     def slowed(self, data_rng, split, *args, **kwargs):
         queue = build(self, data_rng, split, *args, **kwargs)
-        return SlowLoader(queue, 0.2) if split == "train" else queue
+        return loop.SlowLoader(queue, 6, None) if split == "train" else queue
 
     monkeypatch.setattr(cls, "_build_input_queue", slowed)
     monkeypatch.setattr(cls, "step_hint", 500)
-    monkeypatch.setattr(judge, "_HARMFUL", 1e9)  # On so few small batches, its verdict is chance.
+    made_up_clock.install(monkeypatch.setattr)
     space = tmp_path / "space.json"
     space.write_text(json.dumps([{"echo_limit": 4}]))
     folder, saved = run("submissions/sprint.py", "echo", 300, tuning_search_space=space)
     assert 100 < saved["optimizer_state"]["repeats"] <= 240  # At most four steps in five.
+    row = next(x for x in read_csv(folder / "measurements.csv")[::-1] if x["echoed_batches"])
+    fresh, echoed = (float(row[f"{kind}_batches"]) for kind in ("fresh", "echoed"))
+    assert echoed > 0 and fresh + echoed == float(row["global_step"]) + 1
     assert float(read_csv(folder / "eval_measurements.csv")[-1]["validation/accuracy"]) > 0.75
 
 
