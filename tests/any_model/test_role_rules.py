@@ -94,6 +94,21 @@ MODELS = {
         "mixer/time_decay": ((4, 8), "vector"),
         "mixer/x_proj/kernel": ((32, 16), "hidden:io"),
     },
+    "transposed convolutions, whose biases show their outputs": {
+        "ConvTranspose_0/kernel": ((4, 4, 8, 16), "hidden:iioi"),
+        "ConvTranspose_0/bias": ((8,), "bias"),
+        "ConvTranspose_1/kernel": ((4, 4, 16, 8), "hidden:iiio"),
+        "ConvTranspose_1/bias": ((8,), "bias"),
+        "conv1_d_transpose/w": ((5, 8, 16), "hidden:ioi"),
+        "conv1_d_transpose/b": ((8,), "bias"),
+        "up.weight": ((16, 8, 2, 2), "hidden:ioii"),
+        "up.bias": ((8,), "bias"),
+    },
+    "a bias of the window's size": {
+        "ConvTranspose_0/kernel": ((4, 4, 4, 16), "hidden:iioi"),
+        "ConvTranspose_0/bias": ((4,), "bias"),
+        "mix/kernel": ((16, 16), "hidden:io"),
+    },
     "an empty leaf": {"w": ((0, 8), "vector")},
 }
 
@@ -252,3 +267,12 @@ def test_the_key_beats_the_workloads_own_roles():
     workload.roles = {"head/kernel": "vector", "scale": "embedding"}
     config = Run("momentum", {"roles": {"head/*": "hidden"}}, workload).rest.config
     assert [role.kind for role in config.roles] == ["embedding", "bias", "hidden"]
+
+
+def test_muon_takes_the_number_of_newton_schulz_steps():
+    grads = {"mix": np.random.default_rng(0).normal(size=(8, 12)).astype("f")}
+    keys = {"warmup_factor": 0, "dtype": "float32", "scaling": "spectral"}
+    muon = optim.muon(10, 1.0, 0.0, newton_schulz_steps=2, **keys)
+    update = muon.update(grads, muon.init(grads), grads)[0]["mix"]
+    expected = -optim.orthogonalize(grads["mix"], steps=2) * np.sqrt(12 / 8)
+    np.testing.assert_allclose(update, expected, atol=1e-5)
