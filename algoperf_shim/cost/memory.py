@@ -19,7 +19,6 @@ from submissions.harness import (
     configure,
     evaluates_other_weights,
     first_settings,
-    for_batch_size,
     for_weights,
     layout_of,
     trial_settings,
@@ -73,7 +72,7 @@ def official_config(
     mesh: Mesh | AbstractMesh,
     first: tuple[ModelState, Batch] | None = None,
 ) -> StepConfig:
-    """Without a `first` state and batch, the settings suit a costly model that reads data once."""
+    """Without a `first` state and batch, the output layers are found without a trace."""
     if (algorithm := submission.definition) is None:
         raise ShimError(
             f"{submission.name} has a step of its own. Build it on `Submission` to see its cost."
@@ -95,7 +94,6 @@ def official_trial(
     state = jax.eval_shape(init_state, config, workload.shapes)
     size = submission.own_batch_size(facts.name) or facts.batch_size
     settings = trial_settings(config.algorithm, workload, as_namedtuple(point))
-    settings = for_batch_size(settings, workload, size)
     return OfficialTrial(workload, config, settings, state, size)
 
 

@@ -100,6 +100,8 @@ class Field:
         value = plain(value)
         if value is None and self.optional:
             return None
+        if value is None and "none" in self.choices:  # A command line reads that word as null.
+            return "none"
         if self.kind in (float, int):
             if is_number(value) and self._in_range(value):
                 return self.kind(self._held_by_float32(value))

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from ..optim.adam import BASELINE
 from ..optim.chains import DecayMask
-from ..optim.role import Roles
 from ..precision import MODES, LossScale
 from ..precision.loss_scale import parse_loss_scale
 from ..precision.policy import mode_name
@@ -67,7 +66,7 @@ class Settings:
     weight_decay_mask: DecayMask = setting(
         "all",
         "Decay every leaf; with matrices, those of rank above 1; with by_role, all but the "
-        "biases, norms and vectors.",
+        "biases, norms and vectors; with hidden, only the hidden matrices.",
     )
     roles: RoleOverrides | None = setting(
         None, "A mapping from parameters' paths to the roles that they get.", parse=parse_overrides
@@ -176,22 +175,6 @@ class Settings:
     def for_start(self, is_trained: Callable[[], bool]) -> Self:
         """Subclasses fill in here whatever follows from whether the first weights are trained."""
         return self
-
-    def for_data(self, epochs: float, by_accuracy: bool) -> Self:
-        """Subclasses fill in here whatever follows from the passes over the data and the metric.
-
-        It is called before the first step, and must keep the keys that have a value.
-        """
-        return self
-
-    def keys_by_cost(
-        self, horizon: int, roles: Roles, multiply_adds: Callable[[], float]
-    ) -> dict[str, Any]:
-        """Subclasses return here the keys that follow from the cost of a batch's forward pass.
-
-        It is called on the settings as they were given, and overrules what the other hooks fill in.
-        """
-        return {}
 
     @classmethod
     def _check_given(cls, values: Mapping[str, object]) -> None:

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from ..optim.applied import applied_rate
 from ..optim.chains import clipped, leaf_squares
 from ..optim.dtypes import cast_like, exact, remainders_of, widened, zero_remainders
 from ..optim.trees import as_float, zero_count
@@ -104,8 +103,7 @@ def update_step(
     new, applied, bad = guarded(config, good, rate, update, Carry(state, params, model_state))
     counted = _after_any_step(config, new.state, applied, norm, gradient)
     skips, scale = (counted["skipped"], counted["consecutive_skips"]), scalers_of(settings)
-    taken = applied_rate(counted["optimizer"], rate)
-    report = gradient.loss, norm, taken, *skips, *scale.scale_to_log(state)
+    report = gradient.loss, norm, rate, *skips, *scale.scale_to_log(state)
     vector = jnp.stack([as_float(number) for number in report])
     metrics = Metrics(vector, jnp.stack(squares), bad, spread.idle_steps())
     return counted, new.params, new.model_state, metrics

@@ -113,7 +113,6 @@ def configure(
     timeline, params = timeline_of(settings, workload), layout.abstract_params
     refuse_complex(params, "the step")
     static = () if getattr(workload, "traces_rates", False) else _FOR_THE_WORKLOAD
-    settings = settings.for_data(1, False)  # For a step that is made before any batch is seen.
     # Trials compile alike if they differ in whether they clip, in how they spell the warm-up,
     # in how much they echo, or in what they log.
     settings = dataclasses.replace(

@@ -84,6 +84,11 @@ class Submission(Algorithm[S]):
                 f"{cls.__name__}.{min(bare)} needs its type, as in `learning_rate: float = 0.01`. "
                 "Without it, the new default has no effect."
             )
+        if hasattr(cls, "for_data"):
+            raise TypeError(
+                f"Nothing calls {cls.__name__}.for_data, since the epochs of a stream or of packed "
+                "examples can't be known. Remove it, and give its values as hyperparameters."
+            )
         if not callable(self.build):
             raise TypeError(
                 "Submission takes a function second: `build(settings, context)`, which returns "

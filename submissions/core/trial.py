@@ -14,11 +14,11 @@ from .diagnostics import copy_of_weights, readings_of
 from .echo import Echo
 from .evaluation import EvaluationWeights
 from .faults import FaultFinder
-from .hyperparameters import is_self_tuning, read_settings
+from .hyperparameters import is_self_tuning
 from .layout import layout_of, moved
 from .monitor import Monitor
 from .programs import Programs
-from .resolving import for_batch, for_weights, for_workload
+from .resolving import for_batch, for_weights, trial_settings
 from .settings import Settings
 from .state import Carry, Weights
 from .step_config import configure
@@ -44,8 +44,7 @@ class Trial:
     ) -> None:
         self._asked = saved.Asked(algorithm, workload, hyperparameters)
         self._deadline = _deadline(workload, is_self_tuning(hyperparameters))
-        self._given = read_settings(algorithm.settings, hyperparameters)
-        settings = for_workload(self._given, workload, hyperparameters)
+        settings = trial_settings(algorithm, workload, hyperparameters)
         self._layout = layout_of(settings.sharding, params)
         self._truths = jax.device_put((np.False_, np.True_), self._layout.replicated)
         self._use(for_weights(settings, workload, params))
@@ -72,7 +71,7 @@ class Trial:
 
     def start(self, carry: Carry, batch: Batch) -> Carry:
         """Completes a new trial's settings from its first batch, and then makes its state."""
-        settings = for_batch(self.settings, self._given, self._asked.workload, *carry[1:], batch)
+        settings = for_batch(self.settings, self._asked.workload, *carry[1:], batch)
         if settings != self.settings:
             echo = self.echo  # It has handed this batch out.
             self._use(settings)

@@ -11,7 +11,6 @@ from ..core.output_layers import output_layers, trace_of
 from ..core.programs import jitted, own_copy
 from ..core.resolving import (
     first_settings,
-    for_batch_size,
     for_weights,
     takes_dropout_rate,
     trial_settings,
@@ -58,7 +57,6 @@ __all__ = [
     "field_name",
     "fields_of",
     "first_settings",
-    "for_batch_size",
     "for_weights",
     "has_statistics",
     "is_number",

@@ -17,7 +17,7 @@ from .matrices import on_matrices
 from .muon import orthogonalize, scale_by_muon
 from .normuon import scale_by_neuron_rms
 
-# Three of these names hide the modules above, which `from .muon import` still finds.
+# These names hide the modules above, which `from .muon import` still finds.
 from .optimizers import muon, shampoo, soap, sprint
 from .schedules import (
     gpt3_schedule,

@@ -76,7 +76,8 @@ class Packing:
             if leaf is None or leaf.shape != shape:
                 raise ValueError(
                     f"The state does not fit: {group}/{key.lstrip('/')} should have the shape "
-                    f"{shape}. Pass the state that this optimizer made for these parameters."
+                    f"{shape}. Pass the state that this optimizer made for these parameters. If an "
+                    "earlier release saved it, finish the run on that release."
                 )
             leaves.append(
                 leaf[*map(slice, form)] if is_shared else form.fold(leaf) if form else leaf
@@ -123,6 +124,12 @@ def _with_partition_names(shared: Flat, params: Params) -> dict[str, Any]:
 def groups_of(state: OptimizerState) -> Groups:
     shared = {key: jax.tree.leaves(box)[0] for key, box in state.shared.items()}
     return {name: by_path(getattr(state, name)) for name in MIRRORS} | {"shared": shared}
+
+
+def shared_leaves(state: OptimizerState, key: str) -> list[jax.Array]:
+    """Returns the array of this name, or nothing if the state has none."""
+    leaves = jax.tree.leaves(state.shared.get(key)) if isinstance(state.shared, dict) else []
+    return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
 
 def next_state(state: OptimizerState, groups: Groups) -> OptimizerState:

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from . import recipe
 from .adam import BASELINE, scale_by_nadam
 from .any_loop import Overrides, for_any_loop
 from .blocks import block_sides
 from .chains import DecayMask, add_decay, clip, named_chain, sparing_frozen
 from .dtypes import with_float32_weights
+from .fine_tuning import log_fine_tuning, with_fine_tuning
+from .loop_state import OptimizerState, shared_leaves
 from .matrices import on_matrices
 from .muon import scale_by_muon
 from .padding import EvenTiles
@@ -23,7 +24,8 @@ from .role import Role
 from .schedules import warmup_cosine, warmup_inverse
 from .shampoo import scale_by_graft, scale_by_shampoo
 from .soap import scale_by_soap
-from .trees import Scalar
+from .sprint import GRAD_CLIP, Hyperparameters, hyperparameters_for, transformations
+from .trees import Params, Scalar
 from .wrappers import on_schedule, with_growing_average
 
 P = ParamSpec("P")
@@ -64,7 +66,7 @@ def _with_keys(names: Iterable[str]) -> Callable[[Callable[P, Optimizer]], Calla
     return decorate
 
 
-@_with_keys([*recipe.Recipe._fields, "weight_decay_factor"])
+@_with_keys([*Hyperparameters._fields, "weight_decay_factor", "fine_tuning"])
 def sprint(
     steps: int,
     learning_rate: Rate | None = None,
@@ -72,13 +74,15 @@ def sprint(
     roles: Overrides = None,
     per_device: bool = False,
     learning_rate_factor: Scalar = 1,
-    grad_clip: float | None = recipe.Recipe._field_defaults["grad_clip"],
+    grad_clip: float | None = GRAD_CLIP,
+    warmup_factor: float = BASELINE.warmup_factor,
+    decay_steps_factor: float = 1.0,
     **keys: Any,
 ) -> Optimizer:
-    """Sprint, with its clipping, schedule, decay and average. Evaluate `averaged_params`.
+    """Sprint, with its clipping, schedule, weight decay and average. Evaluate `averaged_params`.
 
-    The other arguments mean what the submission's keys do, and `None` leaves one to its rule.
-    `max_state_factor` is 8. An optimizer can't count `epochs`, so they are 1 unless you give them.
+    The other arguments are the submission's hyperparameters, and `None` leaves one to its rule.
+    `max_state_factor` is 8.
 
     Args:
         steps: About how long the run will be. Training can go on for longer.
@@ -88,25 +92,53 @@ def sprint(
     """
     keys = {"max_state_factor": _STATE_FACTOR, "grad_clip": grad_clip, **keys}
     keys |= {"steps": _checked(steps), "rate": learning_rate, "factor": learning_rate_factor}
-    return for_any_loop(_sprint_chain, keys, roles, per_device)
+    keys |= {"warmup_factor": warmup_factor, "decay_steps_factor": decay_steps_factor}
+    optimizer = for_any_loop(_sprint_chain, keys, roles, per_device)
+
+    def init(params: Params) -> OptimizerState:
+        state = optimizer.init(params)
+        for factor in shared_leaves(state, "fine_tuning.factor"):
+            jax.debug.callback(log_fine_tuning, factor < 1)  # It also works under `jit`.
+        return state
+
+    return optax.GradientTransformationExtraArgs(init, optimizer.update)
 
 
 def _sprint_chain(
-    roles: dict[str, Role], steps: Scalar, rate: Rate | None, factor: Scalar, **keys: Any
+    roles: dict[str, Role],
+    steps: Scalar,
+    rate: Rate | None,
+    factor: Scalar,
+    grad_clip: Scalar | None,
+    warmup_factor: Scalar,
+    decay_steps_factor: Scalar,
+    fine_tuning: bool | None = None,
+    **given: Any,
 ) -> optax.GradientTransformation:
-    r = recipe.for_horizon(steps, factor, learning_rate=None if callable(rate) else rate, **keys)
-    decay = add_decay(r.weight_decay, "by_role", roles)
+    peak = None if callable(rate) else rate
+    hparams = hyperparameters_for(steps, learning_rate_factor=factor, learning_rate=peak, **given)
 
     def at_rate(now: jax.Array, peak: jax.Array) -> optax.GradientTransformation:
-        numbers = r._replace(learning_rate=peak)  # type: ignore[arg-type]
-        return named_chain(recipe.links(numbers, roles, now, steps, decay, EvenTiles()))
+        chain = transformations(
+            hparams._replace(learning_rate=peak),  # type: ignore[arg-type]
+            roles=roles,
+            learning_rate=now,
+            add_weight_decay=add_decay(hparams.weight_decay, "hidden", roles),
+            spread=EvenTiles(),
+        )
+        return named_chain(with_fine_tuning({"clip": clip(grad_clip), **chain}, roles, fine_tuning))
 
-    given = (lambda step: factor * rate(step)) if callable(rate) else r.learning_rate
-    phases = _phases(steps, r.warmup_factor, r.decay_steps_factor)
-    chain = on_schedule(
-        at_rate, given, warmup_inverse(1, *phases), phases[0], isinstance(rate, jax.Array)
+    warmup, decay = _phases(steps, warmup_factor, decay_steps_factor)
+    scheduled = on_schedule(
+        at_rate,
+        learning_rate=(lambda step: factor * rate(step))
+        if callable(rate)
+        else hparams.learning_rate,
+        share_at=warmup_inverse(1, warmup, decay),
+        warmup=warmup,
+        can_change=isinstance(rate, jax.Array),
     )
-    return with_growing_average(with_float32_weights(chain), r.average_span_factor)
+    return with_growing_average(with_float32_weights(scheduled), hparams.average_span_factor)
 
 
 def _usual_chain(

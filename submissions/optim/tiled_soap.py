@@ -63,7 +63,7 @@ def _variances(nu: jax.Array) -> Sides:
     return Sides(rows / mean, columns / mean)
 
 
-def _favour(variances: jax.Array, power: Scalar) -> jax.Array:
+def _direction_scales(variances: jax.Array, power: Scalar) -> jax.Array:
     """Their mean square is 1 over the directions that have a gradient, which padding has not."""
     weights, is_seen = jnp.minimum(variances + _FLOOR, _CEILING) ** -power, variances > 0
     count = jnp.sum(is_seen, (1, 2), weights.dtype, keepdims=True)
@@ -71,9 +71,9 @@ def _favour(variances: jax.Array, power: Scalar) -> jax.Array:
     return jnp.where(is_seen, weights * jnp.sqrt(count / jnp.maximum(squares, 1e-30)), 1)
 
 
-def _whitened_grams(tiles: jax.Array, nu: jax.Array) -> Sides:
+def _whitened_grams(tiles: jax.Array, variances: Sides) -> Sides:
     """Both products read one array, whitened on both sides. Each then gets its own side back."""
-    rows, columns = (jnp.sqrt(side + _FLOOR) for side in _variances(nu))
+    rows, columns = (jnp.sqrt(side + _FLOOR) for side in variances)
     left, right = grams(tiles / rows / columns)
     return Sides(left * rows * rows.mT, right * columns * columns.mT)
 
@@ -126,10 +126,10 @@ def scale_by_tiled_soap(
         tiles = spread.deal(functools.partial(to_tiles, shape=state.moments.mu.shape), grads)
         tiles = into(tiles, state.bases)
         rotated, moments = adam.update(tiles, state.moments)
-        # The moments of before this step let the favour join Adam's own kernel.
-        rows, columns = (_favour(side, flat_power) for side in _variances(state.moments.nu))
+        variances = _variances(moments.nu)
+        rows, columns = (_direction_scales(side, flat_power) for side in variances)
         direction = spread(out_of(rotated * rows * columns, state.bases))
-        seen = _whitened_grams(tiles, moments.nu) if whitened_factors else grams(tiles)
+        seen = _whitened_grams(tiles, variances) if whitened_factors else grams(tiles)
         on_interval, idle_steps = every(basis_interval, moments.steps)
         state = spread.when(
             on_interval | (moments.steps <= _EARLY_STEPS),

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .applied import applied_rate
 from .chains import growing_rate
 from .dtypes import widened
 from .trees import Params, Scalar, Updates, as_float, zero_count
@@ -57,8 +56,7 @@ def on_schedule(
         peak = jnp.where(is_own, jnp.maximum(state.peak, given), given)
         chain = optax.with_extra_args_support(at_rate(rate, peak))
         updates, inner = chain.update(grads, state.inner, params, grad=grads)
-        applied = as_float(applied_rate(inner, rate))
-        return updates, ScheduledState(steps + 1, given, peak, since, applied, inner)
+        return updates, ScheduledState(steps + 1, given, peak, since, as_float(rate), inner)
 
     return optax.GradientTransformation(init, update)
 

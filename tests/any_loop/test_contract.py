@@ -182,7 +182,6 @@ def test_injected_numbers_change_nothing(name, loop):
 def test_a_schedule_is_the_rate_whether_it_is_given_or_injected(name):
     schedule, (function, keys) = optax.linear_schedule(0, RATE, 3), factory(name)
     keys |= {} if name == "adamw" else {"warmup_factor": 0.5}
-    keys |= {"adaptive_rate": False} if name == "sprint" else {}
     given = Loop(function(learning_rate=schedule, **keys)).train()
     injected = Loop(optax.inject_hyperparams(function)(learning_rate=schedule, **keys)).train()
     assert_same_run(injected.params, given.params, name)
@@ -235,7 +234,7 @@ def test_what_is_frozen_stays_as_it_is(name, loop, how):
     assert_close(history[-1]["up"], drawn(0)["up"])
     assert np.abs(history[-1]["down"]["kernel"] - drawn(0)["down"]["kernel"]).max() > RATE / 10
     if name == "sprint":
-        average, span = history[0], 0.1 * 1.4 ** (1 / 3)
+        average, span = history[0], 0.12 * 5**0.25
         for earlier, weights in enumerate(history):
             rate = 1 / (1 + span * earlier)
             average = jax.tree.map(lambda a, w, rate=rate: a + rate * (w - a), average, weights)

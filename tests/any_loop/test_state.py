@@ -1,10 +1,12 @@
 """The size of a whole optimizer's state, and the mistakes that it can tell."""
 
+from pathlib import Path
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -80,12 +82,14 @@ def test_a_rate_that_is_changed_by_hand_ends_the_schedule_where_it_stands():
     assert rates == pytest.approx([*(1 + np.cos(np.pi * np.arange(5) / 10)) / 2, *[0.05] * 3], 1e-5)
 
 
-def test_a_blocks_last_layer_does_not_set_the_rate_of_a_model_with_a_tied_table():
-    """Its g·w is 0 here, and the table's is large."""
-    params = {"Embed_0": {"embedding": jnp.ones((20, 4))}}
-    params |= {"Dense_0": {"kernel": jnp.eye(4, 8)}, "Dense_1": {"kernel": jnp.eye(8, 4)}}
-    grads = jax.tree.map(jnp.zeros_like, params) | {"Embed_0": params["Embed_0"]}
-    roles = {"Dense_1/kernel": "head"}
-    optimizer = optim.sprint(700, optax.constant_schedule(0.01), fine_tuning=False, roles=roles)
-    _, state = optimizer.update(grads, optimizer.init(params), params)
-    assert optim.applied_rate(state) == pytest.approx(0.02)  # The factor's upper bound is 2.
+@pytest.mark.parametrize("keys", [{}, {"fine_tuning": False}])
+def test_a_state_that_the_earlier_sprint_saved_is_refused(keys):
+    """The release `0401450` saved it, for one 4 × 4 matrix. Its moments have another scale."""
+    saved = Path(__file__).with_name("sprint_0401450.msgpack").read_bytes()
+    optimizer, params = optim.sprint(100, **keys), {"w": np.eye(4, dtype="f")}
+    fresh = optimizer.init(params)
+    with pytest.raises(ValueError, match="keys do not match"):
+        serialization.from_bytes(fresh, saved)
+    as_pickled = fresh._replace(shared=serialization.msgpack_restore(saved)["shared"])
+    with pytest.raises(ValueError, match="finish the run on that release"):
+        optimizer.update(params, as_pickled, params)

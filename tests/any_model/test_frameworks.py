@@ -20,8 +20,8 @@ from .transformers import KINDS, MODELS, SHAPES, WEIGHTS, make_batch
 
 pytestmark = pytest.mark.usefixtures("other_peoples_code")
 STEPS, HORIZON = 12, Plain.step_hint
-# A plain loop can't count the epochs. In larger tiles, rounding picks some of this model's bases.
-SPRINT = {"epochs": 4, "max_preconditioner_dim": 2}
+# In larger tiles, rounding picks some of this model's bases.
+SPRINT = {"max_preconditioner_dim": 2}
 KEYS = {"muon": {"newton_schulz_dtype": "float32"}, "sprint": SPRINT}
 
 

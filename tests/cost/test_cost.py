@@ -176,7 +176,9 @@ def test_the_quick_answer_sees_what_does_not_fit():
     assert memory_of(whole).spare < 0 and memory_of(sam, passes=2).spare < 0
 
 
-@pytest.mark.parametrize(("keys", "compiled"), [(None, 27.03e9), ({"epochs": 1}, 22.72e9)])
+@pytest.mark.parametrize(
+    ("keys", "compiled"), [({"norm_batch_size": 128}, 27.03e9), (None, 22.72e9)]
+)
 def test_the_quick_answer_knows_of_batch_norm_in_parts(keys, compiled):
     trial = official_trial(load_submission("sprint"), keys, official_facts()["imagenet_resnet"])
     assert memory_of(trial).training == pytest.approx(compiled, rel=0.01)

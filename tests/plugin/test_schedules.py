@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from submissions import optim
 from submissions.core import Settings
 from submissions.core.schedule import learning_rate, timeline_of
+from submissions.optim.schedules import warmup_inverse
 
 from ..support import TOY, Run
 
@@ -72,3 +73,18 @@ def test_a_decay_that_has_no_steps_left_ends_at_once(schedule):
     timeline = timeline_of(settings, TOY)
     rates = [learning_rate(settings, timeline, np.int32(step)) for step in (50, 100, 101, 500)]
     assert rates == pytest.approx([0.5, 1, 0.25, 0.25])
+
+
+@given(st.floats(1e-5, 5), st.integers(1, 100), st.integers(1, 1000), st.floats(0, 1))
+def test_the_inverse_schedule_passes_its_marks(peak, warmup, decay, end):
+    steps = [0, warmup / 2, *(warmup + decay * x for x in (0, 1 / 7, 1, 4))]
+    expected = [0, 0.5, *(end + (1 - end) / n for n in (1, 2, 8, 16))]
+    found = warmup_inverse(peak, warmup, decay, end)(np.array(steps))
+    np.testing.assert_allclose(found / peak, expected, atol=1e-4)
+
+
+def test_only_the_clock_ends_the_inverse_schedule():
+    keys = Settings(learning_rate=1, warmup_factor=0, schedule="inverse")
+    timeline = timeline_of(keys, TOY)
+    rates = [learning_rate(keys, timeline, np.int32(400), used) for used in (None, 0.8, 0.9, 1.1)]
+    assert rates == pytest.approx([1 / 16, 1 / 16, 1 / 32, 0])

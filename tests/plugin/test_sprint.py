@@ -2,6 +2,7 @@ import math
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -9,12 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submissions import optim, sprint
-from submissions.core.resolving import trial_settings
-from submissions.optim import recipe, tiles
+from submissions.core import Settings
+from submissions.core.fields import fields_of
+from submissions.core.resolving import first_settings, trial_settings
+from submissions.optim import tiles
+from submissions.optim.sprint import CONSTANTS, Hyperparameters, hyperparameters_for
 
 from ..described import Described
-from ..support import ROOT, Run, assert_close
-from ..toy import Toy
+from ..support import ROOT, TOY, Run, assert_close
+from ..toy import Toy, make_batch
 from .test_numerics import matrix
 from .test_references import follows, in_optax, in_torch, needs
 
@@ -69,36 +73,86 @@ def test_tiled_soap_follows_the_textbook_form_on_each_tile():
     assert_close(np.array(found), np.concatenate(expected, axis=2), atol=2e-4)
 
 
-@pytest.mark.parametrize(("power", "wide"), [(None, 0.5), (0.5, 0.25)])
-def test_wide_matrices_move_slower_and_large_tables_stay_out_of_the_tiles(power, wide):
+def test_the_first_step_of_each_parameter_has_its_documented_size():
+    """The gradient is 1 throughout, so each entry of the first direction is 1."""
     rows = [
-        ("embed/embedding", (5000, 2), "EMBEDDING"),
+        ("embed/embedding", (50, 2), "EMBEDDING"),
         ("narrow/kernel", (8, 8), "WEIGHT"),
         ("narrow/bias", (8,), "BIAS"),
+        ("small/kernel", (16, 8), "WEIGHT"),
         ("wide/kernel", (2048, 2), "WEIGHT"),
-        ("head/kernel", (8, 3), "WEIGHT"),
+        ("zero/kernel", (8, 8), "WEIGHT"),
     ]
-    workload = Described({"params": rows, "output_keys": ["head"], "step_hint": 700})
-    ones = jax.tree.map(lambda x: np.ones(x.shape, "f"), workload.params)
-    workload.init_model_fn = lambda rng: (ones, None)
-    keys = {"warmup_steps": 0, "weight_decay": 0, "learning_rate": 0.013, "adaptive_rate": False}
-    run = Run("sprint", keys | {"width_power": power}, workload).step()
-    moved = [float(np.mean(1 - x)) / 0.013 for x in jax.tree.leaves(run.params)]
-    assert moved == pytest.approx([1, 1, 1, 1, wide], rel=1e-3)  # Sorted by name.
+    workload = Described({"params": rows, "output_keys": [], "step_hint": 700})
+    values = {"small": 0.125, "zero": 0}
+    start = {
+        name: {key: np.full(x.shape, values.get(name, 1), "f") for key, x in layer.items()}
+        for name, layer in workload.params.items()
+    }
+    workload.init_model_fn = lambda rng: (start, None)
+    workload.model_fn = lambda params, *_, **__: (sum(map(jnp.sum, jax.tree.leaves(params))), None)
+    workload.loss_fn = lambda logits_batch, **_: {"summed": logits_batch, "n_valid_examples": 1}
+    keys = {"warmup_steps": 0, "weight_decay": 0, "learning_rate": 0.01}
+    run = Run("sprint", keys, workload).step()
+    moved = jax.tree.map(lambda a, b: float(np.mean(a - b)) / 0.01, start, run.params)
+    assert jax.tree.leaves(moved) == pytest.approx([1.5, 1, 1, 0.5, 0.25, 0.05], rel=1e-3)
     rest = jax.tree.leaves(run.state["optimizer"]["direction"].rest.mu)
-    assert [x.shape for x in rest] == [(5000, 2), (8,)]
+    assert [x.shape for x in rest] == [(50, 2), (8,)]
+
+
+def test_each_layer_of_a_stack_takes_a_step_of_its_own_size():
+    scales = np.array([1, 0.125, 0], "f")
+    params = {"kernel": scales[:, None, None] * np.ones((3, 16, 2), "f")}
+    params["bias"] = scales[:, None] * np.ones((3, 2), "f")
+    roles = {"kernel": "hidden:sio", "bias": "bias"}
+    optimizer = optim.sprint(100, optax.constant_schedule(1), roles=roles, weight_decay=0)
+    steps, _ = optimizer.update(jax.tree.map(np.ones_like, params), optimizer.init(params), params)
+    np.testing.assert_allclose(steps["kernel"][:, 0, 0], [-1, -0.5, -0.05], rtol=1e-4)
+    np.testing.assert_allclose(steps["bias"][:, 0], [-1, -0.125, -0.05], rtol=1e-4)
+
+
+def test_it_has_at_most_ten_hyperparameters_of_its_own_and_fifteen_constants():
+    own = fields_of(sprint.SprintSettings).keys() - fields_of(Settings).keys()
+    assert len(own) <= 10
+    assert len(CONSTANTS) + 2 <= 15  # The schedule has one more, and so has fine-tuning.
+
+
+@pytest.mark.parametrize(("metric", "examples"), [("accuracy", 100), ("wer", 10**9), ("ppl", 0)])
+def test_neither_the_metric_nor_the_size_of_the_data_changes_a_setting(metric, examples):
+    def settings_on(workload):
+        start = jax.eval_shape(workload.init_model_fn, jax.random.PRNGKey(0))
+        return first_settings(sprint.SUBMISSION, workload, None, *start, make_batch(0))
+
+    other = type("Other", (Toy,), {"target_metric_name": metric, "num_train_examples": examples})
+    found = settings_on(other())
+    assert found == settings_on(TOY) and (found.label_smoothing, found.norm_batch_size) == (0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_sprint_goes_on_improving_after_its_hint():
+    """A schedule that ends at the hint gains only what the average still had to catch up on."""
+
+    def gain(keys):
+        run = Run("sprint", keys)
+        at_hint = run.train(TOY.step_hint).prepare_for_eval().loss()
+        return at_hint / run.train(3 * TOY.step_hint).prepare_for_eval().loss()
+
+    assert gain({}) > 1.25 > gain({"schedule": "quadratic"})
 
 
 def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
     workload = Described({"params": [], "output_keys": [], "step_hint": 70_000})
     keys = {"weight_decay": 0.5, "weight_decay_factor": 2, "learning_rate_factor": 3}
     found = trial_settings(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1})
-    assert (found.weight_decay, found.learning_rate) == (1, pytest.approx(0.093 * 0.1**0.3))
-    assert found.adaptive_rate and found.adaptive_decay
+    assert (found.weight_decay, found.learning_rate) == (
+        1,
+        pytest.approx(0.27 * (500 / 7000) ** 0.4),
+    )
     assert trial_settings(sprint.SUBMISSION, workload, found) == found  # It applies them once.
 
 
-def test_the_first_weights_decide_on_fine_tuning_for_the_whole_trial():
+def test_the_first_weights_decide_on_fine_tuning_for_the_whole_trial(caplog):
     class Trained(Toy):
         def init_model_fn(self, rng):
             params, state = super().init_model_fn(rng)
@@ -106,6 +160,7 @@ def test_the_first_weights_decide_on_fine_tuning_for_the_whole_trial():
 
     drawn, trained = Run("sprint", {}), Run("sprint", {}, Trained())
     assert (drawn.rest.settings.fine_tuning, trained.rest.settings.fine_tuning) == (False, True)
+    assert caplog.text.count("Sprint is fine-tuning") == 1
     drawn.step().workload = trained.workload
     assert drawn.resumed().step().rest.settings.fine_tuning is False
 
@@ -120,8 +175,8 @@ def test_the_documented_table_is_what_the_rules_give():
     page = (ROOT / "docs" / "sprint.md").read_text(encoding="utf-8")
     page = page[page.index("## The rules") :]
     horizons = re.search(r"^\| Key \| Rule \|(.*)\| Leaderboard", page, re.MULTILINE)[1].split("|")
-    for key in recipe.Recipe._fields[:8]:
+    for key in Hyperparameters._fields[:8]:
         cells = re.search(rf"^\| `{key}` \|.*?\|(.*)", page, re.MULTILINE)[1].split("|")
         for horizon, cell in zip(horizons, cells, strict=False):
-            value = getattr(recipe.for_horizon(int(horizon.replace(",", ""))), key)
+            value = getattr(hyperparameters_for(int(horizon.replace(",", ""))), key)
             assert math.isclose(*(min(x, abs(1 - x)) for x in (float(cell), value)), rel_tol=0.05)

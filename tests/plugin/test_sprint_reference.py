@@ -10,9 +10,9 @@ from submissions import optim
 from ..any_model.plain import Plain
 from ..support import Run
 
-STEPS, HORIZON, SIDE, EPOCHS = 100, 2000, 4, 5
-# A wide matrix and one of small weights, in 66 tiles of 4 × 4; a table too long for tiles; a bias.
-SHAPES = {"wide": (256, 4), "small": (4, 8), "embedding": (5000, 2), "bias": (4,)}
+STEPS, HORIZON, SIDE = 100, 2000, 4
+# A wide matrix and one of small weights, in 66 blocks of 4 × 4; an embedding; a bias.
+SHAPES = {"wide": (256, 4), "small": (4, 8), "embedding": (50, 2), "bias": (4,)}
 SCALES = {"wide": 0.1, "small": 0.05, "embedding": 0.03, "bias": 1}
 
 
@@ -41,33 +41,29 @@ def variances(v):
 
 
 class Moments:
-    """Step 2 for one array. The momentum and the factors stay in the weights' own coordinates."""
+    """One array's direction. The momentum and the factors stay in the weights' coordinates."""
 
     def __init__(self, shape, r):
         self.r, self.m, self.v, self.factors = r, 0, 0, [0, 0]
         self.bases = [np.eye(side) for side in shape] if shape == (SIDE, SIDE) else None
 
-    def direction(self, g, t, scheduled):
+    def direction(self, g, t):
         r = self.r
-        b1, b2, share = 1 - 0.12 * r ** (1 / 4), 1 - 0.15 * r ** (2 / 3), 0.2 * r ** (1 / 6)
+        b1, b2, share = 1 - 0.1 * r**0.25, 1 - 0.2 * r**0.6, 0.2 * r**0.25
         left, right = self.bases or (None, None)
         into = (lambda x: left.T @ x @ right) if self.bases else (lambda x: x)
-        earlier = self.v
         self.m, self.v = b1 * self.m + (1 - b1) * g, b2 * self.v + (1 - b2) * into(g) ** 2
         mixed = into((1 - share) * self.m / (1 - b1**t) + share * g)
         step = mixed / (np.sqrt(self.v / (1 - b2**t)) + 1e-10)
         if not self.bases:
             return step
-        if t > 1:
-            power = 0.2 * np.log(max(scheduled, 0.3)) / np.log(0.3)
-            favour = np.outer(*(np.minimum(x, 10) ** -power for x in variances(earlier)))
-            step *= favour / np.sqrt(np.mean(favour**2))
+        scales = np.outer(*(np.minimum(x, 10) ** -0.2 for x in variances(self.v)))
+        step *= scales / np.sqrt(np.mean(scales**2))
         rows, columns = (np.diag(1 / x) for x in variances(self.v))
         seen = g @ right @ columns @ right.T @ g.T, g.T @ left @ rows @ left.T @ g
-        decay = 1 - 0.06 * r ** (2 / 3)
         pairs = zip(self.factors, seen, strict=True)
-        self.factors = [decay * old + (1 - decay) * new for old, new in pairs]
-        if t <= 20 or t % round(5 / r ** (2 / 3)) == 0:
+        self.factors = [b2 * old + (1 - b2) * new for old, new in pairs]
+        if t <= 20 or t % round(1 / (1 - b2)) == 0:
             self.bases = [
                 np.linalg.qr(f @ b)[0] for f, b in zip(self.factors, self.bases, strict=True)
             ]
@@ -85,35 +81,28 @@ def pieces(name):
 @pytest.fixture(scope="module")
 def expected():
     """The training weights, their average, and the rate applied at each step."""
-    r, w = 700 / HORIZON, {name: x.astype(float) for name, x in START.items()}
+    r, w = 500 / HORIZON, {name: x.astype(float) for name, x in START.items()}
     moments = {n: [Moments(w[n][at].shape, r) for at in pieces(n)] for n in SHAPES}
-    peak, warmup = 0.031 * r**0.3, int(0.04 * r ** (1 / 4) * HORIZON)
-    average, history, rates = dict(w), [], []
+    peak, warmup = 0.09 * r**0.4, int(0.02 * HORIZON)
+    average, rates = dict(w), []
     for t in range(1, STEPS + 1):
         wanted = targets(t - 1)
         grads = {name: 2 * (w[name] - wanted[name]) / w[name].size for name in SHAPES}
-        stake = max(abs((grads[name] * w[name]).sum()) for name in SHAPES if name != "bias")
-        history.append((stake, np.sqrt(sum((g**2).sum() for g in grads.values()))))
-        stake, typical = np.average(history, axis=0, weights=0.97 ** -np.arange(t))
-        weight = min(typical, 1e-3) / max(3 * typical, history[-1][1])
+        clip = min(1, 1 / np.sqrt(sum((g**2).sum() for g in grads.values())))
         over = (t - 1 - warmup) / (HORIZON - warmup)
         scheduled = (t - 1) / warmup if over < 0 else 1 / (1 + 7 * over)
-        factor = np.clip((8.8514 * stake / typical) ** 0.75, 0.2 / r**0.2, 1 + r**0.5)
-        rates.append(peak * scheduled * factor)
+        rates.append(peak * scheduled)
         for name, shape in SHAPES.items():
             u = np.zeros(shape)
             for at, own in zip(pieces(name), moments[name], strict=True):
-                u[at] = own.direction(weight * grads[name][at], t, scheduled)
-            if name != "bias":
-                fan_in = 64 if name == "embedding" else shape[0]
-                # Every matrix here has a side under 64, so its least factor is a half.
-                inputs, outputs = (2, 2) if name == "embedding" else shape
-                u *= np.clip(16 * (outputs / inputs) ** 0.5 / (inputs**0.5 + outputs**0.5), 0.5, 1)
-                u *= np.sqrt(np.clip(np.sqrt((w[name] ** 2).mean() * fan_in) / 0.56, 0.03, 1))
-                exposed = np.clip(0.5 + u * np.sign(w[name]) / 0.2, 0, 1)
-                u += (r * EPOCHS) ** (1 / 4) * scheduled**2 * exposed * w[name]
+                u[at] = own.direction(clip * grads[name][at], t)
+            n = {"embedding": 2, "bias": 1}.get(name, shape[0])
+            u *= min(1, (128 / n) ** 0.5) * np.clip(np.sqrt((w[name] ** 2).mean() * n), 0.05, 1)
+            u *= 1.5 if name == "embedding" else 1
+            if name in ("wide", "small"):
+                u += 0.18 * scheduled * w[name]
             w[name] = w[name] - rates[-1] * u
-            span = min(1 + 0.1 * r ** (1 / 3) * (t - 1), t)
+            span = min(1 + 0.12 * r**0.25 * (t - 1), t)
             average[name] = average[name] + (w[name] - average[name]) / span
     return w, average, rates
 
@@ -125,7 +114,7 @@ def assert_follows(found, wanted):
 
 
 class Targets(Plain):
-    step_hint, num_train_examples = HORIZON, HORIZON * jax.device_count() / EPOCHS
+    step_hint = HORIZON
 
     def loss_fn(self, label_batch, logits_batch, **_):
         wanted = jax.tree.map(lambda x: x[0], label_batch)
@@ -146,7 +135,7 @@ def test_the_submission_follows_it_and_logs_the_rate_applied(expected):
 
 
 def test_the_plain_optimizer_follows_it(expected):
-    optimizer = optim.sprint(HORIZON, max_preconditioner_dim=SIDE, epochs=EPOCHS)
+    optimizer = optim.sprint(HORIZON, max_preconditioner_dim=SIDE)
 
     @jax.jit
     def step(params, state, wanted):

@@ -1,8 +1,9 @@
 """Records what a release promises: a short run of each kind of state.
 
-Run it with the release's checkout first on the path. It adds the runs that the folder lacks:
+Run it with the release's checkout first on the path. It records the cases that are named, or else
+all that the folder lacks:
 
-    PYTHONPATH=CHECKOUT python -P tests/released/record.py tests/released/COMMIT
+    PYTHONPATH=CHECKOUT python -P tests/released/record.py tests/released/COMMIT [CASE ...]
 
 Each archive holds a trial that was stopped at step 24, its state as the official runner would
 save it, and the weights and losses that the release itself went on to at step 36.
@@ -94,16 +95,16 @@ def record_case(case, archive):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
-    if sys.argv[2:]:
-        record_case(sys.argv[2], folder / f"{sys.argv[2]}.zip")
+    if sys.argv[2:3] == ["--here"]:
+        record_case(sys.argv[3], folder / f"{sys.argv[3]}.zip")
         sys.exit()
     folder.mkdir(exist_ok=True)
     for case, (*_, devices) in CASES.items():
-        if (folder / f"{case}.zip").exists():
+        if (folder / f"{case}.zip").exists() or case not in (sys.argv[2:] or CASES):
             continue
         with tempfile.TemporaryDirectory() as scratch:
             for path in (WORKLOAD, ODD_MODEL):
                 shutil.copy(path, scratch)
             environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices)}
-            command = [sys.executable, "-P", Path(__file__).resolve(), folder, case]
+            command = [sys.executable, "-P", Path(__file__).resolve(), folder, "--here", case]
             subprocess.run(command, cwd=scratch, env=environment, check=True)

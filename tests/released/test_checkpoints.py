@@ -22,7 +22,7 @@ TOLERANCE = {"muon": 5e-4, "fp16": 5e-4, "fp8": 5e-3}
 
 
 def marks_of(path):
-    """The quick tests take each kind of state once, and sprint's defaults from both releases."""
+    """The quick tests take each kind of state once, and sprint's defaults from each release."""
     is_twin = path.parent.name == "1cd11bc" and path.stem not in ("sprint_defaults", "repeats")
     if is_twin or path.stem in ("sprint_factors", "sprint_rate"):
         return [pytest.mark.slow, pytest.mark.once]
@@ -65,25 +65,43 @@ def assert_goes_on_as_released(leaves, trial, archive):
             assert_close({path: found}, {path: wanted}, atol=tolerance, rtol=tolerance)
 
 
-def released_steps(trial, archive):
-    """Returns the release's loss and applied rate at each step after the resume.
+def steps_after_the_stop(rows):
+    """Returns the loss and the learning rate of each."""
+    steps = [[float(row["loss"]), float(row["learning_rate"])] for row in rows if row["grad_norm"]]
+    return np.array(steps[STOP - END :])
 
-    The second release logged sprint's rate without its factor, which follows from other columns.
-    """
-    rows = [row for row in read_csv(trial.parents[3] / "expected.csv") if row["grad_norm"]]
-    loss, norm, rate = (
-        np.array([float(row[key]) for row in rows])
-        for key in ("loss", "grad_norm", "learning_rate")
-    )
-    name, keys, _ = CASES[archive.stem]
-    if (archive.parent.name, name) == ("1cd11bc", "sprint") and "learning_rate" not in keys:
-        weights = 0.97 ** -np.arange(END)
-        rate *= np.clip(np.cbrt(np.cumsum(weights * loss) / np.cumsum(weights * norm)), 0.2, 2)
-    return np.stack([loss, rate], 1)[STOP:]
+
+def is_sprint(archive):
+    return CASES[archive.stem][0] == "sprint"
+
+
+def assert_goes_on(leaves, rows, trial, archive, messages):
+    """An earlier sprint goes on under today's rules, and all else as its release went on."""
+    found = steps_after_the_stop(rows)
+    released = steps_after_the_stop(read_csv(trial.parents[3] / "expected.csv"))
+    if not is_sprint(archive):
+        assert_goes_on_as_released(leaves, trial, archive)
+        np.testing.assert_allclose(found, released, rtol=tolerance_of(archive))
+        return
+    (message,) = (text for text in messages if "began" in text)
+    assert "today's rules" in message and archive.parent.name in message
+    assert found[0, 0] == pytest.approx(released[0, 0], rel=1e-5)
+    np.testing.assert_allclose(found[:, 0], released[:, 0], rtol=0.1)
+    start, end = stopped(archive, trial), checkpoint.load(trial.parents[3] / "expected.zip").leaves
+    for path in (path for path in start if path[0] == "params" and path[-1] == "kernel"):
+        ours, theirs = (np.linalg.norm(x[path] - start[path]) for x in (leaves, end))
+        assert 1 / 3 < ours / theirs < 2, path
+
+
+def stopped(archive, trial):
+    """Returns the leaves of the checkpoint that the release left, which a resume may remove."""
+    with zipfile.ZipFile(archive) as zf:
+        name = next(x for x in zf.namelist() if x.endswith(f"checkpoint_{STOP}.zip"))
+        return checkpoint.load(Path(zf.extract(name, trial.parents[3] / "stopped"))).leaves
 
 
 @pytest.mark.slow
-def test_the_shim_resumes_it_and_keeps_its_logs(archive, trial, shim):
+def test_the_shim_resumes_it_and_keeps_its_logs(archive, trial, shim, caplog):
     before = read_csv(trial / "measurements.csv")[:-1]  # The last row is the run's end.
     workload = trial.parent.name.replace("_jax", ".py")
     flags = [f"--submission_path={CASES[archive.stem][0]}", f"--workload={workload}"]
@@ -91,38 +109,74 @@ def test_the_shim_resumes_it_and_keeps_its_logs(archive, trial, shim):
     for steps in (END - 6, END) if archive.stem == "odd_model" else (END,):
         shim("run", *flags, "--resume_last_run", f"--max_global_steps={steps}")
     leaves = checkpoint.load(trial / f"checkpoint_{END}.zip").leaves
-    assert_goes_on_as_released(leaves, trial, archive)
 
     rows, expected = map(read_csv, (trial / "measurements.csv", trial.parents[3] / "expected.csv"))
     assert [{key: row[key] for key in before[0]} for row in rows[: len(before)]] == before
-    steps = [[float(r["loss"]), float(r["learning_rate"])] for r in rows if r["grad_norm"]][STOP:]
-    np.testing.assert_allclose(steps, released_steps(trial, archive), rtol=tolerance_of(archive))
+    assert_goes_on(leaves, rows, trial, archive, caplog.messages)
     found, wanted = ([r["validation/loss"] for r in table][-2] for table in (rows, expected))
-    assert float(found) == pytest.approx(float(wanted), rel=tolerance_of(archive))
+    tolerance = 0.05 if is_sprint(archive) else tolerance_of(archive)
+    assert float(found) == pytest.approx(float(wanted), rel=tolerance)
 
 
-@pytest.mark.slow
-@pytest.mark.once
-def test_the_official_runners_form_resumes(archive, trial, monkeypatch):
+NAMES = ("optimizer_state", "params", "model_state")
+
+
+def restored_as_officially(archive, trial):
     keys = json.loads((trial / "hparams.json").read_text())
     if (archive.parent.name, archive.stem) == ("eb38a5b", "ademamix"):
         # The other keys had that release's defaults, which have changed since.
         keys = {"dropout_rate": keys["dropout_rate"]}
-    monkeypatch.chdir(trial.parents[3])
     workload = load_workload("odd_model.py")[1] if archive.stem == "odd_model" else FullRank()
     repeats = STOP // 2 * (archive.stem == "repeats")  # They read nothing from the loader.
     run = Run(CASES[archive.stem][0], keys, workload, lambda step: make_batch(step - repeats))
-    run.log._csv_path = str(trial / "measurements.csv")  # As the official logger has it.
-    names = ("optimizer_state", "params", "model_state")
-    fresh = dict(zip(names, run.snapshot(), strict=True))
+    fresh = dict(zip(NAMES, run.snapshot(), strict=True))
     trees = serialization.from_bytes(fresh, (trial.parents[3] / "official.msgpack").read_bytes())
     trees = jax.tree.map(lambda leaf: np.stack([leaf] * jax.device_count()), trees)
-    run.state, run.params, run.model_state = (trees[name] for name in names)
+    run.state, run.params, run.model_state = (trees[name] for name in NAMES)
     run.global_step = STOP
-    final = dict(zip(names, run.train(END - STOP).prepare_for_eval().snapshot(), strict=True))
-    assert_goes_on_as_released(checkpoint.leaves_by_path(final), trial, archive)
-    steps = [[row["loss"], row["learning_rate"]] for row in run.log.rows.values()]
-    np.testing.assert_allclose(steps, released_steps(trial, archive), rtol=tolerance_of(archive))
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_the_official_runners_form_resumes(archive, trial, monkeypatch, caplog):
+    monkeypatch.chdir(trial.parents[3])
+    run = restored_as_officially(archive, trial)
+    if is_sprint(archive):
+        assert_opens_whole(run.taken_in().state, stopped(archive, trial))
+    final = dict(zip(NAMES, run.train(END - STOP).prepare_for_eval().snapshot(), strict=True))
+    leaves, rows = checkpoint.leaves_by_path(final), run.log.rows.values()
+    assert_goes_on(leaves, rows, trial, archive, caplog.messages)
+
+
+def assert_opens_whole(state, stored):
+    """The moments and the factors may change their unit, but only all together."""
+
+    def ending_in(*names):
+        (found,) = (np.asarray(x) for path, x in stored.items() if path[-len(names) :] == names)
+        return found
+
+    def assert_same(found, wanted):
+        count = min(len(found), len(wanted))  # Devices that share blocks add empty ones.
+        assert_close(np.asarray(found)[:count], wanted[:count], atol=1e-5 * np.abs(wanted).max())
+
+    assert state["step"] == STOP
+    for path, leaf in checkpoint.leaves_by_path(state["average"]).items():
+        assert_same(leaf, ending_in("average", *path))
+    blocks, rest = state["optimizer"]["direction"]
+    unit = round(np.abs(blocks.moments.mu).max() / np.abs(ending_in("moments", "mu")).max())
+    assert_same(blocks.moments.mu, unit * ending_in("moments", "mu"))
+    assert_same(blocks.moments.nu, unit**2 * ending_in("moments", "nu"))
+    for side in ("left", "right"):
+        basis, factor = ending_in("bases", side), ending_in("factors", side)
+        if ("optimizer_state", "version") not in stored:  # Format 1 did not rotate its factors.
+            factor = basis.swapaxes(1, 2) @ factor @ basis
+        assert_same(getattr(blocks.bases, side), basis)
+        assert_same(getattr(blocks.factors, side), unit**2 * factor)
+    for name, power in (("mu", 1), ("nu", 2)):
+        wanted = [x for path, x in stored.items() if "rest" in path and name in path]
+        for found, leaf in zip(jax.tree.leaves(getattr(rest, name)), wanted, strict=True):
+            assert_same(found, unit**power * np.asarray(leaf))
 
 
 def test_its_logs_are_scored(archive, trial, shim):

@@ -33,9 +33,7 @@ def test_a_study_gains_a_seed_and_a_changed_algorithm_gets_a_label(shim, archive
     logs = unpack(archive)
     assert seeds_by_label() == {("adamw", "full_rank"): 1, ("sprint", "full_rank"): 1}
     shim(*STUDY, "--num_studies=2", "--jobs=0")
-    sprint = {("sprint", "full_rank"): 2}
-    if archive.stem != "0401450":  # Sprint's rules have changed since.
-        sprint = {("sprint", "full_rank"): 1, ("sprint_v2", "full_rank"): 2}
+    sprint = {("sprint", "full_rank"): 1, ("sprint_v2", "full_rank"): 2}  # Its rules have changed.
     assert seeds_by_label() == {("adamw", "full_rank"): 2, **sprint}
     assert {path: path.read_bytes() for path in logs} == logs
     assert "trial 1" not in shim(*STUDY, "--num_studies=2", "--jobs=0")

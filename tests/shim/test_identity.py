@@ -37,7 +37,7 @@ def ran(row):
 
 def test_muon_does_not_import_sprints_files_and_sprint_does():
     muon, sprint = (Imports().add_entry(PLUGIN / name).files for name in ("muon.py", "sprint.py"))
-    own = {PLUGIN / "optim" / f"{name}.py" for name in ("recipe", "pacing", "tiled_soap", "tiles")}
+    own = {PLUGIN / "optim" / f"{name}.py" for name in ("sprint", "tiled_soap", "tiles")}
     assert own <= sprint and not own & muon
 
 
@@ -105,7 +105,7 @@ def test_an_edit_to_the_package_touches_only_the_trials_that_import_it(tmp_path)
         return {"/".join(path.parts[-5:-2]) for path in tmp_path.rglob("outcome.json")}
 
     first = folders_after(None, 1)
-    second = folders_after("submissions/optim/recipe.py", 2)
+    second = folders_after("submissions/optim/sprint.py", 2)
     assert second - first == {"muon/study_1/digits_jax"}
     third = folders_after("algoperf_shim/workloads/layers.py", 1)
     assert third - second == {"muon/study_0/digits_v2_jax"}
@@ -276,7 +276,7 @@ def test_a_timed_trial_uses_no_cache_not_even_the_users_own(shim, cache_hits):
 
 @pytest.mark.slow
 def test_the_trials_of_a_sensitivity_share_one_compile_and_apply_each_factor_once(shim):
-    keys = {"learning_rate_factor": 0.5, "adaptive_rate": False}
+    keys = {"learning_rate_factor": 0.5}
     with compiles.compiles() as compiled:
         api.sensitivity("sprint", LINE, factors=[1, 2, 4], hparams=keys, num_studies=2, jobs=0)
     assert sum("train_step" in name for name in compiled) == 1

@@ -1,5 +1,7 @@
 """The step on the official workloads, at their real shapes and batch sizes, traced but not run."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -13,10 +15,10 @@ from submissions.core.batch_norm import has_statistics
 from submissions.core.evaluation import add_statistics, evaluates_other_weights
 from submissions.core.gradients import Objective
 from submissions.core.output_layers import output_layers, trace_of
-from submissions.core.resolving import first_settings, trial_settings
+from submissions.core.resolving import trial_settings
 from submissions.core.trial import Trial
 
-from ..support import submission
+from ..support import ROOT, submission
 from . import official
 
 pytestmark = pytest.mark.slow
@@ -58,15 +60,9 @@ def test_the_step_traces(name, workload):
 
 
 @pytest.mark.parametrize("name", official.SCORED)
-def test_sprint_smooths_on_imagenet_alone_and_its_step_traces_so(name):
-    module, (workload, *start) = submission("sprint"), official.abstract_model(name)
-    batch = official.abstract_batch(name, module.get_batch_size(name))
-    found = first_settings(module.SUBMISSION, workload, None, *start, batch)
-    fresh = trial_settings(module.SUBMISSION, workload, None).precondition_frequency
-    assert (found.max_preconditioner_dim, found.precondition_frequency) == (512, fresh)
-    keys = {"label_smoothing": found.label_smoothing, "norm_batch_size": found.norm_batch_size}
-    assert tuple(keys.values()) == ((0.2, 128) if name.startswith("imagenet") else (0, 0))
-    assert (found.epochs > 16) == name.startswith(("imagenet", "librispeech", "ogbg", "fastmri"))
+def test_sprints_point_for_resnet_traces_on_every_workload(name):
+    points = json.loads((ROOT / "hparams" / "sprint.json").read_text())
+    (keys,) = (point for point in points if point["norm_batch_size"])
     carry, traced = trace("sprint", name, keys)
     assert jax.tree.structure(traced.out_info[:3]) == jax.tree.structure(carry)
 

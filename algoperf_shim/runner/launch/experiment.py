@@ -79,8 +79,11 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
         folders, replace = {n: folder / f"trial_{n}" for n in points}, options.overwrite
         if not replace:
             hosts.on_first(_refuse_edits, folder, subject.version, job.max_global_steps)
+            fields = job.submission.field_names
             resumed = functools.partial(hosts.on_first, records.resumed_point)
-            points = {n: resumed(folders[n], self_tuned, p, overrides) for n, p in points.items()}
+            points = {
+                n: resumed(folders[n], self_tuned, p, overrides, fields) for n, p in points.items()
+            }
         trials = {}
         for number, point in points.items():
             outcome = None if replace else hosts.on_first(store.read_outcome, folders[number])

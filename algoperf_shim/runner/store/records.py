@@ -4,11 +4,12 @@ import importlib.metadata
 import logging
 import math
 import platform
+from collections.abc import Collection
 from pathlib import Path
 
 import jax
 
-from submissions.harness import PRECISION_KEYS, plain
+from submissions.harness import PRECISION_KEYS, field_name, plain
 
 from ... import spec
 from ...errors import ShimError
@@ -75,17 +76,30 @@ def inherit_flags(options: Options, folder: Path, submission: LoadedSubmission) 
     for names in _REPLACEABLE:
         if all(getattr(options, name) is None for name in names):
             vars(options).update({name: saved.get(name) for name in names})
-    options.hparams = overridden(saved.get("hparams", {}), options.hparams, submission.field_names)
+    begun_with = _still_known(saved.get("hparams", {}), submission.field_names)
+    options.hparams = overridden(begun_with, options.hparams, submission.field_names)
+
+
+def _still_known(saved: Point, fields: Collection[str]) -> Point:
+    """Leaves out the hyperparameters that the submission no longer has, so that it can resume."""
+    return {key: x for key, x in saved.items() if not fields or field_name(key, fields) in fields}
 
 
 def resumed_point(
-    folder: Path, self_tuned: Point | None, asked: Point | None, overrides: Point
+    folder: Path,
+    self_tuned: Point | None,
+    asked: Point | None,
+    overrides: Point,
+    fields: Collection[str],
 ) -> Point | None:
     """A trial keeps the hyperparameters that it began with, but for `_CHANGEABLE`."""
     if not (folder / "flags_0.json").exists():
         return asked
     path = folder / "hparams.json"
     saved = read_json(path) if path.exists() else None
+    if saved and (gone := saved.keys() - _still_known(saved, fields).keys()):
+        _LOG.warning("The trial goes on without %s, which the submission lacks.", sorted(gone))
+        saved = _still_known(saved, fields)
     if saved is None and asked is not None:
         saved = self_tuned  # That is what `None` stood for.
     if saved is not None:

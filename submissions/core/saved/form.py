@@ -16,7 +16,7 @@ from ..state import Carry, Weights
 from ..step_config import StepConfig
 from .record import Record, record_of
 
-VERSION = 3  # Raise it when the layout changes, and add a migration to `reading`.
+VERSION = 4  # Raise it when the layout changes, and add a migration to `reading`.
 
 State: TypeAlias = PyTree
 Path: TypeAlias = tuple[str, ...]

@@ -1,6 +1,7 @@
 """Reads whatever state the runner hands back, of any version."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from ..fields import HyperparameterError
 from ..state import Carry, Weights
-from . import version_1, version_2
+from . import earlier_sprint, version_1
 from .form import VERSION, Form, Stored, leaves_by_path
 from .record import Asked, Record, resumed_settings
+
+_LOG = logging.getLogger(__name__)
 
 
 def read(carry: Carry, asked: Asked, form: Form, notes: Mapping[str, Any] | None) -> Stored:
@@ -24,19 +27,30 @@ def read(carry: Carry, asked: Asked, form: Form, notes: Mapping[str, Any] | None
             f"The checkpoint has format version {version}, and this release reads up to "
             f"{VERSION}. Upgrade algoperf-submissions."
         )
+    if version == 2:
+        raise HyperparameterError(
+            "The checkpoint has format version 2, which no release wrote. Resume it on the commit "
+            "that wrote it."
+        )
+    layout, release = form.config.layout, "0401450"
     if version == 1:
-        record = version_1.record(leaves, asked, form, notes)
+        record, release = version_1.record(leaves, asked, form, notes)
     else:
         record = Record(**json.loads(np.asarray(leaves["record",]).tobytes()))
-    if version == 2:
-        record = version_2.record(record, form.settings)
     settings = form.settings
+    is_earlier_sprint = version < 4 and earlier_sprint.is_sprint(settings)
+    if is_earlier_sprint:
+        shapes = {path: shape for path, (_, shape) in zip(layout.paths, layout.shapes, strict=True)}
+        record = earlier_sprint.record(record, shapes)
     if record != form.record:
-        settings = resumed_settings(record, settings, asked, form.config.layout.abstract_params)
+        settings, changes = resumed_settings(record, settings, asked, layout.abstract_params)
+        if changes and not is_earlier_sprint and jax.process_index() == 0:
+            _LOG.warning("The trial keeps the settings that it began with: %s.", "; ".join(changes))
     if version == 1:
-        leaves = version_1.leaves(leaves, asked, settings, form.config.layout)
-    if version <= 2:
-        leaves = version_2.leaves(leaves)
+        leaves = version_1.leaves(leaves, asked, settings, layout)
+    if is_earlier_sprint:
+        settings = earlier_sprint.settings(settings, leaves, asked.workload, release)
+        leaves = earlier_sprint.leaves(leaves)
     return Stored(settings, record, leaves, Weights(*weights))
 
 

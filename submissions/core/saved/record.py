@@ -2,17 +2,13 @@
 
 import dataclasses
 import json
-import logging
-import math
 import re
 from typing import Any, NamedTuple
-
-import jax
 
 from ..algorithm import Algorithm
 from ..fields import HyperparameterError, fields_of
 from ..hyperparameters import given_values
-from ..roles import roles_by_path, roles_of
+from ..roles import roles_by_path
 from ..scalers import PRECISION_KEYS
 from ..schedule import horizon_of
 from ..settings import Settings
@@ -20,7 +16,6 @@ from ..workload import Hyperparameters, Params, Workload
 
 # These suit the machine or the reader, so a resumed trial takes them if they are given.
 _CHANGEABLE = ("sharding", "log_period", "diagnostics_period", "echo_limit", "echo_buffer")
-_LOG = logging.getLogger(__name__)
 
 
 class Asked(NamedTuple):
@@ -52,8 +47,10 @@ def _loss_scale(scale: Any) -> object:
     return getattr(scale, "fixed_scale", None) or dataclasses.asdict(scale)
 
 
-def resumed_settings(begun: Record, today: Settings, asked: Asked, params: Params) -> Settings:
-    """Returns today's settings with those put back that the trial began with."""
+def resumed_settings(
+    begun: Record, today: Settings, asked: Asked, params: Params
+) -> tuple[Settings, list[str]]:
+    """Returns today's settings with the trial's own put back, and those changes in words."""
     workload, fields = asked.workload, fields_of(type(today))
     given = given_values(type(today), asked.hyperparameters)
     changeable = given.keys() & _CHANGEABLE
@@ -75,21 +72,9 @@ def resumed_settings(begun: Record, today: Settings, asked: Asked, params: Param
     roles = roles_by_path(workload, params, settings.roles or ()).items()
     if pins := [(f"/{p}", begun.roles[p]) for p, role in roles if begun.roles.get(p, role) != role]:
         kept["roles"] = (*(settings.roles or ()), *pins)
-    unknown = _left_to_a_batch(today, type(today)(**given), workload, params)
+    # Overrides beyond those that were asked for come from the first batch's trace: no change.
     asked_roles = today.roles or ()
-    if not pins and (settings.roles or ())[: len(asked_roles)] == asked_roles:
-        unknown.add("roles")  # The first batch's trace may have added overrides to those.
-    changed = [name for name in kept if name not in unknown]
-    if changed and jax.process_index() == 0:
-        changes = (f"{name} is {kept[name]} and not {now[name]}" for name in changed)
-        _LOG.warning("The trial keeps the settings that it began with: %s.", "; ".join(changes))
-    return dataclasses.replace(today, **kept)
-
-
-def _left_to_a_batch(
-    today: Settings, given: Settings, workload: Workload, params: Params
-) -> set[str]:
-    """The keys that only a first batch would show. The record's values are no change of those."""
-    filled, roles = today.for_data(1, False), roles_of(workload, params, today.roles or ())
-    by_cost = given.keys_by_cost(horizon_of(today, workload), roles, lambda: math.inf)
-    return {*by_cost, *(k for k, value in vars(today).items() if getattr(filled, k) is not value)}
+    keeps_roles = not pins and (settings.roles or ())[: len(asked_roles)] == asked_roles
+    changed = (name for name in kept if name != "roles" or not keeps_roles)
+    changes = [f"{name} is {kept[name]} and not {now[name]}" for name in changed]
+    return dataclasses.replace(today, **kept), changes

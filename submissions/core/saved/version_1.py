@@ -1,14 +1,11 @@
 """Migrates version 1, which had no record, and which the first two releases both wrote."""
 
-import csv
 import dataclasses
 import functools
 import itertools
-import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,22 +14,21 @@ import numpy as np
 from ...optim.heads import Heads, last_numbered, named_heads
 from ...optim.paths import Names, named_leaves
 from ...optim.sites import Site
-from ..hyperparameters import given_values
+from ..fields import fields_of
+from ..hyperparameters import field_name, given_values
 from ..layout import Layout
 from ..resolving import trial_settings
 from ..roles import is_output_layer, overrides_for, roles_by_path, types_of
-from ..schedule import horizon_of, timeline_of
+from ..schedule import horizon_of
 from ..settings import Settings
 from ..step import init_state
 from ..step_config import configure
 from ..workload import Params, Workload
+from .earlier_sprint import RUNNING_MEANS, is_sprint
 from .form import Form, Leaves, leaves_by_path
 from .record import Asked, Record, record_of
-from .version_2 import SPRINT_KEYS, is_sprint
 
-_LOG = logging.getLogger(__name__)
-_LEVELS = ("optimizer", "1")  # The running means of the second release's sprint.
-_PACED = (("weigh",), ("rate",))  # The links that keep those now.
+_FIRST, _SECOND = "eb38a5b", "1cd11bc"
 _HEAD = re.compile(r"(lm_|output_)?(head|logits|classifier)|output(_layer|_proj)?")
 _SECOND_NUMBERED = re.compile(r"(dense|linear|fc|layers?|lin|w|)_?(\d+)")
 _SPLITS_INTO_HEADS = re.compile(r"(query|key|value|q|k|v|kv|qkv)(_proj)?")
@@ -48,51 +44,53 @@ _ADEMAMIX_DEFAULTS = {  # Of both releases.
 }
 
 
-def record(leaves: Leaves, asked: Asked, form: Form, notes: Mapping[str, Any] | None) -> Record:
-    """Works out what the trial began with, from its keys and its release's defaults."""
+def record(
+    leaves: Leaves, asked: Asked, form: Form, notes: Mapping[str, Any] | None
+) -> tuple[Record, str]:
+    """Works out what the trial began with, and which release began it."""
     algorithm, workload, keys = asked
-    given = given_values(algorithm.settings, notes["hparams"] if notes else keys)
-    if algorithm.settings.__name__ == "AdemamixSettings":
+    if notes:
+        fields = fields_of(algorithm.settings)
+        keys = notes["hparams"] and {
+            key: x for key, x in notes["hparams"].items() if field_name(key, fields) in fields
+        }
+    given = given_values(algorithm.settings, keys)
+    if "beta3_warmup_steps" in fields_of(algorithm.settings):
         given = _ADEMAMIX_DEFAULTS | given
     if given.get("echo_limit") or ("repeats",) in leaves:
         given |= {"echo_worth": 1 / 8, "echo_rate_power": 1 / 3}
-    first = second = trial_settings(algorithm, workload, algorithm.settings(**given))
-    if is_sprint(first):  # A key at null followed its rule, but for the clip, which was off.
-        given = {k: value for k, value in given.items() if value is not None or k == "grad_clip"}
-        horizon = horizon_of(first, workload)
-        first, second = (
-            trial_settings(algorithm, workload, algorithm.settings(**rules(horizon, given) | given))
-            for rules in (_first_sprint, _second_sprint)
-        )
+    settings = trial_settings(algorithm, workload, algorithm.settings(**given))
     params = form.config.layout.abstract_params
-    as_first = record_of(first, workload, params)._replace(roles=_first_roles(workload, params))
+
     if notes:
-        is_first = "pinned_roles" not in notes
-    elif first == second:  # Then only the roles can differ, which show in the state's shapes.
-        is_first = "roles" not in given and _shapes(leaves) != _shapes(leaves_by_path(form.shapes))
-    else:
-        is_first = _is_first_sprint(leaves, first, second, workload)
-    if is_first:
-        return as_first
-    if _LEVELS in leaves and is_sprint(second):
-        _LOG.warning("From here on, the logged learning_rate includes sprint's adaptive factor.")
+        release = _SECOND if "pinned_roles" in notes else _FIRST
+    elif is_sprint(settings):
+        release = _release_of_sprint(leaves, given)
+    else:  # Only the roles can differ, which show in the state's shapes.
+        fits = "roles" in given or _shapes(leaves) == _shapes(leaves_by_path(form.shapes))
+        release = _SECOND if fits else _FIRST
+    if is_sprint(settings):
+        began = _sprint_settings(release, horizon_of(settings, workload))
+        given = began | {k: x for k, x in given.items() if x is not None or k == "grad_clip"}
+        settings = trial_settings(algorithm, workload, algorithm.settings(**given))
+
+    if release == _FIRST:
+        roles = _first_roles(workload, params)
+        return record_of(settings, workload, params)._replace(roles=roles), release
     noted = (notes or {}).get("pinned_roles", {}).items()
-    pinned = (*_second_heads(workload, params), *noted, *(second.roles or ()))
-    return record_of(dataclasses.replace(second, roles=pinned or None), workload, params)
+    pinned = (*_second_heads(workload, params), *noted, *(settings.roles or ()))
+    return record_of(dataclasses.replace(settings, roles=pinned or None), workload, params), release
 
 
 def leaves(old: Leaves, asked: Asked, settings: Settings, layout: Layout) -> Leaves:
     """Returns the leaves under today's paths."""
     config = configure(asked.algorithm, asked.workload, settings, layout)
     wanted = leaves_by_path(jax.eval_shape(init_state, config, layout.abstract_params))
-    # The sides of `on_matrices` had lists, but for those that kept the tree under "inner".
-    new = {_without_inner(path, wanted): leaf for path, leaf in old.items()}
     if is_sprint(settings):
         at = ("optimizer", "0")
-        new = {(at[0], "direction", *p[2:]) if p[:2] == at else p: x for p, x in new.items()}
-        if (levels := new.pop(_LEVELS, None)) is not None:
-            means = dict(zip(("weight", "stake", "norm"), np.asarray(levels), strict=True))
-            new |= {p: np.asarray(means.get(p[-1], 0)) for p in wanted if p[1:2] in _PACED}
+        old = {(at[0], "direction", *p[2:]) if p[:2] == at else p: x for p, x in old.items()}
+    # The sides of `on_matrices` had lists, but for those that kept the tree under "inner".
+    new = {_without_inner(path, wanted): leaf for path, leaf in old.items()}
     for path, like in wanted.items():
         if path not in new and path[0] in ("repeats", "remainder"):
             new[path] = np.zeros(like.shape, like.dtype)
@@ -102,6 +100,16 @@ def leaves(old: Leaves, asked: Asked, settings: Settings, layout: Layout) -> Lea
                 items = (new.pop((*node, str(number)), None) for number in itertools.count())
                 paths = [p for p in wanted if p[: len(node)] == node]
                 new |= {p: x for p, x in zip(paths, items, strict=False) if x is not None}
+    return _with_factors_in_their_bases(new)
+
+
+def _with_factors_in_their_bases(old: Leaves) -> Leaves:
+    """`scale_by_tiled_soap` kept its Kronecker factors in the weights' own coordinates."""
+    new = dict(old)
+    for path, factor in old.items():
+        if path[-2:-1] == ("factors",) and (*path[:-2], "moments", "mu") in old:
+            basis = np.asarray(old[*path[:-2], "bases", path[-1]])
+            new[path] = basis.swapaxes(-1, -2) @ np.asarray(factor) @ basis
     return new
 
 
@@ -118,65 +126,20 @@ def _shapes(leaves: Leaves) -> list[tuple[int, ...]]:
     return sorted(leaf.shape for path, leaf in leaves.items() if path[0] == "optimizer")
 
 
-def _is_first_sprint(leaves: Leaves, first: Settings, second: Settings, workload: Workload) -> bool:
-    """Tells the releases apart in a checkpoint of the official runner's.
-
-    With a given rate their states are alike, and the runner's log shows which warm-up it had.
-    """
-    if _LEVELS in leaves or ("repeats",) in leaves:
-        return False
-    if vars(second)["adaptive_rate"]:
-        return True
-    log = Path(getattr(workload.metrics_logger, "_csv_path", ""))
-    rows = csv.DictReader(log.read_text("utf-8").splitlines() if log.is_file() else [])
-    steps = (row for row in rows if row.get("learning_rate"))  # Evaluations have rows too.
-    logged = next((row["learning_rate"] for row in steps if float(row["global_step"]) == 1), None)
-    rates = [s.learning_rate / max(timeline_of(s, workload).warmup, 1) for s in (first, second)]
-    if logged and not math.isclose(*rates):
-        return abs(float(logged) - rates[0]) < abs(float(logged) - rates[1])
-    _LOG.warning(
-        "Nothing shows which release began this sprint, so it goes on as the second's would. If it "
-        "was the first, pass the keys that CHANGELOG.md lists for that."
-    )
-    return False
+def _release_of_sprint(leaves: Leaves, given: Mapping[str, Any]) -> str:
+    """In the official runner's checkpoints, a given learning rate makes the two states alike."""
+    if RUNNING_MEANS in leaves or ("repeats",) in leaves:
+        return _SECOND
+    return _FIRST if given.get("learning_rate") is None else f"{_FIRST} or {_SECOND}"
 
 
-def _first_sprint(horizon: int, given: Mapping[str, Any]) -> dict[str, Any]:
-    r = 700 / max(horizon, 350)
-    return _both_sprints(r) | {
-        **{"learning_rate": 0.013 * r**0.3, "weight_decay": 0.3 * r ** (1 / 4)},
-        **{"beta1": 1 - 0.12 * r ** (1 / 6), "gradient_share": 0.27 * r ** (1 / 6)},
-        "precondition_frequency": round(10 / r ** (1 / 3)),
-        **{"average_span_factor": 0.12 * r ** (1 / 3), "weight_decay_mask": "matrices"},
-        **{"schedule": "quadratic", "adaptive_rate": False, "adaptive_decay": False},
-    }
-
-
-def _second_sprint(horizon: int, given: Mapping[str, Any]) -> dict[str, Any]:
-    r = 700 / max(horizon, 500)
-    phases = {
-        "warmup_factor": min(0.05 * r ** (1 / 4) * max(horizon, 500) / horizon, 0.2),
-        "decay_steps_factor": max(900 / horizon, 1.0),
-    }
-    return _both_sprints(r) | {
-        **{"learning_rate": 0.022 * r**0.38, "weight_decay": 0.6 * r ** (1 / 6)},
-        **{"beta1": 1 - 0.12 * r ** (1 / 4), "gradient_share": 0.2 * r ** (1 / 6)},
-        "precondition_frequency": round(10 / r ** (1 / 2)),
-        **{"average_span_factor": 0.1 * r ** (1 / 3), "weight_decay_mask": "by_role"},
-        **{"schedule": "inverse", "adaptive_rate": "learning_rate" not in given},
-        "adaptive_decay": "weight_decay" not in given,
-        **(phases if given.get("schedule", "inverse") == "inverse" else {}),
-    }
-
-
-def _both_sprints(r: float) -> dict[str, Any]:
-    return {
-        **{"beta2": 1 - 0.07 * r ** (1 / 2), "factor_decay": 1 - 0.03 * r ** (1 / 2)},
-        **{"warmup_factor": 0.02, "decay_steps_factor": 1.0, "grad_clip": 1e-3, "epsilon": 1e-10},
-        **{"max_preconditioner_dim": 512, "width_power": 0.25, "weight_average": "growing"},
-        **{"echo_limit": 0, "paced_by_loss": True, "fine_tuning": False},
-        **{"label_smoothing": 0.0, **SPRINT_KEYS},
-    }
+def _sprint_settings(release: str, horizon: int) -> dict[str, Any]:
+    """Returns what a record would hold of the settings that the size of the steps depends on."""
+    if release == _FIRST:
+        peak, schedule = 0.013 * (700 / max(horizon, 350)) ** 0.3, "quadratic"
+    else:
+        peak, schedule = 0.022 * (700 / max(horizon, 500)) ** 0.38, "inverse"
+    return {"learning_rate": peak, "schedule": schedule, "grad_clip": 1e-3}
 
 
 def _second_heads(workload: Workload, params: Params) -> list[tuple[str, str]]:

@@ -1,0 +1,125 @@
+"""Makes an optimizer's steps smaller if its first weights are trained ones, not random ones."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from .linalg import EXACT
+from .matrices import cut_of
+from .role import Role, Roles
+from .trees import Params, Updates, as_float
+
+STEP_FACTOR = 0.1  # Fitted on the three fine-tuning cases in docs/results.md.
+_LOOKED_AT, _SIDE, _NARROWEST = 9, 256, 8  # So many matrices, and a corner of each of this side.
+_LOW_RANK = 4  # An adapter's second matrix widens its input at least so many times.
+_LOG = logging.getLogger(__name__)
+
+
+class FineTuningState(NamedTuple):
+    """What the updates are multiplied by. A head that was drawn at random takes whole steps."""
+
+    factor: jax.Array
+    head_factor: jax.Array
+
+
+def with_fine_tuning(
+    chain: Mapping[str, optax.GradientTransformation], roles: Roles, fine_tuning: bool | None
+) -> Mapping[str, optax.GradientTransformation]:
+    """Ends a `named_chain` with a transformation that shortens the steps of trained weights.
+
+    Args:
+        chain: The optimizer's transformations.
+        roles: Those of the parameters.
+        fine_tuning: If `None`, the weights that `init` gets decide.
+    """
+
+    def init(params: Params) -> FineTuningState:
+        if fine_tuning is False:
+            return FineTuningState(as_float(1), as_float(1))
+        is_on = is_fine_tuning(params, roles) if fine_tuning is None else True
+        factor = as_float(jnp.where(is_on, STEP_FACTOR, 1))
+        return FineTuningState(factor, jnp.where(_has_trained_head(params, roles), factor, 1))
+
+    def update(
+        updates: Updates, state: FineTuningState, params: Params | None = None
+    ) -> tuple[Updates, FineTuningState]:
+        def shortened(update: jax.Array, role: Role) -> jax.Array:
+            factor = state.head_factor if role.kind == "head" else state.factor
+            return update * factor.astype(update.dtype)
+
+        return jax.tree.map(shortened, updates, roles), state
+
+    return {**chain, "fine_tuning": optax.GradientTransformation(init, update)}
+
+
+def log_fine_tuning(is_on: ArrayLike) -> None:
+    """Tells the user if the steps are shortened."""
+    if is_on:
+        _LOG.warning(
+            "Sprint is fine-tuning: its steps are %g times the usual ones, except in a new head. "
+            "If the first weights are not trained ones, set fine_tuning to false.",
+            STEP_FACTOR,
+        )
+
+
+def is_fine_tuning(params: Params, roles: Roles) -> jax.Array:
+    """Returns whether most hidden matrices look trained, or the matrices are low-rank adapters."""
+    leaves = list(zip(jax.tree.leaves(params), jax.tree.leaves(roles), strict=True))
+    hidden = [(weights, role) for weights, role in leaves if min(role.fold or [0]) >= _NARROWEST]
+    votes = (_vote(*leaf) for leaf in hidden[:: len(hidden) // _LOOKED_AT + 1])
+    return (sum(votes, jnp.int32(0)) > 0) | _are_adapters(leaves)
+
+
+def _are_adapters(leaves: list[tuple[jax.Array, Role]]) -> jax.Array:
+    """Returns whether every second matrix widens its input and is zero, as LoRA's B does.
+
+    Such pairs compute nothing without a trained model around them (arXiv 2106.09685). One more
+    matrix, such as a new head, is allowed.
+    """
+    matrices = [(x, _as_hidden(role).fold or (0, 0)) for x, role in leaves if role.is_matrix]
+    widening = [x for x, (fan_in, fan_out) in matrices if _LOW_RANK * fan_in <= fan_out]
+    pairs = len(matrices) // 2
+    if pairs < 2 or len(widening) < pairs:
+        return jnp.array(False)
+    return sum((~jnp.any(x) for x in widening), jnp.int32(0)) == pairs
+
+
+def _has_trained_head(params: Params, roles: Roles) -> jax.Array:
+    leaves = zip(jax.tree.leaves(params), jax.tree.leaves(roles), strict=True)
+    return sum((_vote(x, role) for x, role in leaves if role.kind == "head"), jnp.int32(0)) > 0
+
+
+def _as_hidden(role: Role) -> Role:
+    return dataclasses.replace(role, kind="hidden", parts=())
+
+
+def _vote(weights: jax.Array, role: Role) -> jax.Array:
+    cut = cut_of(_as_hidden(role), role.shape, "")
+    assert cut is not None
+    corner = jax.tree.leaves(cut.fold(weights))[0][:_SIDE, :_SIDE].astype(jnp.float32)
+    return _is_correlated(corner.T if corner.shape[0] < corner.shape[1] else corner)
+
+
+@jax.jit
+def _is_correlated(matrix: jax.Array) -> jax.Array:
+    """Returns 1 if the columns are more correlated than chance, -1 if not, and 0 for a constant.
+
+    Between n random columns of m entries, m times the mean squared correlation is 1, with a
+    deviation of 2 / n. Orthogonal ones have less, and training makes it far more.
+    """
+
+    def unit(x: jax.Array, axis: int) -> jax.Array:
+        return x / (jnp.linalg.norm(x, axis=axis, keepdims=True) + 1e-30)
+
+    rows, n = jnp.any(matrix != 0, axis=1).sum().astype(jnp.float32), matrix.shape[1]
+    even = unit(unit(unit(unit(matrix, 1), 0), 1), 0)  # A fused matrix's parts may differ in size.
+    columns = unit(even - jnp.median(even), 0)
+    gram = jnp.matmul(columns.T, columns, precision=EXACT)
+    excess = rows * jnp.sum(jnp.square(jnp.triu(gram, 1))) / max(n * (n - 1) / 2, 1) - 1
+    return jnp.where(jnp.ptp(matrix) > 0, jnp.where(excess > 12 / n, 1, -1), 0).astype(jnp.int32)

@@ -1,0 +1,205 @@
+"""Sprint's update rule and constants, which the submission and `optim.sprint` share.
+
+With g the clipped gradient, s the learning-rate schedule as a fraction of its peak η, and n the
+fan-in of a parameter W:
+
+    U = KL-SOAP's direction on blocks of W, or QHAdam's for a vector or an embedding
+    c = min(1, √(128 / n)) · clip(RMS(W) √n, 0.05, 1), and 1.5 times that for an embedding
+    W ← W − η s (c U + λ s W), where λ is the weight decay of a hidden matrix, and else 0
+
+docs/sprint.md has the whole algorithm, and docs/results.md the measurements that are named here.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from .adam import scale_by_qhadam
+from .chains import own_axes, sparing_frozen
+from .matrices import on_matrices
+from .padding import SCALARS
+from .role import IN, OUT, Role, Roles, size_along
+from .spread import Spread
+from .tiled_soap import scale_by_tiled_soap
+from .trees import Params, Scalar, Updates, safe_sqrt
+
+
+class Constants(NamedTuple):
+    """Every number that was fitted, apart from the 7 in `warmup_inverse`."""
+
+    # These six hold for a run of 500 steps. They come from a joint random search on the seen
+    # workloads. The learning rate and the weight decay are also bounded by the zoo, where a higher
+    # learning rate fails `siren`, and a lower weight decay fails `tiny_batch`.
+    learning_rate: float = 0.09
+    weight_decay: float = 0.18
+    one_minus_beta1: float = 0.1
+    gradient_share: float = 0.2
+    one_minus_beta2: float = 0.2
+    average_span_factor: float = 0.12
+    # Powers of 500 / total steps, from the ladder of run lengths. The last serves 1 − β₁, the
+    # gradient's share and the average's span.
+    learning_rate_power: float = 0.4
+    beta2_power: float = 0.6
+    momentum_power: float = 0.25
+    # Each of these two is checked by a race against sprint without it.
+    flat_power: float = 0.2
+    embedding_factor: float = 1.5
+    # With it, the official language model has a learning rate within the published range.
+    full_rate_fan_in: float = 128.0
+    # Weights that are zero take this fraction of a step. With twice as much, `siren` fails.
+    smallest_factor: float = 0.05
+
+
+CONSTANTS = Constants()
+GRAD_CLIP = 1.0  # The usual value.
+BLOCK_SIZE = 512  # The largest that adds under 5% to a step of each official workload.
+_EPSILON = 1e-10  # Far below the gradient of any weight that matters.
+_REFERENCE_STEPS = 500
+_SHORTEST_RUN = 100  # Nothing shorter was measured, so a shorter run has the values of this one.
+_LONGEST_SIDE = 4096  # A longer head is over a vocabulary, whose blocks would cost too much.
+
+
+class Hyperparameters(NamedTuple):
+    """The values for one run, under the submission's names for them."""
+
+    learning_rate: float
+    weight_decay: float
+    beta1: float
+    gradient_share: float
+    beta2: float
+    factor_decay: float
+    precondition_frequency: int
+    average_span_factor: float
+    max_preconditioner_dim: int = BLOCK_SIZE
+    max_state_factor: float | None = None
+
+
+def hyperparameters_for(
+    total_steps: Any,
+    *,
+    learning_rate_factor: Scalar = 1,
+    weight_decay_factor: Scalar = 1,
+    constants: Constants = CONSTANTS,
+    **given: Any,
+) -> Hyperparameters:
+    """Returns the values for a run of this length.
+
+    A given value replaces its own rule and no other. The two factors multiply the result.
+    """
+    maximum: Any = jnp.maximum if isinstance(total_steps, jax.Array) else max
+    ratio = _REFERENCE_STEPS / maximum(total_steps, _SHORTEST_RUN)
+    slow = ratio**constants.momentum_power
+    one_minus_beta2 = constants.one_minus_beta2 * ratio**constants.beta2_power
+    rules = {
+        "learning_rate": constants.learning_rate * ratio**constants.learning_rate_power,
+        "weight_decay": constants.weight_decay,
+        "beta1": 1 - constants.one_minus_beta1 * slow,
+        "gradient_share": constants.gradient_share * slow,
+        "beta2": 1 - one_minus_beta2,
+        "factor_decay": 1 - one_minus_beta2,
+        "precondition_frequency": round(1 / one_minus_beta2),  # The factors' time constant.
+        "average_span_factor": constants.average_span_factor * slow,
+    }
+    values = rules | {name: value for name, value in given.items() if value is not None}
+    values["learning_rate"] *= learning_rate_factor
+    values["weight_decay"] *= weight_decay_factor
+    return Hyperparameters(**values)
+
+
+def transformations(
+    hparams: Hyperparameters,
+    *,
+    roles: Roles,
+    learning_rate: Scalar,
+    add_weight_decay: optax.GradientTransformation,
+    spread: Spread,
+    constants: Constants = CONSTANTS,
+) -> dict[str, optax.GradientTransformation]:
+    """Returns the transformations of one step in their order, for `named_chain`.
+
+    Args:
+        hparams: The run's values. Its `learning_rate` is the peak η.
+        roles: Those of the parameters.
+        learning_rate: This step's, which is η s.
+        add_weight_decay: Adds λ W to the parameters that are decayed.
+        spread: Shards the work on the blocks over the devices.
+        constants: Other values than the fitted ones, for an ablation.
+    """
+    adam = {
+        "b1": hparams.beta1,
+        "b2": hparams.beta2,
+        "eps": _EPSILON,
+        "gradient_share": hparams.gradient_share,
+    }
+    kl_soap = scale_by_tiled_soap(
+        **adam,
+        factor_decay=hparams.factor_decay,
+        tile_size=hparams.max_preconditioner_dim,
+        basis_interval=hparams.precondition_frequency,
+        whitened_factors=True,
+        flat_power=constants.flat_power,
+        room=_room_for_blocks(roles, hparams.max_state_factor),
+        spread=spread,
+    )
+    schedule = learning_rate / jnp.maximum(hparams.learning_rate, 1e-30)
+
+    def scale_by_size(updates: Updates, params: Params | None) -> Updates:
+        sized = functools.partial(_sized, constants=constants)
+        return jax.tree.map(sized, updates, spread.parted(params), roles)
+
+    def add_scheduled_decay(updates: Updates, params: Params | None) -> Updates:
+        scheduled = jax.tree.map(lambda weights: weights * schedule.astype(weights.dtype), params)
+        return add_weight_decay.update(updates, optax.EmptyState(), scheduled)[0]
+
+    return {
+        "direction": on_matrices(kl_soap, scale_by_qhadam(**adam), jax.tree.map(_blocked, roles)),
+        "size": optax.stateless(scale_by_size),
+        "decay": sparing_frozen(optax.stateless(add_scheduled_decay), roles),
+        "rate": optax.scale(-learning_rate),
+    }
+
+
+@functools.partial(jax.jit, static_argnames="role")  # Layers of one shape are then traced once.
+def _sized(update: jax.Array, weights: jax.Array, role: Role, constants: Constants) -> jax.Array:
+    """Returns c U. Weights below the scale of LeCun's initialisation take steps in proportion."""
+    if not weights.size:
+        return update
+    fan_in = _fan_in(role)
+    # Each matrix or vector of a stack of layers has a size of its own.
+    axes = own_axes(role) if role.is_matrix else tuple(range(weights.ndim))[-1:]
+    scale = safe_sqrt(jnp.mean(jnp.square(weights), axes, keepdims=True) * fan_in)
+    factor = jnp.clip(scale, constants.smallest_factor, 1)
+    factor *= jnp.minimum(jnp.sqrt(constants.full_rate_fan_in / fan_in), 1)
+    if role.kind == "embedding":
+        factor *= constants.embedding_factor
+    return update * factor.astype(update.dtype)
+
+
+def _fan_in(role: Role) -> int:
+    """An embedding's is its width, since it may be tied to the output layer. A vector's is 1."""
+    if not role.is_matrix:
+        return 1
+    own = role.unfused
+    return size_along(own.shape, own.axes, OUT if role.kind == "embedding" else IN)
+
+
+def _blocked(role: Role) -> Role | None:
+    """Returns the role by which a parameter is cut into blocks, or `None` if QHAdam trains it."""
+    if not role.is_matrix or role.kind == "embedding":
+        return None
+    matrix = dataclasses.replace(role, kind="hidden")
+    return matrix if role.kind == "hidden" or max(matrix.fold or ()) <= _LONGEST_SIDE else None
+
+
+def _room_for_blocks(roles: Roles, max_state_factor: float | None) -> float:
+    """Returns how many numbers the blocks may take, beside the average and QHAdam's moments."""
+    if max_state_factor is None:
+        return math.inf
+    sizes = [(math.prod(role.shape), _blocked(role)) for role in jax.tree.leaves(roles)]
+    taken = sum(size if is_blocked else 3 * size for size, is_blocked in sizes) + SCALARS
+    return max_state_factor * sum(size for size, _ in sizes) - taken
