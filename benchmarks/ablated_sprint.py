@@ -13,19 +13,13 @@ from submissions.sprint import SprintSettings
 @dataclass(frozen=True, kw_only=True)
 class AblatedSettings(SprintSettings):
     flat_power: float = setting(CONSTANTS.flat_power, "At 0, the direction is KL-SOAP's own.")
-    embedding_factor: float = setting(CONSTANTS.embedding_factor, "At 1, embeddings get no more.")
     smallest_factor: float = setting(
         CONSTANTS.smallest_factor, "At 1, small weights take whole steps."
     )
-    constant_decay: bool = setting(False, "Keep the weight decay from falling with the schedule.")
 
 
 def build(s: AblatedSettings, context: Context) -> optax.GradientTransformation:
-    constants = CONSTANTS._replace(
-        flat_power=s.flat_power,
-        embedding_factor=s.embedding_factor,
-        smallest_factor=s.smallest_factor,
-    )
+    constants = CONSTANTS._replace(flat_power=s.flat_power, smallest_factor=s.smallest_factor)
     chain = transformations(
         Hyperparameters(**s.hyperparameters()),
         roles=context.roles,
@@ -34,8 +28,6 @@ def build(s: AblatedSettings, context: Context) -> optax.GradientTransformation:
         spread=context.spread,
         constants=constants,
     )
-    if s.constant_decay:
-        chain["decay"] = context.add_weight_decay()
     return named_chain(chain)
 
 

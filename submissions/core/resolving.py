@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 
-from ..optim.fine_tuning import is_fine_tuning
+from ..optim.fine_tuning import evidence_of
 from .algorithm import Algorithm
 from .fields import HyperparameterError
 from .gradients import Objective
 from .hyperparameters import as_mapping, read_settings
+from .layout import layout_of
 from .output_layers import output_layers, trace_of
 from .roles import overrides_for, roles_of, traced_heads
 from .schedule import horizon_of
@@ -54,7 +55,9 @@ def for_weights(settings: Settings, workload: Workload, params: Params) -> Setti
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
             return False
         roles = roles_of(workload, params, settings.roles or ())
-        return bool(jax.jit(lambda weights: is_fine_tuning(weights, roles))(params))
+        replicated = layout_of("replicated", params).replicated
+        read = jax.jit(lambda weights: evidence_of(weights, roles), out_shardings=replicated)
+        return bool(jax.device_get(read(params)).shows_training())
 
     return settings.for_start(is_trained)
 

@@ -3,19 +3,21 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from .linalg import EXACT
 from .matrices import cut_of
 from .role import Role, Roles
 from .trees import Params, Updates, as_float
 
-STEP_FACTOR = 0.1  # Fitted on the three fine-tuning cases in docs/results.md.
+Array: TypeAlias = jax.Array | np.ndarray
+
+STEP_FACTOR = 0.04  # Fitted on the cases `new_classes` and `new_style`.
 _LOOKED_AT, _SIDE, _NARROWEST = 9, 256, 8  # So many matrices, and a corner of each of this side.
 _LOW_RANK = 4  # An adapter's second matrix widens its input at least so many times.
 _LOG = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ def with_fine_tuning(
     def init(params: Params) -> FineTuningState:
         if fine_tuning is False:
             return FineTuningState(as_float(1), as_float(1))
+        params = jax.lax.stop_gradient(params)
         is_on = is_fine_tuning(params, roles) if fine_tuning is None else True
         factor = as_float(jnp.where(is_on, STEP_FACTOR, 1))
         return FineTuningState(factor, jnp.where(_has_trained_head(params, roles), factor, 1))
@@ -68,12 +71,27 @@ def log_fine_tuning(is_on: ArrayLike) -> None:
         )
 
 
-def is_fine_tuning(params: Params, roles: Roles) -> jax.Array:
-    """Returns whether most hidden matrices look trained, or the matrices are low-rank adapters."""
+class Evidence(NamedTuple):
+    """The little that must be read of the weights to tell whether they were trained."""
+
+    corners: list[Array]  # Of some hidden matrices.
+    are_adapters: Array
+
+    def shows_training(self) -> Array:
+        """On NumPy's arrays this compiles nothing, which saves up to a second of a trial's time."""
+        return (sum(map(_vote, self.corners)) > 0) | self.are_adapters
+
+
+def evidence_of(params: Params, roles: Roles) -> Evidence:
     leaves = list(zip(jax.tree.leaves(params), jax.tree.leaves(roles), strict=True))
     hidden = [(weights, role) for weights, role in leaves if min(role.fold or [0]) >= _NARROWEST]
-    votes = (_vote(*leaf) for leaf in hidden[:: len(hidden) // _LOOKED_AT + 1])
-    return (sum(votes, jnp.int32(0)) > 0) | _are_adapters(leaves)
+    corners = [_corner(*leaf) for leaf in hidden[:: len(hidden) // _LOOKED_AT + 1]]
+    return Evidence(corners, _are_adapters(leaves))
+
+
+def is_fine_tuning(params: Params, roles: Roles) -> Array:
+    """Returns whether most hidden matrices look trained, or the matrices are low-rank adapters."""
+    return evidence_of(params, roles).shows_training()
 
 
 def _are_adapters(leaves: list[tuple[jax.Array, Role]]) -> jax.Array:
@@ -87,39 +105,41 @@ def _are_adapters(leaves: list[tuple[jax.Array, Role]]) -> jax.Array:
     pairs = len(matrices) // 2
     if pairs < 2 or len(widening) < pairs:
         return jnp.array(False)
-    return sum((~jnp.any(x) for x in widening), jnp.int32(0)) == pairs
+    return jnp.sum(jnp.array([~jnp.any(x) for x in widening])) == pairs
 
 
-def _has_trained_head(params: Params, roles: Roles) -> jax.Array:
+def _has_trained_head(params: Params, roles: Roles) -> Array | bool:
     leaves = zip(jax.tree.leaves(params), jax.tree.leaves(roles), strict=True)
-    return sum((_vote(x, role) for x, role in leaves if role.kind == "head"), jnp.int32(0)) > 0
+    return sum(_vote(_corner(x, role)) for x, role in leaves if role.kind == "head") > 0
 
 
 def _as_hidden(role: Role) -> Role:
     return dataclasses.replace(role, kind="hidden", parts=())
 
 
-def _vote(weights: jax.Array, role: Role) -> jax.Array:
+def _corner(weights: jax.Array, role: Role) -> jax.Array:
+    """Returns a corner of the parameter's first matrix, with no more columns than rows."""
     cut = cut_of(_as_hidden(role), role.shape, "")
     assert cut is not None
     corner = jax.tree.leaves(cut.fold(weights))[0][:_SIDE, :_SIDE].astype(jnp.float32)
-    return _is_correlated(corner.T if corner.shape[0] < corner.shape[1] else corner)
+    return corner if len(corner) >= corner.shape[1] else corner.T
 
 
-@jax.jit
-def _is_correlated(matrix: jax.Array) -> jax.Array:
+def _vote(matrix: Array) -> Array:
     """Returns 1 if the columns are more correlated than chance, -1 if not, and 0 for a constant.
 
     Between n random columns of m entries, m times the mean squared correlation is 1, with a
     deviation of 2 / n. Orthogonal ones have less, and training makes it far more.
     """
+    xp: Any = np if isinstance(matrix, np.ndarray) else jnp
 
-    def unit(x: jax.Array, axis: int) -> jax.Array:
-        return x / (jnp.linalg.norm(x, axis=axis, keepdims=True) + 1e-30)
+    def unit(x: Array, axis: int) -> Array:
+        return x / (xp.linalg.norm(x, axis=axis, keepdims=True) + 1e-30)
 
-    rows, n = jnp.any(matrix != 0, axis=1).sum().astype(jnp.float32), matrix.shape[1]
+    rows, n = xp.any(matrix != 0, axis=1).sum().astype("float32"), matrix.shape[1]
     even = unit(unit(unit(unit(matrix, 1), 0), 1), 0)  # A fused matrix's parts may differ in size.
-    columns = unit(even - jnp.median(even), 0)
-    gram = jnp.matmul(columns.T, columns, precision=EXACT)
-    excess = rows * jnp.sum(jnp.square(jnp.triu(gram, 1))) / max(n * (n - 1) / 2, 1) - 1
-    return jnp.where(jnp.ptp(matrix) > 0, jnp.where(excess > 12 / n, 1, -1), 0).astype(jnp.int32)
+    columns = unit(even - xp.median(even), 0)
+    with jax.default_matmul_precision("highest"):
+        gram = columns.T @ columns
+    excess = rows * xp.sum(xp.square(xp.triu(gram, 1))) / max(n * (n - 1) / 2, 1) - 1
+    return xp.where(xp.ptp(matrix) > 0, xp.where(excess > 12 / n, 1, -1), 0)

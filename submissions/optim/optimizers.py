@@ -118,12 +118,12 @@ def _sprint_chain(
     peak = None if callable(rate) else rate
     hparams = hyperparameters_for(steps, learning_rate_factor=factor, learning_rate=peak, **given)
 
-    def at_rate(now: jax.Array, peak: jax.Array) -> optax.GradientTransformation:
+    def at_rate(now: jax.Array) -> optax.GradientTransformation:
         chain = transformations(
-            hparams._replace(learning_rate=peak),  # type: ignore[arg-type]
+            hparams,
             roles=roles,
             learning_rate=now,
-            add_weight_decay=add_decay(hparams.weight_decay, "hidden", roles),
+            add_weight_decay=add_decay(hparams.weight_decay, "by_role", roles),
             spread=EvenTiles(),
         )
         return named_chain(with_fine_tuning({"clip": clip(grad_clip), **chain}, roles, fine_tuning))
@@ -160,7 +160,7 @@ def _usual_chain(
         "decay": sparing_frozen(add_decay(weight_decay, mask, roles), roles),
     }
 
-    def at_rate(now: jax.Array, _: jax.Array) -> optax.GradientTransformation:
+    def at_rate(now: jax.Array) -> optax.GradientTransformation:
         descend = optax.stateless_with_tree_map(lambda u, _: u * -now.astype(u.dtype))
         return named_chain(links | {"rate": descend})
 

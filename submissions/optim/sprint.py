@@ -1,11 +1,10 @@
 """Sprint's update rule and constants, which the submission and `optim.sprint` share.
 
-With g the clipped gradient, s the learning-rate schedule as a fraction of its peak η, and n the
-fan-in of a parameter W:
+For a parameter W with a fan-in of n, at a learning rate η and a weight decay λ:
 
     U = KL-SOAP's direction on blocks of W, or QHAdam's for a vector or an embedding
-    c = min(1, √(128 / n)) · clip(RMS(W) √n, 0.05, 1), and 1.5 times that for an embedding
-    W ← W − η s (c U + λ s W), where λ is the weight decay of a hidden matrix, and else 0
+    c = min(1, √(128 / n)) · clip(RMS(W) √n, 0.05, 1)
+    W ← W − η (c U + λ W), where λ is 0 for a vector
 
 docs/sprint.md has the whole algorithm, and docs/results.md the measurements that are named here.
 """
@@ -33,10 +32,9 @@ class Constants(NamedTuple):
     """Every number that was fitted, apart from the 7 in `warmup_inverse`."""
 
     # These six hold for a run of 500 steps. They come from a joint random search on the seen
-    # workloads. The learning rate and the weight decay are also bounded by the zoo, where a higher
-    # learning rate fails `siren`, and a lower weight decay fails `tiny_batch`.
+    # workloads. The zoo also bounds the first two, since `siren` fails at higher values.
     learning_rate: float = 0.09
-    weight_decay: float = 0.18
+    weight_decay: float = 0.07
     one_minus_beta1: float = 0.1
     gradient_share: float = 0.2
     one_minus_beta2: float = 0.2
@@ -46,12 +44,11 @@ class Constants(NamedTuple):
     learning_rate_power: float = 0.4
     beta2_power: float = 0.6
     momentum_power: float = 0.25
-    # Each of these two is checked by a race against sprint without it.
+    # It gains 7% in a race against sprint without it.
     flat_power: float = 0.2
-    embedding_factor: float = 1.5
     # With it, the official language model has a learning rate within the published range.
     full_rate_fan_in: float = 128.0
-    # Weights that are zero take this fraction of a step. With twice as much, `siren` fails.
+    # Weights that are zero take this fraction of a step. At 1, `siren` fails.
     smallest_factor: float = 0.05
 
 
@@ -123,9 +120,9 @@ def transformations(
     """Returns the transformations of one step in their order, for `named_chain`.
 
     Args:
-        hparams: The run's values. Its `learning_rate` is the peak η.
+        hparams: The run's values.
         roles: Those of the parameters.
-        learning_rate: This step's, which is η s.
+        learning_rate: This step's, with the schedule applied.
         add_weight_decay: Adds λ W to the parameters that are decayed.
         spread: Shards the work on the blocks over the devices.
         constants: Other values than the fitted ones, for an ablation.
@@ -146,20 +143,15 @@ def transformations(
         room=_room_for_blocks(roles, hparams.max_state_factor),
         spread=spread,
     )
-    schedule = learning_rate / jnp.maximum(hparams.learning_rate, 1e-30)
 
     def scale_by_size(updates: Updates, params: Params | None) -> Updates:
         sized = functools.partial(_sized, constants=constants)
         return jax.tree.map(sized, updates, spread.parted(params), roles)
 
-    def add_scheduled_decay(updates: Updates, params: Params | None) -> Updates:
-        scheduled = jax.tree.map(lambda weights: weights * schedule.astype(weights.dtype), params)
-        return add_weight_decay.update(updates, optax.EmptyState(), scheduled)[0]
-
     return {
         "direction": on_matrices(kl_soap, scale_by_qhadam(**adam), jax.tree.map(_blocked, roles)),
         "size": optax.stateless(scale_by_size),
-        "decay": sparing_frozen(optax.stateless(add_scheduled_decay), roles),
+        "decay": sparing_frozen(add_weight_decay, roles),
         "rate": optax.scale(-learning_rate),
     }
 
@@ -175,8 +167,6 @@ def _sized(update: jax.Array, weights: jax.Array, role: Role, constants: Constan
     scale = safe_sqrt(jnp.mean(jnp.square(weights), axes, keepdims=True) * fan_in)
     factor = jnp.clip(scale, constants.smallest_factor, 1)
     factor *= jnp.minimum(jnp.sqrt(constants.full_rate_fan_in / fan_in), 1)
-    if role.kind == "embedding":
-        factor *= constants.embedding_factor
     return update * factor.astype(update.dtype)
 
 

@@ -16,21 +16,20 @@ _NEVER = 2**31 - 1
 
 class ScheduledState(NamedTuple):
     steps: jax.Array
-    given: jax.Array  # The caller's last rate, and the highest.
-    peak: jax.Array
+    given: jax.Array  # The caller's last rate.
     taken_over: jax.Array  # The step at which the caller first changed the rate.
     rate: jax.Array  # What the last update applied.
     inner: optax.OptState
 
 
 def on_schedule(
-    at_rate: Callable[[jax.Array, jax.Array], optax.GradientTransformation],
+    at_rate: Callable[[jax.Array], optax.GradientTransformation],
     learning_rate: Scalar | optax.Schedule,
     share_at: optax.Schedule,
     warmup: Scalar,
     can_change: bool,
 ) -> optax.GradientTransformation:
-    """Builds the chain for each step, from that step's rate and the peak.
+    """Builds the chain for each step, from that step's rate.
 
     A number is the peak of `share_at`, and a schedule replaces it. `optax.inject_hyperparams`
     hands a schedule over as a number that changes, so one that `can_change` ends `share_at` too: at
@@ -38,8 +37,8 @@ def on_schedule(
     """
 
     def init(params: Params) -> ScheduledState:
-        zero, inner = as_float(0), at_rate(as_float(0), as_float(0)).init(params)
-        return ScheduledState(zero_count(), zero, zero, jnp.int32(_NEVER), zero, inner)
+        zero, inner = as_float(0), at_rate(as_float(0)).init(params)
+        return ScheduledState(zero_count(), zero, jnp.int32(_NEVER), zero, inner)
 
     def update(
         grads: Updates, state: ScheduledState, params: Params | None = None
@@ -53,10 +52,9 @@ def on_schedule(
         is_own = callable(learning_rate) | (since == 1)
         reached = jnp.minimum(as_float(steps), jnp.maximum(as_float(since), as_float(warmup)))
         rate = given * jnp.where(is_own, 1, as_float(share_at(reached)))
-        peak = jnp.where(is_own, jnp.maximum(state.peak, given), given)
-        chain = optax.with_extra_args_support(at_rate(rate, peak))
+        chain = optax.with_extra_args_support(at_rate(rate))
         updates, inner = chain.update(grads, state.inner, params, grad=grads)
-        return updates, ScheduledState(steps + 1, given, peak, since, as_float(rate), inner)
+        return updates, ScheduledState(steps + 1, given, since, as_float(rate), inner)
 
     return optax.GradientTransformation(init, update)
 

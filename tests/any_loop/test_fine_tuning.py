@@ -67,7 +67,7 @@ def test_fine_tuning_shortens_all_steps_but_a_new_heads_and_says_so(wrap, caplog
     found = first_step()
     jax.effects_barrier()
     assert caplog.text.count("Sprint is fine-tuning") == 1
-    assert_close(found, {"body": 0.1 * usual["body"], "head": usual["head"]}, rtol=1e-5)
+    assert_close(found, {"body": 0.04 * usual["body"], "head": usual["head"]}, rtol=1e-5)
 
 
 @pytest.mark.slow

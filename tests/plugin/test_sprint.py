@@ -95,7 +95,7 @@ def test_the_first_step_of_each_parameter_has_its_documented_size():
     keys = {"warmup_steps": 0, "weight_decay": 0, "learning_rate": 0.01}
     run = Run("sprint", keys, workload).step()
     moved = jax.tree.map(lambda a, b: float(np.mean(a - b)) / 0.01, start, run.params)
-    assert jax.tree.leaves(moved) == pytest.approx([1.5, 1, 1, 0.5, 0.25, 0.05], rel=1e-3)
+    assert jax.tree.leaves(moved) == pytest.approx([1, 1, 1, 0.5, 0.25, 0.05], rel=1e-3)
     rest = jax.tree.leaves(run.state["optimizer"]["direction"].rest.mu)
     assert [x.shape for x in rest] == [(50, 2), (8,)]
 

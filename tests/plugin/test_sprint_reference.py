@@ -98,9 +98,8 @@ def expected():
                 u[at] = own.direction(clip * grads[name][at], t)
             n = {"embedding": 2, "bias": 1}.get(name, shape[0])
             u *= min(1, (128 / n) ** 0.5) * np.clip(np.sqrt((w[name] ** 2).mean() * n), 0.05, 1)
-            u *= 1.5 if name == "embedding" else 1
-            if name in ("wide", "small"):
-                u += 0.18 * scheduled * w[name]
+            if name != "bias":
+                u += 0.07 * w[name]
             w[name] = w[name] - rates[-1] * u
             span = min(1 + 0.12 * r**0.25 * (t - 1), t)
             average[name] = average[name] + (w[name] - average[name]) / span
