@@ -29,7 +29,7 @@ from .trees import Params, Scalar, Updates, safe_sqrt
 
 
 class Constants(NamedTuple):
-    """Every number that was fitted, apart from the 7 in `warmup_inverse`."""
+    """Every number that was fitted, apart from one in `warmup_inverse` and two in fine-tuning."""
 
     # These six hold for a run of 500 steps. They come from a joint random search on the seen
     # workloads. The zoo also bounds the first two, since `siren` fails at higher values.
@@ -41,7 +41,7 @@ class Constants(NamedTuple):
     average_span_factor: float = 0.12
     # Powers of 500 / total steps, from the ladder of run lengths. The last serves 1 − β₁, the
     # gradient's share and the average's span.
-    learning_rate_power: float = 0.4
+    learning_rate_power: float = 0.45
     beta2_power: float = 0.6
     momentum_power: float = 0.25
     # It gains 7% in a race against sprint without it.

@@ -114,7 +114,7 @@ def test_each_layer_of_a_stack_takes_a_step_of_its_own_size():
 def test_it_has_at_most_ten_hyperparameters_of_its_own_and_fifteen_constants():
     own = fields_of(sprint.SprintSettings).keys() - fields_of(Settings).keys()
     assert len(own) <= 10
-    assert len(CONSTANTS) + 2 <= 15  # The schedule has one more, and so has fine-tuning.
+    assert len(CONSTANTS) + 3 <= 15  # The schedule has one more, and fine-tuning has two.
 
 
 @pytest.mark.parametrize(("metric", "examples"), [("accuracy", 100), ("wer", 10**9), ("ppl", 0)])
@@ -147,7 +147,7 @@ def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
     found = trial_settings(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1})
     assert (found.weight_decay, found.learning_rate) == (
         1,
-        pytest.approx(0.27 * (500 / 7000) ** 0.4),
+        pytest.approx(0.27 * (500 / 7000) ** 0.45),
     )
     assert trial_settings(sprint.SUBMISSION, workload, found) == found  # It applies them once.
 

@@ -83,7 +83,7 @@ def expected():
     """The training weights, their average, and the rate applied at each step."""
     r, w = 500 / HORIZON, {name: x.astype(float) for name, x in START.items()}
     moments = {n: [Moments(w[n][at].shape, r) for at in pieces(n)] for n in SHAPES}
-    peak, warmup = 0.09 * r**0.4, int(0.02 * HORIZON)
+    peak, warmup = 0.09 * r**0.45, int(0.02 * HORIZON)
     average, rates = dict(w), []
     for t in range(1, STEPS + 1):
         wanted = targets(t - 1)
