@@ -9,7 +9,7 @@ from submissions.optim.sprint import hyperparameters_for
 
 from .measure import describe_machine
 
-_VALUES = ("learning_rate", "weight_decay", "1 − beta1", "1 − beta2", "average_span_factor")
+_VALUES = ("learning_rate", "weight_decay", "1 − beta1", "1 − factor_decay", "average_span_factor")
 _FACTORS = (0.5, 2)
 
 
@@ -23,7 +23,7 @@ def changed(value: str, factor: float, steps: int) -> dict[str, float]:
     if name == "beta1":
         return {name: 1 - complement}
     return {
-        "beta2": 1 - complement,
+        "beta2": max(1 - complement, hyperparameters_for(steps).beta1),
         "factor_decay": 1 - complement,
         "precondition_frequency": round(1 / complement),
     }

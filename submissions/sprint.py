@@ -30,7 +30,7 @@ class SprintSettings(Settings):
 
     sharding: ShardingName = "optimizer_state"
     schedule: ScheduleName = "inverse"
-    weight_decay_mask: DecayMask = "by_role"
+    weight_decay_mask: DecayMask = "hidden"
     weight_average: AverageName = "growing"
     echo_limit: int = 4
     grad_clip: float | None = GRAD_CLIP

@@ -66,7 +66,7 @@ class Settings:
     weight_decay_mask: DecayMask = setting(
         "all",
         "Decay every leaf; with matrices, those of rank above 1; with by_role, all but the "
-        "biases, norms and vectors.",
+        "biases, norms and vectors; with hidden, only the hidden matrices.",
     )
     roles: RoleOverrides | None = setting(
         None, "A mapping from parameters' paths to the roles that they get.", parse=parse_overrides

@@ -12,7 +12,7 @@ import optax
 from .role import STACK, Role, Roles
 from .trees import Params, Scalar, Updates, as_float, safe_sqrt
 
-DecayMask = Literal["all", "matrices", "by_role"]
+DecayMask = Literal["all", "matrices", "by_role", "hidden"]
 
 _CLIP_EPSILON = 1e-6  # As in the benchmark's reference.
 
@@ -44,9 +44,10 @@ def add_decay(decay: Scalar, mask: DecayMask, roles: Roles) -> optax.GradientTra
         return u if mask == "matrices" and p.ndim < 2 else u + decay * p
 
     def by_role(role: Role, update: Updates, weights: Params) -> Updates:
-        return jax.tree.map(decayed, update, weights) if role.is_matrix else update
+        is_decayed = role.kind == "hidden" if mask == "hidden" else role.is_matrix
+        return jax.tree.map(decayed, update, weights) if is_decayed else update
 
-    if mask == "by_role":
+    if mask in ("by_role", "hidden"):
         return optax.stateless(lambda u, params: jax.tree.map(by_role, roles, u, params))
     return optax.stateless_with_tree_map(decayed)
 

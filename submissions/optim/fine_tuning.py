@@ -17,15 +17,14 @@ from .trees import Params, Updates, as_float
 
 Array: TypeAlias = jax.Array | np.ndarray
 
-# Fractions of the usual step, fitted on the cases `new_classes` and `new_style`.
-STEP_FACTOR, NEW_HEAD_FACTOR = 0.04, 0.4
+STEP_FACTOR = 0.05  # Fitted on the cases `new_classes` and `new_style`.
 _LOOKED_AT, _SIDE, _NARROWEST = 9, 256, 8  # So many matrices, and a corner of each of this side.
 _LOW_RANK = 4  # An adapter's second matrix widens its input at least so many times.
 _LOG = logging.getLogger(__name__)
 
 
 class FineTuningState(NamedTuple):
-    """What the updates are multiplied by. A head that was drawn at random takes longer steps."""
+    """What the updates are multiplied by. A head that was drawn at random takes whole steps."""
 
     factor: jax.Array
     head_factor: jax.Array
@@ -48,8 +47,7 @@ def with_fine_tuning(
         params = jax.lax.stop_gradient(params)
         is_on = is_fine_tuning(params, roles) if fine_tuning is None else True
         factor = as_float(jnp.where(is_on, STEP_FACTOR, 1))
-        head = jnp.where(_has_trained_head(params, roles), STEP_FACTOR, NEW_HEAD_FACTOR)
-        return FineTuningState(factor, as_float(jnp.where(is_on, head, 1)))
+        return FineTuningState(factor, jnp.where(_has_trained_head(params, roles), factor, 1))
 
     def update(
         updates: Updates, state: FineTuningState, params: Params | None = None
@@ -67,10 +65,9 @@ def log_fine_tuning(is_on: ArrayLike) -> None:
     """Tells the user if the steps are shortened."""
     if is_on:
         _LOG.warning(
-            "Sprint is fine-tuning: its steps are %g times the usual ones, and %g times in a new "
-            "head. If the first weights are not trained ones, set fine_tuning to false.",
+            "Sprint is fine-tuning: its steps are %g times the usual ones, except in a new head. "
+            "If the first weights are not trained ones, set fine_tuning to false.",
             STEP_FACTOR,
-            NEW_HEAD_FACTOR,
         )
 
 

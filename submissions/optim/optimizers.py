@@ -123,7 +123,7 @@ def _sprint_chain(
             hparams,
             roles=roles,
             learning_rate=now,
-            add_weight_decay=add_decay(hparams.weight_decay, "by_role", roles),
+            add_weight_decay=add_decay(hparams.weight_decay, "hidden", roles),
             spread=EvenTiles(),
         )
         return named_chain(with_fine_tuning({"clip": clip(grad_clip), **chain}, roles, fine_tuning))

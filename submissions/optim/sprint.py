@@ -3,8 +3,8 @@
 For a parameter W with a fan-in of n, at a learning rate η and a weight decay λ:
 
     U = KL-SOAP's direction on blocks of W, or QHAdam's for a vector or an embedding
-    c = min(1, √(128 / n)) · clip(RMS(W) √n, 0.05, 1)
-    W ← W − η (c U + λ W), where λ is 0 for a vector
+    c = min(1, √(128 / n)) · clip(RMS(W) √n / 0.7, 0.15, 1)
+    W ← W − η (c U + λ W), where λ is 0 for all but the hidden matrices
 
 docs/sprint.md has the whole algorithm, and docs/results.md the measurements that are named here.
 """
@@ -29,27 +29,29 @@ from .trees import Params, Scalar, Updates, safe_sqrt
 
 
 class Constants(NamedTuple):
-    """Every number that was fitted, apart from one in `warmup_inverse` and two in fine-tuning."""
+    """Every number that was fitted, apart from one in `warmup_inverse` and one in fine-tuning."""
 
     # These six hold for a run of 500 steps. They come from a joint random search on the seen
     # workloads. The zoo also bounds the first two, since `siren` fails at higher values.
-    learning_rate: float = 0.09
-    weight_decay: float = 0.07
+    learning_rate: float = 0.063
+    weight_decay: float = 0.1
     one_minus_beta1: float = 0.1
     gradient_share: float = 0.2
-    one_minus_beta2: float = 0.2
+    one_minus_factor_decay: float = 0.2
     average_span_factor: float = 0.12
     # Powers of 500 / total steps, from the ladder of run lengths. The last serves 1 − β₁, the
     # gradient's share and the average's span.
     learning_rate_power: float = 0.45
-    beta2_power: float = 0.6
+    factor_decay_power: float = 0.6
     momentum_power: float = 0.25
     # It gains 7% in a race against sprint without it.
     flat_power: float = 0.2
     # With it, the official language model has a learning rate within the published range.
     full_rate_fan_in: float = 128.0
-    # Weights that are zero take this fraction of a step. At 1, `siren` fails.
-    smallest_factor: float = 0.05
+    # Below this multiple of LeCun's scale, a step is in proportion to the weights, and zeros take
+    # the last fraction of a step. Without the two, `siren` fails.
+    full_rate_scale: float = 0.7
+    smallest_factor: float = 0.15
 
 
 CONSTANTS = Constants()
@@ -91,15 +93,17 @@ def hyperparameters_for(
     maximum: Any = jnp.maximum if isinstance(total_steps, jax.Array) else max
     ratio = _REFERENCE_STEPS / maximum(total_steps, _SHORTEST_RUN)
     slow = ratio**constants.momentum_power
-    one_minus_beta2 = constants.one_minus_beta2 * ratio**constants.beta2_power
+    beta1 = 1 - constants.one_minus_beta1 * slow
+    factor_decay = 1 - constants.one_minus_factor_decay * ratio**constants.factor_decay_power
     rules = {
         "learning_rate": constants.learning_rate * ratio**constants.learning_rate_power,
         "weight_decay": constants.weight_decay,
-        "beta1": 1 - constants.one_minus_beta1 * slow,
+        "beta1": beta1,
         "gradient_share": constants.gradient_share * slow,
-        "beta2": 1 - one_minus_beta2,
-        "factor_decay": 1 - one_minus_beta2,
-        "precondition_frequency": round(1 / one_minus_beta2),  # The factors' time constant.
+        # If √V fell faster than M, the steps would grow wherever the gradient stays zero.
+        "beta2": maximum(factor_decay, beta1),
+        "factor_decay": factor_decay,
+        "precondition_frequency": round(1 / (1 - factor_decay)),  # Their time constant.
         "average_span_factor": constants.average_span_factor * slow,
     }
     values = rules | {name: value for name, value in given.items() if value is not None}
@@ -158,14 +162,14 @@ def transformations(
 
 @functools.partial(jax.jit, static_argnames="role")  # Layers of one shape are then traced once.
 def _sized(update: jax.Array, weights: jax.Array, role: Role, constants: Constants) -> jax.Array:
-    """Returns c U. Weights below the scale of LeCun's initialisation take steps in proportion."""
+    """Returns c U. A scale of 1 is that of LeCun's initialisation."""
     if not weights.size:
         return update
     fan_in = _fan_in(role)
     # Each matrix or vector of a stack of layers has a size of its own.
     axes = own_axes(role) if role.is_matrix else tuple(range(weights.ndim))[-1:]
     scale = safe_sqrt(jnp.mean(jnp.square(weights), axes, keepdims=True) * fan_in)
-    factor = jnp.clip(scale, constants.smallest_factor, 1)
+    factor = jnp.clip(scale / constants.full_rate_scale, constants.smallest_factor, 1)
     factor *= jnp.minimum(jnp.sqrt(constants.full_rate_fan_in / fan_in), 1)
     return update * factor.astype(update.dtype)
 

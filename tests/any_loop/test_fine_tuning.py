@@ -53,7 +53,7 @@ def test_low_rank_adapters_are_known_by_their_values():
 
 
 @pytest.mark.parametrize("wrap", [lambda init: init, jax.jit], ids=["eager", "jit"])
-def test_fine_tuning_shortens_a_new_heads_steps_less_and_says_so(wrap, caplog):
+def test_fine_tuning_shortens_all_steps_but_a_new_heads_and_says_so(wrap, caplog):
     normal = np.random.default_rng(0).standard_normal
     learnt = normal((32, 32), "f") + normal((32, 2), "f") @ normal((2, 32), "f")
     params = {"body": learnt, "head": normal((32, 8), "f")}
@@ -67,7 +67,7 @@ def test_fine_tuning_shortens_a_new_heads_steps_less_and_says_so(wrap, caplog):
     found = first_step()
     jax.effects_barrier()
     assert caplog.text.count("Sprint is fine-tuning") == 1
-    assert_close(found, {"body": 0.04 * usual["body"], "head": 0.4 * usual["head"]}, rtol=1e-5)
+    assert_close(found, {"body": 0.05 * usual["body"], "head": usual["head"]}, rtol=1e-5)
 
 
 @pytest.mark.slow

@@ -234,7 +234,7 @@ def at_rest():
 @pytest.mark.parametrize(
     ("name", "keys", "expected"),
     [
-        ("sprint", {}, [1, 1, 1]),  # It is frozen.
+        ("sprint", {"weight_decay_mask": "by_role"}, [1, 1, 1]),  # It is frozen.
         ("momentum", {"weight_decay_mask": "by_role"}, [1, 1, 0.9]),
         ("momentum", {"weight_decay_mask": "matrices"}, [0.9, 0.9, 0.9]),
         ("momentum", {"weight_decay_mask": "by_role", "roles": {"bias": "hidden"}}, [1, 0.9, 0.9]),

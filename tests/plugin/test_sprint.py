@@ -95,7 +95,7 @@ def test_the_first_step_of_each_parameter_has_its_documented_size():
     keys = {"warmup_steps": 0, "weight_decay": 0, "learning_rate": 0.01}
     run = Run("sprint", keys, workload).step()
     moved = jax.tree.map(lambda a, b: float(np.mean(a - b)) / 0.01, start, run.params)
-    assert jax.tree.leaves(moved) == pytest.approx([1, 1, 1, 0.5, 0.25, 0.05], rel=1e-3)
+    assert jax.tree.leaves(moved) == pytest.approx([1, 1, 1, 0.5 / 0.7, 0.25, 0.15], rel=1e-3)
     rest = jax.tree.leaves(run.state["optimizer"]["direction"].rest.mu)
     assert [x.shape for x in rest] == [(50, 2), (8,)]
 
@@ -107,14 +107,29 @@ def test_each_layer_of_a_stack_takes_a_step_of_its_own_size():
     roles = {"kernel": "hidden:sio", "bias": "bias"}
     optimizer = optim.sprint(100, optax.constant_schedule(1), roles=roles, weight_decay=0)
     steps, _ = optimizer.update(jax.tree.map(np.ones_like, params), optimizer.init(params), params)
-    np.testing.assert_allclose(steps["kernel"][:, 0, 0], [-1, -0.5, -0.05], rtol=1e-4)
-    np.testing.assert_allclose(steps["bias"][:, 0], [-1, -0.125, -0.05], rtol=1e-4)
+    np.testing.assert_allclose(steps["kernel"][:, 0, 0], [-1, -0.5 / 0.7, -0.15], rtol=1e-4)
+    np.testing.assert_allclose(steps["bias"][:, 0], [-1, -0.125 / 0.7, -0.15], rtol=1e-4)
+
+
+@pytest.mark.parametrize("steps", [20, 150, 500, 5000])
+def test_a_weight_whose_gradient_stays_zero_comes_to_rest(steps):
+    """So it is with the row of a rare token, or with a unit that has died."""
+    params = {"embedding": np.ones((4, 2), "f"), "kernel": np.ones((2, 2), "f")}
+    optimizer = optim.sprint(steps, optax.constant_schedule(1), weight_decay=0, fine_tuning=False)
+
+    def step(state, gradient):
+        grads = jax.tree.map(lambda x: gradient * x, params)
+        updates, state = optimizer.update(grads, state, params)
+        return state, jnp.array([jnp.abs(x).max() for x in jax.tree.leaves(updates)])
+
+    sizes = jax.lax.scan(step, optimizer.init(params), np.eye(200, dtype="f")[0])[1]
+    assert (sizes[1:] <= sizes[0]).all() and (sizes[-1] < 0.01 * sizes[0]).all()
 
 
 def test_it_has_at_most_ten_hyperparameters_of_its_own_and_fifteen_constants():
     own = fields_of(sprint.SprintSettings).keys() - fields_of(Settings).keys()
     assert len(own) <= 10
-    assert len(CONSTANTS) + 3 <= 15  # The schedule has one more, and fine-tuning has two.
+    assert len(CONSTANTS) + 2 <= 15  # The schedule has one more, and so has fine-tuning.
 
 
 @pytest.mark.parametrize(("metric", "examples"), [("accuracy", 100), ("wer", 10**9), ("ppl", 0)])
@@ -147,7 +162,7 @@ def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
     found = trial_settings(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1})
     assert (found.weight_decay, found.learning_rate) == (
         1,
-        pytest.approx(0.27 * (500 / 7000) ** 0.45),
+        pytest.approx(0.189 * (500 / 7000) ** 0.45),
     )
     assert trial_settings(sprint.SUBMISSION, workload, found) == found  # It applies them once.
 

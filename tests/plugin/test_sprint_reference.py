@@ -49,7 +49,8 @@ class Moments:
 
     def direction(self, g, t):
         r = self.r
-        b1, b2, share = 1 - 0.1 * r**0.25, 1 - 0.2 * r**0.6, 0.2 * r**0.25
+        b1, b3, share = 1 - 0.1 * r**0.25, 1 - 0.2 * r**0.6, 0.2 * r**0.25
+        b2 = max(b1, b3)
         left, right = self.bases or (None, None)
         into = (lambda x: left.T @ x @ right) if self.bases else (lambda x: x)
         self.m, self.v = b1 * self.m + (1 - b1) * g, b2 * self.v + (1 - b2) * into(g) ** 2
@@ -62,8 +63,8 @@ class Moments:
         rows, columns = (np.diag(1 / x) for x in variances(self.v))
         seen = g @ right @ columns @ right.T @ g.T, g.T @ left @ rows @ left.T @ g
         pairs = zip(self.factors, seen, strict=True)
-        self.factors = [b2 * old + (1 - b2) * new for old, new in pairs]
-        if t <= 20 or t % round(1 / (1 - b2)) == 0:
+        self.factors = [b3 * old + (1 - b3) * new for old, new in pairs]
+        if t <= 20 or t % round(1 / (1 - b3)) == 0:
             self.bases = [
                 np.linalg.qr(f @ b)[0] for f, b in zip(self.factors, self.bases, strict=True)
             ]
@@ -83,7 +84,7 @@ def expected():
     """The training weights, their average, and the rate applied at each step."""
     r, w = 500 / HORIZON, {name: x.astype(float) for name, x in START.items()}
     moments = {n: [Moments(w[n][at].shape, r) for at in pieces(n)] for n in SHAPES}
-    peak, warmup = 0.09 * r**0.45, int(0.02 * HORIZON)
+    peak, warmup = 0.063 * r**0.45, int(0.02 * HORIZON)
     average, rates = dict(w), []
     for t in range(1, STEPS + 1):
         wanted = targets(t - 1)
@@ -97,9 +98,11 @@ def expected():
             for at, own in zip(pieces(name), moments[name], strict=True):
                 u[at] = own.direction(clip * grads[name][at], t)
             n = {"embedding": 2, "bias": 1}.get(name, shape[0])
-            u *= min(1, (128 / n) ** 0.5) * np.clip(np.sqrt((w[name] ** 2).mean() * n), 0.05, 1)
-            if name != "bias":
-                u += 0.07 * w[name]
+            u *= min(1, (128 / n) ** 0.5) * np.clip(
+                np.sqrt((w[name] ** 2).mean() * n) / 0.7, 0.15, 1
+            )
+            if name in ("wide", "small"):
+                u += 0.1 * w[name]
             w[name] = w[name] - rates[-1] * u
             span = min(1 + 0.12 * r**0.25 * (t - 1), t)
             average[name] = average[name] + (w[name] - average[name]) / span
