@@ -9,13 +9,16 @@ For a parameter W with a fan-in of n, at a learning rate η and a weight decay �
 docs/sprint.md has the whole algorithm, and docs/results.md the measurements that are named here.
 """
 
+import collections
 import dataclasses
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from .adam import scale_by_qhadam
@@ -56,7 +59,9 @@ class Constants(NamedTuple):
 
 CONSTANTS = Constants()
 GRAD_CLIP = 1.0  # The usual value.
-BLOCK_SIZE = 512  # The largest that adds under 5% to a step of each official workload.
+# These two limit the cost: with them, sprint adds under 5% to a step of each official workload.
+BLOCK_SIZE = 512
+_MOST_BASIS_UPDATES = 700  # In a run. It binds only above some 65,000 steps.
 _EPSILON = 1e-10  # Far below the gradient of any weight that matters.
 _REFERENCE_STEPS = 500
 _SHORTEST_RUN = 100  # Nothing shorter was measured, so a shorter run has the values of this one.
@@ -95,6 +100,7 @@ def hyperparameters_for(
     slow = ratio**constants.momentum_power
     beta1 = 1 - constants.one_minus_beta1 * slow
     factor_decay = 1 - constants.one_minus_factor_decay * ratio**constants.factor_decay_power
+    interval = maximum(1 / (1 - factor_decay), total_steps / _MOST_BASIS_UPDATES)
     rules = {
         "learning_rate": constants.learning_rate * ratio**constants.learning_rate_power,
         "weight_decay": constants.weight_decay,
@@ -103,7 +109,7 @@ def hyperparameters_for(
         # If √V fell faster than M, the steps would grow wherever the gradient stays zero.
         "beta2": maximum(factor_decay, beta1),
         "factor_decay": factor_decay,
-        "precondition_frequency": round(1 / (1 - factor_decay)),  # Their time constant.
+        "precondition_frequency": round(interval),
         "average_span_factor": constants.average_span_factor * slow,
     }
     values = rules | {name: value for name, value in given.items() if value is not None}
@@ -150,7 +156,7 @@ def transformations(
 
     def scale_by_size(updates: Updates, params: Params | None) -> Updates:
         sized = functools.partial(_sized, constants=constants)
-        return jax.tree.map(sized, updates, spread.parted(params), roles)
+        return jax.tree.map(sized, updates, _mean_squares(params, roles, spread), roles)
 
     return {
         "direction": on_matrices(kl_soap, scale_by_qhadam(**adam), jax.tree.map(_blocked, roles)),
@@ -161,17 +167,36 @@ def transformations(
 
 
 @functools.partial(jax.jit, static_argnames="role")  # Layers of one shape are then traced once.
-def _sized(update: jax.Array, weights: jax.Array, role: Role, constants: Constants) -> jax.Array:
+def _sized(
+    update: jax.Array, mean_square: jax.Array, role: Role, constants: Constants
+) -> jax.Array:
     """Returns c U. A scale of 1 is that of LeCun's initialisation."""
-    if not weights.size:
-        return update
-    fan_in = _fan_in(role)
-    # Each matrix or vector of a stack of layers has a size of its own.
-    axes = own_axes(role) if role.is_matrix else tuple(range(weights.ndim))[-1:]
-    scale = safe_sqrt(jnp.mean(jnp.square(weights), axes, keepdims=True) * fan_in)
+    fan_in = max(_fan_in(role), 1)
+    scale = safe_sqrt(mean_square * fan_in)
     factor = jnp.clip(scale / constants.full_rate_scale, constants.smallest_factor, 1)
     factor *= jnp.minimum(jnp.sqrt(constants.full_rate_fan_in / fan_in), 1)
     return update * factor.astype(update.dtype)
+
+
+def _mean_squares(params: Params, roles: Roles, spread: Spread) -> Params:
+    """Returns RMS(W)² for each matrix and vector, of which a stack of layers has several."""
+    leaves, structure = jax.tree.flatten(params)
+    sharded = jax.tree.leaves(spread.parted(params))
+    means, vectors = {}, collections.defaultdict(list)
+    for index, role in enumerate(jax.tree.leaves(roles)):
+        if role.is_matrix or not role.shape:
+            means[index] = jnp.mean(jnp.square(sharded[index]), own_axes(role), keepdims=True)
+        else:
+            vectors[role.shape].append(index)
+    # One reduction takes all the vectors of a shape, which saves a GPU a kernel for each.
+    for shape, indices in vectors.items():
+        squares = [jnp.square(jax.lax.stop_gradient(leaves[index])) for index in indices]
+        zeros = [np.zeros((), square.dtype) for square in squares]
+        add = functools.partial(jax.tree.map, operator.add)
+        sums = jax.lax.reduce(squares, zeros, add, dimensions=[len(shape) - 1])
+        for index, total in zip(indices, sums, strict=True):
+            means[index] = total[..., None] / max(shape[-1], 1)
+    return jax.tree.unflatten(structure, [means[index] for index in range(len(leaves))])
 
 
 def _fan_in(role: Role) -> int:

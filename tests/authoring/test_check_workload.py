@@ -48,15 +48,16 @@ workload.__class__ = Growing
     ("before", "after", "words", "status"),
     [
         ("", "", "Failures: 0. Warnings: 0.", 0),
-        ("y[::2] = np.nan", "", "or are not finite", 1),
-        ("held[1][0] = np.inf", "", "is not finite", 1),
+        ("y[::2] = np.nan", "", "NaN or infinity in rows 0, 2, 4", 2),
+        ("y[::2] = 1e30", "", "or are not finite", 1),  # Its square overflows.
+        ("held[1][0] = 1e30", "", "is not finite", 1),
         ("target = 1e9", "", "The target is met", 0),
         (IDLE_STATE, "", "never changes it", 0),
         (UNSEEDED, "", "A resumed trial differs", 1),
         ("", RENAMED, "but not validation/loss", 1),
         ("", GROWING, "still compiles", 0),
     ],
-    ids=["sound", "nan", "infinite", "easy", "idle", "unseeded", "renamed", "growing"],
+    ids=["sound", "nan", "overflow", "infinite", "easy", "idle", "unseeded", "renamed", "growing"],
 )
 def test_finds_it(shim, before, after, words, status):
     Path("mine.py").write_text(SOUND.replace("PLANTED", before) + after)

@@ -42,7 +42,7 @@ def compare(name, workload):
     trial = memory.official_trial(submission, None, facts.official_facts()[workload])
     walk, _ = estimate._TracedStep(trial, "omit", np.arange(1)).walk(np.ones(1, bool))
     shapes = trial.workload.shapes
-    config = StepConfig.create(submission.definition, trial.workload, shapes)
+    config = StepConfig.create(submission.definition, trial.workload, shapes, trial.settings)
     config = config.with_periodic_work("omit")
     arguments = (trial.state, shapes, None, empty_batch(4), np.zeros(2, np.uint32), None, None)
     compiled = programs.jitted(config).train_step.trace(config, *arguments).lower().compile()
