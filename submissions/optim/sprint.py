@@ -3,7 +3,7 @@
 For a parameter W with a fan-in of n, at a learning rate η and a weight decay λ:
 
     U = KL-SOAP's direction on blocks of W, or QHAdam's for a vector or an embedding
-    c = min(1, √(128 / n)) · clip(RMS(W) √n / 0.7, 0.15, 1)
+    c = min(1, √(128 / n)) · clip(RMS(W) √n / 0.7, 0.1, 1)
     W ← W − η (c U + λ W), where λ is 0 for all but the hidden matrices
 
 docs/sprint.md has the whole algorithm, and docs/results.md the measurements that are named here.
@@ -52,9 +52,9 @@ class Constants(NamedTuple):
     # With it, the official language model has a learning rate within the published range.
     full_rate_fan_in: float = 128.0
     # Below this multiple of LeCun's scale, a step is in proportion to the weights, and zeros take
-    # the last fraction of a step. Without the two, `siren` fails.
+    # the last fraction of a step. `siren` fails if that is 0.15 or more.
     full_rate_scale: float = 0.7
-    smallest_factor: float = 0.15
+    smallest_factor: float = 0.1
 
 
 CONSTANTS = Constants()

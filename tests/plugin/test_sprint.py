@@ -95,7 +95,7 @@ def test_the_first_step_of_each_parameter_has_its_documented_size():
     keys = {"warmup_steps": 0, "weight_decay": 0, "learning_rate": 0.01}
     run = Run("sprint", keys, workload).step()
     moved = jax.tree.map(lambda a, b: float(np.mean(a - b)) / 0.01, start, run.params)
-    assert jax.tree.leaves(moved) == pytest.approx([1, 1, 1, 0.5 / 0.7, 0.25, 0.15], rel=1e-3)
+    assert jax.tree.leaves(moved) == pytest.approx([1, 1, 1, 0.5 / 0.7, 0.25, 0.1], rel=1e-3)
     rest = jax.tree.leaves(run.state["optimizer"]["direction"].rest.mu)
     assert [x.shape for x in rest] == [(50, 2), (8,)]
 
@@ -107,8 +107,8 @@ def test_each_layer_of_a_stack_takes_a_step_of_its_own_size():
     roles = {"kernel": "hidden:sio", "bias": "bias"}
     optimizer = optim.sprint(100, optax.constant_schedule(1), roles=roles, weight_decay=0)
     steps, _ = optimizer.update(jax.tree.map(np.ones_like, params), optimizer.init(params), params)
-    np.testing.assert_allclose(steps["kernel"][:, 0, 0], [-1, -0.5 / 0.7, -0.15], rtol=1e-4)
-    np.testing.assert_allclose(steps["bias"][:, 0], [-1, -0.125 / 0.7, -0.15], rtol=1e-4)
+    np.testing.assert_allclose(steps["kernel"][:, 0, 0], [-1, -0.5 / 0.7, -0.1], rtol=1e-4)
+    np.testing.assert_allclose(steps["bias"][:, 0], [-1, -0.125 / 0.7, -0.1], rtol=1e-4)
 
 
 @pytest.mark.parametrize("steps", [20, 150, 500, 5000])
