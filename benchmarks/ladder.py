@@ -9,15 +9,14 @@ from submissions.optim.sprint import hyperparameters_for
 
 from .measure import describe_machine
 
-_VALUES = ("learning_rate", "weight_decay", "1 − beta1", "1 − factor_decay", "average_span_factor")
+_VALUES = ("learning_rate", "weight_decay", "beta1", "factor_decay", "average_span_factor")
 _FACTORS = (0.5, 2)
 
 
-def changed(value: str, factor: float, steps: int) -> dict[str, float]:
-    """Returns the hyperparameters that multiply one rule's value by the factor."""
-    name = value.removeprefix("1 − ")
+def changed(name: str, factor: float, steps: int) -> dict[str, float]:
+    """Returns the hyperparameters that multiply a value, or a decay's distance from 1."""
     usual = getattr(hyperparameters_for(steps), name)
-    if name == value:
+    if name not in ("beta1", "factor_decay"):
         return {name: factor * usual}
     complement = factor * (1 - usual)
     if name == "beta1":
@@ -31,7 +30,7 @@ def changed(value: str, factor: float, steps: int) -> dict[str, float]:
 
 def final_losses(args: argparse.Namespace, steps: int) -> list[float]:
     """Returns the mean final validation loss of the rules, and then of each change."""
-    changes = [{}, *(changed(value, factor, steps) for value in _VALUES for factor in _FACTORS)]
+    changes = [{}, *(changed(x, factor, steps) for x in args.values for factor in _FACTORS)]
     labels = [f"change_{number}" for number in range(len(changes))]
     done = api.study(
         dict.fromkeys(labels, "sprint"),
@@ -60,14 +59,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", type=int, default=[400, 1600, 6400, 25_600])
     parser.add_argument("--workload", default="dictionary_lm_32_batch8")
+    parser.add_argument("--values", nargs="+", choices=_VALUES, default=_VALUES)
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--data_dir")
     parser.add_argument("--experiment_dir", type=Path, default=Path("experiments/ladder"))
     args = parser.parse_args()
     describe_machine()
-    print(f"| Steps | Loss | {' | '.join(f'`{value}`' for value in _VALUES)} |")
-    print("|---" * (len(_VALUES) + 2) + "|")
+    print(f"| Steps | Loss | {' | '.join(f'`{value}`' for value in args.values)} |")
+    print("|---" * (len(args.values) + 2) + "|")
     for steps in args.steps:
         usual, *others = final_losses(args, steps)
         gaps = [f"{loss - usual:+.3f}" for loss in others]

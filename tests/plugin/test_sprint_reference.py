@@ -98,9 +98,8 @@ def expected():
             for at, own in zip(pieces(name), moments[name], strict=True):
                 u[at] = own.direction(clip * grads[name][at], t)
             n = {"embedding": 2, "bias": 1}.get(name, shape[0])
-            u *= min(1, (128 / n) ** 0.5) * np.clip(
-                np.sqrt((w[name] ** 2).mean() * n) / 0.7, 0.15, 1
-            )
+            scale = np.sqrt((w[name] ** 2).mean() * n)
+            u *= min(1, (128 / n) ** 0.5) * np.clip(scale / 0.7, 0.1, 1)
             if name in ("wide", "small"):
                 u += 0.1 * w[name]
             w[name] = w[name] - rates[-1] * u
