@@ -123,7 +123,7 @@ def test_a_weight_whose_gradient_stays_zero_comes_to_rest(steps):
         return state, jnp.array([jnp.abs(x).max() for x in jax.tree.leaves(updates)])
 
     sizes = jax.lax.scan(step, optimizer.init(params), np.eye(200, dtype="f")[0])[1]
-    assert (sizes[1:] <= sizes[0]).all() and (sizes[-1] < 0.01 * sizes[0]).all()
+    assert (sizes[1:] <= sizes[:1]).all() and (sizes[-1] < 0.01 * sizes[0]).all()
 
 
 def test_it_has_at_most_ten_hyperparameters_of_its_own_and_fifteen_constants():

@@ -100,7 +100,7 @@ def expected():
             n = {"embedding": 2, "bias": 1}.get(name, shape[0])
             scale = np.sqrt((w[name] ** 2).mean() * n)
             u *= min(1, (128 / n) ** 0.5) * np.clip(scale / 0.7, 0.1, 1)
-            if name in ("wide", "small"):
+            if name == "wide":  # "small" takes its width, and so is the head.
                 u += 0.1 * w[name]
             w[name] = w[name] - rates[-1] * u
             span = min(1 + 0.12 * r**0.25 * (t - 1), t)
