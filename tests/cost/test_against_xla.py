@@ -15,6 +15,7 @@ from algoperf_shim.cost.hlo import contents_of
 from algoperf_shim.cost.stand_in import empty_batch
 from algoperf_shim.runner.plan.loading import load_submission
 from submissions.core import StepConfig, programs
+from submissions.core.resolving import for_weights
 
 from ..support import python
 
@@ -42,7 +43,8 @@ def compare(name, workload):
     trial = memory.official_trial(submission, None, facts.official_facts()[workload])
     walk, _ = estimate._TracedStep(trial, "omit", np.arange(1)).walk(np.ones(1, bool))
     shapes = trial.workload.shapes
-    config = StepConfig.create(submission.definition, trial.workload, shapes, trial.settings)
+    settings = for_weights(trial.settings, trial.workload, shapes)
+    config = StepConfig.create(submission.definition, trial.workload, shapes, settings)
     config = config.with_periodic_work("omit")
     arguments = (trial.state, shapes, None, empty_batch(4), np.zeros(2, np.uint32), None, None)
     compiled = programs.jitted(config).train_step.trace(config, *arguments).lower().compile()
