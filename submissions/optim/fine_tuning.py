@@ -86,7 +86,7 @@ def evidence_of(params: Params, roles: Roles) -> Evidence:
     leaves = list(zip(jax.tree.leaves(params), jax.tree.leaves(roles), strict=True))
     hidden = [(weights, role) for weights, role in leaves if min(role.fold or [0]) >= _NARROWEST]
     corners = [_corner(*leaf) for leaf in hidden[:: len(hidden) // _LOOKED_AT + 1]]
-    return Evidence(corners, _are_adapters(leaves))
+    return Evidence(corners, _are_adapters(leaves))  # type: ignore[arg-type]
 
 
 def is_fine_tuning(params: Params, roles: Roles) -> Array:

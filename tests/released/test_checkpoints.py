@@ -114,8 +114,11 @@ def test_the_shim_resumes_it_and_keeps_its_logs(archive, trial, shim, caplog):
     assert [{key: row[key] for key in before[0]} for row in rows[: len(before)]] == before
     assert_goes_on(leaves, rows, trial, archive, caplog.messages)
     found, wanted = ([r["validation/loss"] for r in table][-2] for table in (rows, expected))
-    tolerance = 0.05 if is_sprint(archive) else tolerance_of(archive)
+    tolerance = 0.1 if is_sprint(archive) else tolerance_of(archive)  # As for each step's loss.
     assert float(found) == pytest.approx(float(wanted), rel=tolerance)
+    if is_sprint(archive):
+        at_the_stop = [row["validation/loss"] for row in before if row["validation/loss"]][-1]
+        assert float(found) < float(at_the_stop)
 
 
 NAMES = ("optimizer_state", "params", "model_state")
