@@ -4,11 +4,9 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import jax
-
-from submissions.harness import MetricsLogger
 
 Tensor = Any
 RandomState = Any
@@ -27,6 +25,12 @@ InitOptimizerFn = Callable[..., OptimizerState]
 UpdateParamsFn = Callable[..., UpdateReturn]
 PrepareForEvalFn = Callable[..., UpdateReturn]
 DataSelectionFn = Callable[..., dict[str, Tensor]]
+
+
+class MetricsLogger(Protocol):
+    """What a submission may log to."""
+
+    def append_scalar_metrics(self, metrics: dict[str, float], global_step: int, /) -> None: ...
 
 
 class LossType(enum.Enum):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import optax
 
 from submissions.core import Context, Submission, setting
-from submissions.optim.chains import named_chain
 from submissions.optim.sprint import CONSTANTS, Hyperparameters, transformations
+from submissions.optim.transforms import named_chain
 from submissions.sprint import SprintSettings
 
 

@@ -9,7 +9,7 @@ import jax
 
 from algoperf_shim.runner.trial.compiles import forget_compiles
 from submissions import nadamw, precision
-from submissions.core.gradients import Objective
+from submissions.core.workload import objective_of
 
 from .driver import Driver, transformer
 from .measure import describe_machine, interleaved, ratio
@@ -20,7 +20,7 @@ SETTINGS["fp8_hybrid, delayed"] = {"precision": "fp8_hybrid", "fp8_scaling": "de
 
 def kept_for_backward(driver: Driver, mode: str) -> int:
     """The bytes that a compiled forward pass hands to the backward pass, each buffer once."""
-    objective = Objective(driver.workload, nadamw.SUBMISSION.settings(precision=mode))
+    objective = objective_of(driver.workload, nadamw.SUBMISSION.settings(precision=mode))
 
     def loss(params: Any, batch: Any) -> Any:
         logits, _ = precision.autocast(objective.forward, mode)(params, batch, None, driver.rng)

@@ -13,7 +13,7 @@ import numpy as np
 
 from algoperf_shim.workloads import builtin_class
 from submissions import sharding, sprint
-from submissions.core.echo.buffer import Buffer
+from submissions.core.features.echo.buffer import Buffer
 
 from .driver import Driver
 from .measure import describe_machine, interleaved, ratio, seconds

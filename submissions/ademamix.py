@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import optax
 
 from . import optim
-from .core import AdamSettings, Context, Settings, ShardingName, Submission, setting
+from .core import AdamSettings, Context, RunInfo, Settings, ShardingName, Submission, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +39,9 @@ class AdemamixSettings(AdamSettings):
         traced=True,
     )
 
-    def for_horizon(self, horizon: int) -> Self:
+    def resolve(self, run: RunInfo) -> Self:
         """Returns the settings with both warm-ups in steps."""
-        steps = round(self.slow_warmup_factor * horizon)
+        steps = round(self.slow_warmup_factor * run.total_steps)
         alpha_steps, beta3_steps = self.alpha_warmup_steps, self.beta3_warmup_steps
         return replace(
             self,

@@ -6,11 +6,11 @@ import optax
 
 from . import optim
 from .core import Context, Submission, setting
-from .core.matrix_optimizers import MatrixSettings, descend_by_role
+from .core.features.matrix_optimizers import WithNadamSettings, descend_by_role
 
 
 @dataclass(frozen=True, kw_only=True)
-class KlSoapSettings(MatrixSettings):
+class KlSoapSettings(WithNadamSettings):
     """`beta1`, `beta2` and `epsilon` serve both Adam in the eigenbasis and NAdam on the rest."""
 
     beta1: float = 0.9
@@ -27,12 +27,6 @@ class KlSoapSettings(MatrixSettings):
     precondition_warmup_steps: int = setting(
         30, "So many first steps all update the eigenbases.", at_least=0, traced=True
     )
-    adam_rate_factor: float = setting(
-        1.0,
-        "Multiplies the learning rate of the parameters that NAdam trains.",
-        at_least=0,
-        search=(0.25, 4.0),
-    )
 
 
 def build(s: KlSoapSettings, context: Context) -> optax.GradientTransformation:
@@ -46,9 +40,7 @@ def build(s: KlSoapSettings, context: Context) -> optax.GradientTransformation:
         basis_warmup_steps=s.precondition_warmup_steps,
         spread=context.spread,
     )
-    nadam = optim.scale_by_nadam(b1=s.beta1, b2=s.beta2, eps=s.epsilon)
-    rest = optax.chain(nadam, optax.scale(s.adam_rate_factor))
-    return descend_by_role(s, context, hidden=kl_soap, rest=rest)
+    return descend_by_role(s, context, hidden=kl_soap, rest=s.nadam())
 
 
 SUBMISSION = Submission(KlSoapSettings, build, traced=True, finite_updates=True)

@@ -6,7 +6,7 @@ import optax
 
 from . import optim
 from .core import Context, Submission, setting
-from .core.matrix_optimizers import MuonSettings, descend_by_role
+from .core.features.matrix_optimizers import MuonSettings, descend_by_role
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,18 +17,8 @@ class NorMuonSettings(MuonSettings):
 
 
 def build(s: NorMuonSettings, context: Context) -> optax.GradientTransformation:
-    muon = optim.scale_by_muon(
-        momentum=s.momentum,
-        nesterov=s.nesterov,
-        steps=s.newton_schulz_steps,
-        scaling=s.scaling,
-        dtype=s.newton_schulz_dtype,
-        spread=context.spread,
-    )
-    normuon = optax.chain(muon, optim.scale_by_neuron_rms(decay=s.neuron_decay))
-    nadam = optim.scale_by_nadam(b1=s.beta1, b2=s.beta2, eps=s.epsilon)
-    rest = optax.chain(nadam, optax.scale(s.adam_rate_factor))
-    return descend_by_role(s, context, hidden=normuon, rest=rest)
+    normuon = optax.chain(s.muon(context), optim.scale_by_neuron_rms(decay=s.neuron_decay))
+    return descend_by_role(s, context, hidden=normuon, rest=s.nadam())
 
 
 SUBMISSION = Submission(NorMuonSettings, build, traced=True, finite_updates=True)

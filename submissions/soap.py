@@ -6,7 +6,7 @@ import optax
 
 from . import optim
 from .core import Context, Submission, setting
-from .core.matrix_optimizers import MatrixSettings, descend_by_role
+from .core.features.matrix_optimizers import MatrixSettings, descend_by_role
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,14 @@
 """Sprint, the algorithm that we recommend. `optim/sprint.py` has its update rule and constants."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Self
 
 import optax
 
-from .core import Context, ScheduleName, Settings, ShardingName, Submission, setting
-from .core.settings import AverageName, DecayMask
-from .optim.chains import named_chain
-from .optim.fine_tuning import log_fine_tuning, with_fine_tuning
+from .core import Context, RunInfo, ScheduleName, Settings, ShardingName, Submission, setting
+from .core.settings import AverageName
+from .optim.chains import DecayMask
+from .optim.fine_tuning import is_pretrained, log_fine_tuning, with_fine_tuning
 from .optim.sprint import (
     BLOCK_SIZE,
     GRAD_CLIP,
@@ -17,10 +16,11 @@ from .optim.sprint import (
     hyperparameters_for,
     transformations,
 )
+from .optim.transforms import named_chain
 
 
 def _by_rule(doc: str, **limits: Any) -> Any:
-    """Declares a hyperparameter that may be null, in which case `for_horizon` fills it in."""
+    """Declares a hyperparameter that may be null, in which case `resolve` fills it in."""
     return setting(None, f"{doc} If null, sprint's rule for the total steps gives it.", **limits)
 
 
@@ -68,23 +68,28 @@ class SprintSettings(Settings):
         """Returns the values that the update rule takes."""
         return {name: getattr(self, name) for name in Hyperparameters._fields}
 
-    def for_horizon(self, horizon: int) -> Self:
-        """Applies the rules. The factors become 1 as they are applied, so they count only once."""
+    def resolve(self, run: RunInfo) -> Self:
+        """Applies the rules for the run's length, and decides whether the run is a fine-tuning.
+
+        The two factors become 1 as they are applied, so that they count only once.
+        """
         values = hyperparameters_for(
-            horizon,
+            run.total_steps,
             learning_rate_factor=self.learning_rate_factor,
             weight_decay_factor=self.weight_decay_factor,
             **self.hyperparameters(),
         )
+        fine_tuning = self.fine_tuning
+        if fine_tuning is None:
+            fine_tuning = is_pretrained(run.params, run.roles)
+        log_fine_tuning(bool(fine_tuning))
         return dataclasses.replace(
-            self, **values._asdict(), learning_rate_factor=1.0, weight_decay_factor=1.0
+            self,
+            **values._asdict(),
+            learning_rate_factor=1.0,
+            weight_decay_factor=1.0,
+            fine_tuning=fine_tuning,
         )
-
-    def for_start(self, is_trained: Callable[[], bool]) -> Self:
-        """Decides whether the run is a fine-tuning, unless the user has said so."""
-        fine_tuning = is_trained() if self.fine_tuning is None else self.fine_tuning
-        log_fine_tuning(fine_tuning)
-        return dataclasses.replace(self, fine_tuning=fine_tuning)
 
 
 def build(s: SprintSettings, context: Context) -> optax.GradientTransformation:

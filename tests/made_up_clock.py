@@ -10,8 +10,8 @@ import jax
 
 from algoperf_shim.runner.trial import loop
 from algoperf_shim.runner.trial.slow_loader import SlowLoader
-from submissions.core import trial
-from submissions.core.echo import Echo
+from submissions.core.features import echo
+from submissions.core.features.echo import Echo
 
 
 class Clock:
@@ -39,7 +39,7 @@ def install(set_attribute):
         is_slow = jax.process_index() == 0
         return SlowLoader(queue, seconds, clock.read, clock.sleep) if is_slow else queue
 
-    set_attribute(trial, "Echo", TimedEcho)
+    set_attribute(echo, "Echo", TimedEcho)
     set_attribute(loop, "SlowLoader", loader)
 
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from flax import serialization
 
-from submissions.core.state import Carry
+from submissions.core.step import Carry
 
 from .toy import Toy, make_batch
 
@@ -121,7 +121,7 @@ def assert_close(actual, expected, atol=0.0, rtol=0.0):
 
 def training_part(snapshot):
     """All but the stale weights that lie in the state between evaluations, and the header."""
-    others = ("swap", "version", "record")
+    others = ("swap", "version", "release", "record")
     return {key: value for key, value in snapshot[0].items() if key not in others}, *snapshot[1:]
 
 

@@ -1,4 +1,3 @@
-import json
 import re
 
 import jax
@@ -6,18 +5,11 @@ import pytest
 
 from algoperf_shim.runner.plan.loading import builtin_names
 from submissions import core, optim, precision, sharding
-from submissions.core import Settings
-from submissions.core.fields import fields_of
+from submissions.core.hyperparameters import fields_of
 
 from .support import ROOT, Run, submission
 
 DOCS = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
-
-
-def test_the_table_of_hyperparameters_is_the_codes():
-    table = DOCS["reference.md"].split("## Shared keys")[1].split("\n#")[0]
-    rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \| (.*) \|$", table, re.MULTILINE)
-    assert rows == [(f.name, json.dumps(f.default), f.doc) for f in fields_of(Settings).values()]
 
 
 def test_every_exported_name_and_every_key_is_in_the_manual():

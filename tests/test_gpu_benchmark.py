@@ -38,7 +38,7 @@ def test_the_first_three_parts_run_through_the_accelerators_two_programs(tmp_pat
 
     assert [row["Precision"] for row in agreements] == ["float32", "bfloat16", "fp8_hybrid"]
     for row in agreements:
-        assert row["Programs"] == "gradient_step, update_step"
+        assert row["Programs"] == "compute_gradients, apply_gradients"
         assert row["Last loss"] < 0.9 * row["First loss"]
         assert 0 < row["Largest entry of QᵀQ − I"] < 1e-5
         assert row["Failed Cholesky"] == 0 and PROBLEM not in row

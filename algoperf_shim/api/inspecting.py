@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from submissions.harness import fields_of
+from submissions.core.hyperparameters import fields_of
 
 from .. import workloads as builtin
 from ..authoring import check as checking

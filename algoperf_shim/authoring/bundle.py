@@ -1,7 +1,8 @@
 """Gathers a submission's file and the modules that it needs, of the plugin and from beside it.
 
 All land in one folder, and their imports of each other become relative, so that the folder works
-under any name.
+under any name. The plugin imports an optional module inside a function, so in its files only the
+imports at the top are followed.
 """
 
 import ast
@@ -29,7 +30,8 @@ def _read(path: Path) -> str:
 
 
 class Bundle:
-    """
+    """A submission's file, and all that it imports.
+
     Attributes:
         files: The text of each file, by its path in the bundle.
         libraries: The top-level names of all else that they import.
@@ -43,6 +45,19 @@ class Bundle:
         # The plugin's packages only gather names, so each keeps those that someone uses.
         self._used: dict[Name, set[str]] = collections.defaultdict(set)
         self._add_file("submission.py", entry, self._home, ())
+        self.add_from_plugin()
+
+    @property
+    def authors_files(self) -> list[str]:
+        """The paths of the files that are not the plugin's own."""
+        tops = {top for top, origin in self._origins.items() if origin != PLUGIN}
+        own = (place for place in self.files if place.partition("/")[0].removesuffix(".py") in tops)
+        return ["submission.py", *sorted(set(own) - {"submission.py"})]
+
+    def add_from_plugin(self, *modules: str) -> None:
+        """Adds modules of the plugin by their dotted names, such as "core.features.echo"."""
+        for module in modules:
+            self._need(PLUGIN, tuple(module.split(".")), {_EVERYTHING})
         for package, names in self._used.items():
             self.files["/".join((*package, "__init__.py"))] = _trimmed(package, names)
 
@@ -80,7 +95,8 @@ class Bundle:
             return
         self.files[place] = text = _read(path)
         tree, lines = ast.parse(text), text.encode().splitlines(keepends=True)
-        imports = [n for n in ast.walk(tree) if isinstance(n, (ast.Import, ast.ImportFrom))]
+        nodes = tree.body if root == PLUGIN else ast.walk(tree)
+        imports = [node for node in nodes if isinstance(node, (ast.Import, ast.ImportFrom))]
         for node in sorted(imports, key=lambda n: (n.lineno, n.col_offset), reverse=True):
             try:
                 statements = self._follow(node, tree, root, package)

@@ -8,22 +8,14 @@ import jax
 
 from submissions import precision
 from submissions.core import Role, Settings, StepConfig, init_state
-from submissions.harness import (
-    Batch,
-    ModelState,
-    Objective,
-    OnMatricesState,
-    Params,
-    configure,
-    first_settings,
-    layout_of,
-    named_leaves,
-    output_layers,
-    roles_of,
-    trace_of,
-    traced_heads,
-    trial_settings,
-)
+from submissions.core.features.output_layers import first_settings, output_layers, trace_of
+from submissions.core.features.roles import roles_of, traced_heads
+from submissions.core.layout import layout_of
+from submissions.core.settings import resolve_settings
+from submissions.core.step_config import configure
+from submissions.core.workload import Batch, ModelState, Objective, Params, objective_of
+from submissions.optim.matrices import OnMatricesState
+from submissions.optim.paths import named_leaves
 
 from ..errors import ShimError
 from ..runner.plan.job import check_batch_size
@@ -69,20 +61,21 @@ def explain(config: Options) -> Explanation:
     rng = jax.random.PRNGKey(0)
     params, model_state = jax.eval_shape(workload.init_model_fn, rng)
     batch = example_batch(workload, size, config.data_dir)
-    settings = first_settings(submission.definition, workload, point, params, model_state, batch)
-    step_config = configure(
-        submission.definition, workload, settings, layout_of("replicated", params)
-    )
-    objective = Objective(workload, settings)
+    cls = submission.definition.settings
+    given = resolve_settings(cls, point, workload, params)
+    settings = first_settings(cls, point, workload, params, model_state, batch)
+    layout = layout_of("replicated", params)
+    objective = objective_of(workload, settings)
+    # These are the settings' roles, with reasons that name the trace and not an override.
     heads = output_layers(trace_of(objective, params, batch, model_state), params, batch)
-    if heads is not None:  # The roles are the same, and their reasons now name the trace.
-        given = trial_settings(submission.definition, workload, point).roles
-        roles = roles_of(workload, params, given or (), traced_heads(heads))
-        step_config = dataclasses.replace(step_config, roles=tuple(jax.tree.leaves(roles)))
+    find_heads = None if heads is None else traced_heads(heads)
+    roles = tuple(jax.tree.leaves(roles_of(workload, params, given.roles or (), find_heads)))
+    step_config = configure(submission.definition, workload, settings, layout)
+    step_config = dataclasses.replace(step_config, roles=roles)
     return Explanation(
         title=f"{submission.name} on {name}, at batch size {size}",
         settings=settings,
-        operations=list_operations(objective, params, batch, model_state),
+        operations=list_operations(objective, settings.precision, params, batch, model_state),
         parameters=list_parameters(step_config, params, submission.name),
         weight_bytes=size_in_bytes(params),
         state_bytes=size_in_bytes(jax.eval_shape(init_state, step_config, params)),
@@ -102,7 +95,7 @@ def list_parameters(config: StepConfig, params: Params, submission_name: str) ->
         return jax.eval_shape(init_state, alone, [leaf])["optimizer"]
 
     found = []
-    for named, role in zip(named_leaves(params), config.roles, strict=True):
+    for named, role in zip(named_leaves(params), config.roles or (), strict=True):
         leaf = named.value
         state = state_of(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), role)
         size = size_in_bytes([x for x in jax.tree.leaves(state) if x.ndim or not leaf.ndim])
@@ -124,14 +117,14 @@ def _side_name(state: object) -> str:
 
 
 def list_operations(
-    objective: Objective, params: Params, batch: Batch, model_state: ModelState
+    objective: Objective, mode: str, params: Params, batch: Batch, model_state: ModelState
 ) -> list[precision.Operation]:
     """Those of the model and those of the loss. Shapes can stand in for the arrays."""
     found: list[precision.Operation] = []
 
     def trace(params: Params, batch: Batch, model_state: ModelState) -> None:
         arguments = (params, batch, model_state, jax.random.PRNGKey(0))
-        found.extend(precision.explain(objective.forward, objective.settings.precision)(*arguments))
+        found.extend(precision.explain(objective.forward, mode)(*arguments))
         in_loss = precision.explain(objective.loss, "float32")(
             objective.forward(*arguments)[0], batch
         )

@@ -16,7 +16,8 @@ from typing import Any
 
 import yaml
 
-from submissions.harness import field_name, fields_of
+from submissions import __version__
+from submissions.core.hyperparameters import field_name, fields_of
 
 from ..cost.facts import official_facts
 from ..declaring import PathLike
@@ -29,6 +30,7 @@ from ..runner.plan.search_space import Point, check_keys, overridden, read_searc
 from ..runner.plan.tuning import search_space_of, self_tuning_point
 from .bundle import Bundle
 from .check.interface import TRIALS
+from .entry_features import optional_modules
 
 _INFO = "submission_info.yml"
 _POINTS_CHECKED = 64
@@ -88,17 +90,24 @@ def export(options: Options, entry: Entry, root: Path) -> Path:
     _check_replaceable(folder, source, options.overwrite)
     check_keys(options.hparams, "--hparam")
 
-    bundle = Bundle(source)
-    files = bundle.files | {
-        "requirements.txt": _requirements(bundle.libraries),
-        _INFO: _info(submission, dataclasses.replace(entry, name=name), options.tuning_ruleset),
-    }
+    bundle, files = Bundle(source), {}
     if options.tuning_ruleset == "external":
-        files["tuning_search_space.json"] = _search_space(options, submission)
+        files["tuning_search_space.json"], points = _search_space(options, submission)
     elif options.tuning_search_space:
         raise ShimError("Self-tuning reads no search space. Give its values with --hparam.")
     else:
-        files["submission.py"] += _frozen_values(submission, dict(options.hparams))
+        frozen, points = _frozen_values(submission, dict(options.hparams))
+        files["submission.py"] = bundle.files["submission.py"] + frozen
+    bundle.add_from_plugin(*optional_modules(bundle, submission.definition, points))
+    files = (
+        bundle.files
+        | files
+        | {
+            "README.md": _readme(name, bundle, options.tuning_ruleset),
+            "requirements.txt": _requirements(bundle.libraries),
+            _INFO: _info(submission, dataclasses.replace(entry, name=name), options.tuning_ruleset),
+        }
+    )
     if entry.caveat:
         files[_INFO] = f"# {entry.caveat}\n{files[_INFO]}"
         _LOG.warning("%s", entry.caveat)
@@ -133,6 +142,32 @@ def _write(files: dict[str, str], folder: Path) -> None:
                 shutil.move(old, folder)
 
 
+def _readme(name: str, bundle: Bundle, ruleset: str | None) -> str:
+    authors = ", ".join(f"`{path}`" for path in bundle.authors_files)
+    values = "`tuning_search_space.json` has" if ruleset == "external" else "Its last lines have"
+    paragraphs = [
+        f"# {name}",
+        f"This AlgoPerf entry was exported by algoperf-submissions {__version__}.",
+        f"The author's own code is in {authors}. All other modules are that release's.",
+    ]
+    if "core/step.py" not in bundle.files:
+        return "\n\n".join([*paragraphs, "Start reading at `submission.py`.\n"])
+    reading = [
+        f"1. `submission.py` has the algorithm. {values} its hyperparameters.",
+        "2. `core/step.py` has the training step: gradient, norm, clip, update and jit.",
+        "3. `core/submission.py` has the five functions that the runner calls, and `core/trial.py`"
+        " what they do on the host.",
+    ]
+    features = sorted({x.split("/")[2] for x in bundle.files if x.startswith("core/features/")})
+    if features := [f"`{feature}`" for feature in features if feature != "__init__.py"]:
+        reading.append(f"4. `core/features/` has the optional parts in use: {', '.join(features)}.")
+    others = (
+        "The entry holds only the code that its hyperparameters use. To turn on anything else, "
+        "such as mixed precision, export it again with that hyperparameter.\n"
+    )
+    return "\n\n".join([*paragraphs, "Read it in this order:", "\n".join(reading), others])
+
+
 def _requirements(libraries: set[str]) -> str:
     extra = libraries - sys.stdlib_module_names - {"algoperf", "jax", "numpy", "optax"}
     owners = importlib.metadata.packages_distributions() if extra else {}  # It takes a second.
@@ -162,7 +197,8 @@ def _info(submission: LoadedSubmission, entry: Entry, ruleset: str | None) -> st
     return "".join(f"{key}: {yaml.safe_dump(value, **style)}" for key, value in fields.items())
 
 
-def _search_space(options: Options, submission: LoadedSubmission) -> str:
+def _search_space(options: Options, submission: LoadedSubmission) -> tuple[str, list[Point]]:
+    """Returns the file's text, and a sample of the configurations that it allows."""
     if (path := search_space_of(options, submission)) is None:
         raise ShimError(
             f"{submission.name} comes with no search space. Pass --tuning_search_space=FILE."
@@ -173,13 +209,14 @@ def _search_space(options: Options, submission: LoadedSubmission) -> str:
             f"{path} lists {len(space.listed)} points, and the rules want exactly {TRIALS}. List "
             "that many, or give ranges."
         )
-    for number, point in enumerate(space.points(_POINTS_CHECKED, 0), 1):
-        submission.check(overridden(point, options.hparams, own), f"{path}, trial {number}")
-    return json.dumps(space.official_form(options.hparams, own), indent=2) + "\n"
+    points = [overridden(x, options.hparams, own) for x in space.points(_POINTS_CHECKED, 0)]
+    for number, point in enumerate(points, 1):
+        submission.check(point, f"{path}, trial {number}")
+    return json.dumps(space.official_form(options.hparams, own), indent=2) + "\n", points
 
 
-def _frozen_values(submission: LoadedSubmission, overrides: Point) -> str:
-    """Code to append, which spells out every value that a self-tuning run has."""
+def _frozen_values(submission: LoadedSubmission, overrides: Point) -> tuple[str, list[Point]]:
+    """Returns code to append, which spells out every value of a self-tuning run, and the values."""
     definition = submission.definition
     if definition is None:
         if overrides:
@@ -187,7 +224,7 @@ def _frozen_values(submission: LoadedSubmission, overrides: Point) -> str:
                 f"{submission.name} is not built on `Submission`, so --hparam can't reach it. "
                 "Write the values in its file."
             )
-        return ""
+        return "", []
     point = self_tuning_point(submission, overrides)
     settings = submission.check(point, "--hparam")
     given = {field_name(key, submission.field_names): value for key, value in point.items()}
@@ -204,9 +241,8 @@ def _frozen_values(submission: LoadedSubmission, overrides: Point) -> str:
     names = (name for name, value in vars(submission.module).items() if value is definition)
     owner = next(names, "init_optimizer_state.__self__")
     lines = "".join(f"    {json.dumps(k)}: {_source(v)},\n" for k, v in values.items())
-    return (
-        f"\n# The values that this entry runs with.\n{owner}.settings.SELF_TUNING = {{\n{lines}}}\n"
-    )
+    code = f"{owner}.settings.SELF_TUNING = {{\n{lines}}}\n"
+    return f"\n# The values that this entry runs with.\n{code}", [values]
 
 
 def _is_literal(value: object) -> bool:

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from submissions import precision
 from submissions.core import Role
-from submissions.harness import STACK, size_along
+from submissions.optim.role import STACK, size_along
 
 from ..api.inspecting import explain
 from ..api.running import RunArguments

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from submissions.core import Settings
-from submissions.harness import fields_of
+from submissions.core.hyperparameters import fields_of
 
 from .. import workloads
 from ..api.inspecting import catalogue

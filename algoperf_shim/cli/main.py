@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
+from .. import __version__
 from ..errors import ShimError, did_you_mean, explained
 from ..garbage import collect_garbage_rarely
 from .console import errors, show_warnings
@@ -36,12 +37,16 @@ _COMMANDS = {
 
 def _usage() -> str:
     commands = "\n".join(f"  {name:13}{summary}" for name, (_, summary) in _COMMANDS.items())
-    return f"Usage: algoperf-shim COMMAND [flags]\n\n{commands}\n\nCOMMAND --help shows its flags."
+    hint = "COMMAND --help shows its flags, and --version shows the release."
+    return f"Usage: algoperf-shim COMMAND [flags]\n\n{commands}\n\n{hint}"
 
 
 def _dispatch(argv: Sequence[str]) -> int:
     if not argv or argv[0] in ("-h", "--help", "help"):
         print(_usage())
+        return 0
+    if argv[0] == "--version":
+        print(f"algoperf-shim {__version__}")
         return 0
     name = argv[0]
     if name not in _COMMANDS:

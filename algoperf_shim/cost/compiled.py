@@ -14,7 +14,10 @@ import jax
 import numpy as np
 
 from submissions.core import HyperparameterError, StepConfig
-from submissions.harness import Batch, ModelState, evaluation, has_statistics, jitted
+from submissions.core.features import evaluation
+from submissions.core.features.batches import has_statistics
+from submissions.core.step import Carry, jitted
+from submissions.core.workload import Batch, ModelState
 
 from ..errors import ShimError, summary
 from ..runner.plan.loading import load_submission
@@ -113,22 +116,25 @@ def programs_of(
     """Compiles what a trial compiles on the clock, but for the small copy of its average."""
     functions, params, programs = jitted(config), config.layout.abstract_params, {}
     config, number = shapes_of(config), jax.ShapeDtypeStruct((), np.float32)
-    carry = shapes_of(jax.eval_shape(functions.init_state, config, params)), params, model_state
+    state = shapes_of(jax.eval_shape(functions.init_state, config, params))
+    carry = Carry(state, params, model_state)
     if GRADIENT in wanted:
-        programs[GRADIENT] = compile_call(functions.gradient_step, config, *carry, batch, _KEY)
+        programs[GRADIENT] = compile_call(functions.compute_gradients, config, carry, batch, _KEY)
     if UPDATE in wanted:
-        gradient = shapes_of(functions.gradient_step.trace(config, *carry, batch, _KEY).out_info)
+        gradient = shapes_of(functions.compute_gradients.trace(config, carry, batch, _KEY).out_info)
         used = number if config.static_settings.finish_by_clock else None
-        arguments = *carry, gradient, batch, _KEY, used, jax.ShapeDtypeStruct((), np.bool_)
-        update, announcing = functions.update_step, config.with_periodic_work("announce")
+        arguments = carry, gradient, batch, _KEY, used, jax.ShapeDtypeStruct((), np.bool_)
+        update, announcing = functions.apply_gradients, config.with_periodic_work("announce")
         programs[UPDATE] = compile_call(update, announcing, *arguments)
         if update.trace(announcing, *arguments).out_info[-1].idle_steps is not None:
             programs[PERIODIC] = programs[UPDATE]
             programs[UPDATE] = compile_call(update, config.with_periodic_work("omit"), *arguments)
-    renews = evaluation.evaluates_other_weights(config) and has_statistics(model_state)
+    renews = config.evaluates_other_weights and has_statistics(model_state)
     if STATISTICS in wanted and renews:
         add_batch = evaluation.jitted(jax.tree.structure(config), config.layout)[1]
-        programs[STATISTICS] = compile_call(add_batch, config, *carry[1:], batch, _KEY, number)
+        programs[STATISTICS] = compile_call(
+            add_batch, config, params, model_state, batch, _KEY, number
+        )
     return programs
 
 

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import partial_eval
 
+from submissions import _jax_versions
 from submissions.core import train_step
-from submissions.harness import PeriodicWork, jaxprs, own_copy
+from submissions.core.features.matrix_work import PeriodicWork
+from submissions.core.step import releasable
 
 from ..runner.plan.loading import LoadedSubmission, load_submission
 from ..runner.plan.search_space import Point
@@ -70,7 +72,7 @@ def is_counter(leaf: jax.Array) -> bool:
 
 def traced_update(trial: OfficialTrial) -> Update:
     """Follows a trial in its choice between the programs with and without the periodic work."""
-    steps = int(trial.config.timeline.horizon) // 2 + np.arange(_STEPS)
+    steps = int(trial.config.phases.total) // 2 + np.arange(_STEPS)
     trial.workload.passes = 0
     with_branch = _TracedStep(trial, "announce", steps)
     passes = trial.workload.passes
@@ -99,9 +101,9 @@ class _TracedStep:
     ) -> None:
         config, layout = trial.config.with_periodic_work(periodic_work), trial.config.layout
         carry, key = (trial.state, trial.workload.shapes), np.zeros(2, np.uint32)
-        trace = jax.make_jaxpr(own_copy(train_step), return_shape=True)
+        trace = jax.make_jaxpr(releasable(train_step), return_shape=True)
         closed, (*_, metrics) = trace(config, *carry, None, empty_batch(trial.batch_size), key)
-        jaxpr, self._constants = jaxprs.open_jaxpr(closed)
+        jaxpr, self._constants = _jax_versions.open_jaxpr(closed)
         self._jaxpr, _ = partial_eval.dce_jaxpr(
             jaxpr, [True] * len(jaxpr.outvars), instantiate=True
         )
@@ -113,7 +115,7 @@ class _TracedStep:
     def walk(self, runs: np.ndarray) -> tuple[Walk, Value]:
         """Also returns the last result, which is the announcement if there is one."""
         walk = Walk(runs)
-        inputs = [value_like(jaxprs.array_type(variable)) for variable in self._jaxpr.invars]
+        inputs = [value_like(_jax_versions.array_type(variable)) for variable in self._jaxpr.invars]
         inputs[0].course = walk.constant_course(self._traced_values)
         for number, (leaf, place) in enumerate(self._carried, 1):
             inputs[number] = walk.ledger.store(value_like(leaf, place), 0, is_scratch=False)

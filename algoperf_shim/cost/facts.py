@@ -37,8 +37,6 @@ class Facts:
     step_hint: int
     max_allowed_runtime_sec: int
     eval_period_time_sec: int
-    num_train_examples: int
-    target_metric_name: str
     batch_size: int
     has_statistics: bool
     batch_bytes: int

@@ -7,22 +7,14 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from submissions.core import Settings, StepConfig, init_state
-from submissions.harness import (
-    BATCH_AXIS,
-    KEPT_BATCHES,
-    Batch,
-    ModelState,
-    Params,
-    Shardings,
-    TrainState,
-    Workload,
-    configure,
-    evaluates_other_weights,
-    first_settings,
-    for_weights,
-    layout_of,
-    trial_settings,
-)
+from submissions.core.features.evaluation import KEPT_BATCHES
+from submissions.core.features.output_layers import with_output_layers
+from submissions.core.layout import Shardings, layout_of
+from submissions.core.settings import resolve_settings
+from submissions.core.step import TrainState
+from submissions.core.step_config import configure
+from submissions.core.workload import Batch, ModelState, Params, Workload
+from submissions.sharding.mesh import BATCH_AXIS
 
 from ..errors import ShimError
 from ..runner.plan.loading import LoadedSubmission
@@ -77,11 +69,10 @@ def official_config(
         raise ShimError(
             f"{submission.name} has a step of its own. Build it on `Submission` to see its cost."
         )
-    asked = algorithm, workload, as_namedtuple(point)
+    settings = resolve_settings(algorithm.settings, as_namedtuple(point), workload, params)
     if first:
-        settings = first_settings(*asked, params, *first)
-    else:
-        settings = for_weights(trial_settings(*asked), workload, params)
+        model_state, batch = first
+        settings = with_output_layers(settings, workload, params, model_state, batch)
     return configure(algorithm, workload, settings, layout_of(settings.sharding, params, mesh))
 
 
@@ -93,7 +84,9 @@ def official_trial(
     config = official_config(submission, point, workload, workload.shapes, mesh)
     state = jax.eval_shape(init_state, config, workload.shapes)
     size = submission.own_batch_size(facts.name) or facts.batch_size
-    settings = trial_settings(config.algorithm, workload, as_namedtuple(point))
+    settings = resolve_settings(
+        config.submission.settings, as_namedtuple(point), workload, workload.shapes
+    )
     return OfficialTrial(workload, config, settings, state, size)
 
 
@@ -103,7 +96,7 @@ def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) 
     `update_scratch` is the most that the update's own buffers take at once.
     """
     config, facts, params = trial.config, trial.workload.facts, trial.workload.shapes
-    layout, swaps = config.layout, evaluates_other_weights(config)
+    layout, swaps = config.layout, config.evaluates_other_weights
     whole, in_training = (
         _bytes(params, x) for x in (layout.for_evaluation(), layout.for_training())
     )

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from submissions.harness import Batch, ModelState, Params
+from submissions.core.workload import Batch, ModelState, Params
 
 
 def workload_class(name: str) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.ad_checkpoint import checkpoint_name
 
-from submissions.harness import Batch, Params
+from submissions.core.workload import Batch, Params
 
 from .. import spec
 from ..spec import ForwardPassMode  # noqa: F401  The plugin looks for it beside a workload's class.
@@ -40,8 +40,6 @@ class StandIn:
         self.step_hint = facts.step_hint
         self.max_allowed_runtime_sec = facts.max_allowed_runtime_sec
         self.eval_period_time_sec = facts.eval_period_time_sec
-        self.num_train_examples = facts.num_train_examples
-        self.target_metric_name = facts.target_metric_name
         types = {p.lower(): spec.ParameterType[str(row[0])] for p, row in facts.parameters.items()}
         self.model_params_types = unflatten_dict(types, "/")
         self.shapes = self.params(lambda shape: jax.ShapeDtypeStruct(shape, np.float32))

@@ -8,7 +8,8 @@ import time
 import jax
 import numpy as np
 
-from submissions.harness import Carry, Trial
+from submissions.core.step import Carry
+from submissions.core.trial import Trial
 
 from ..runner.plan.loading import LoadedSubmission, load_submission
 from ..runner.plan.search_space import Point, as_namedtuple

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
-from submissions.harness import BATCH_AXIS
+from submissions.sharding.mesh import BATCH_AXIS
 
 from .facts import CARD_BYTES, DEVICES
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from submissions.harness import array_type, jaxprs
+from submissions import _jax_versions
+from submissions._jax_versions import array_type
 
 from . import a100
 from .ledger import Course, Ledger, Value, value_like
@@ -46,8 +47,8 @@ class Walk:
         self.waits, self.due = np.zeros_like(runs), np.zeros_like(runs)
         self._reached = runs  # The steps that come to the current operation.
 
-    def jaxpr(self, closed: jaxprs.Jaxpr, inputs: Sequence[Value]) -> list[Value]:
-        return self.open(*jaxprs.open_jaxpr(closed), inputs)
+    def jaxpr(self, closed: _jax_versions.Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+        return self.open(*_jax_versions.open_jaxpr(closed), inputs)
 
     def open(
         self, jaxpr: core.Jaxpr, constants: Sequence[jax.Array], inputs: Sequence[Value]
@@ -56,7 +57,7 @@ class Walk:
         for variable, constant in zip(jaxpr.constvars, constants, strict=True):
             values[variable] = self._constant(variable, constant)
 
-        def read(atom: jaxprs.Atom) -> Value:
+        def read(atom: _jax_versions.Atom) -> Value:
             return (
                 self._constant(atom, atom.val) if isinstance(atom, core.Literal) else values[atom]
             )
@@ -69,7 +70,7 @@ class Walk:
     def constant_course(self, array: jax.typing.ArrayLike) -> Course:
         return lambda: jnp.broadcast_to(array, (len(self.waits), *np.shape(array)))
 
-    def _constant(self, atom: jaxprs.Atom, array: jax.Array) -> Value:
+    def _constant(self, atom: _jax_versions.Atom, array: jax.Array) -> Value:
         value = value_like(array_type(atom))
         if math.prod(array_type(atom).shape) <= _SMALL and isinstance(
             array_type(atom).dtype, np.dtype
@@ -88,10 +89,12 @@ class Walk:
                     operands[0], array_type(equation.outvars[0]), equation.params["sharding"]
                 )
             ]
-        if bodies := jaxprs.inner_jaxprs(equation):
+        if bodies := _jax_versions.inner_jaxprs(equation):
             if name in ("cond", "scan", "while", "shard_map"):
                 return getattr(self, f"_{name}")(equation, operands, results)
-            if len(bodies) == 1 and len(jaxprs.open_jaxpr(bodies[0])[0].invars) == len(operands):
+            if len(bodies) == 1 and len(_jax_versions.open_jaxpr(bodies[0])[0].invars) == len(
+                operands
+            ):
                 return self.jaxpr(bodies[0], operands)
         if name == "dot_general":
             self._matmul(equation, operands, results[0])
@@ -192,9 +195,9 @@ class Walk:
         return self._loop(equation.params["body_jaxpr"], _ASSUMED_TURNS, inputs, results)
 
     def _loop(
-        self, body: jaxprs.Jaxpr, turns: int, operands: list[Value], results: list[Value]
+        self, body: _jax_versions.Jaxpr, turns: int, operands: list[Value], results: list[Value]
     ) -> list[Value]:
-        variables = jaxprs.open_jaxpr(body)[0].invars
+        variables = _jax_versions.open_jaxpr(body)[0].invars
         inputs = [self._view(v, array_type(x)) for v, x in zip(operands, variables, strict=True)]
         with self._inside(self._reached, turns):
             found = [self.ledger.stored(value) for value in self.jaxpr(body, inputs)]
@@ -206,7 +209,7 @@ class Walk:
         self, equation: core.JaxprEqn, operands: list[Value], results: list[Value]
     ) -> list[Value]:
         """Its body has one device's shapes, so there nothing counts as split."""
-        body = jaxprs.open_jaxpr(equation.params["jaxpr"])[0]
+        body = _jax_versions.open_jaxpr(equation.params["jaxpr"])[0]
         inputs = [
             self.ledger.store(
                 value_like(array_type(variable)), self.ledger.stored(value).stage, False
@@ -272,7 +275,9 @@ def _follow(equation: core.JaxprEqn, results: list[Value], operands: list[Value]
 
     @functools.cache
     def evaluate() -> list[jax.Array]:
-        return jax.vmap(lambda *inputs: jaxprs.bind(equation, inputs))(*(f() for f in courses))
+        return jax.vmap(lambda *inputs: _jax_versions.bind(equation, inputs))(
+            *(f() for f in courses)
+        )
 
     for number, result in enumerate(results):
         result.course = functools.partial(lambda number: evaluate()[number], number)

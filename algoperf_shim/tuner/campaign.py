@@ -192,7 +192,9 @@ def plan(
             method=request.method,
             trial_budget=request.num_tuning_trials,
             stop_early=request.stop_early and request.method != "coordinate",
-            start=spaces.defaults_in(space, submission, start, horizon=[*smaller, steps][0]),
+            start=spaces.defaults_in(
+                space, submission, start, workload, total_steps=[*smaller, steps][0]
+            ),
             smaller_steps=smaller,
         )
         seeds = range(options.rng_seed or 0, (options.rng_seed or 0) + request.num_seeds)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from submissions.harness import is_number
+from submissions.core.hyperparameters import is_number
 
 from ..runner.plan.search_space import Point, Range, SearchSpace
 from .ranges import identity

@@ -72,7 +72,7 @@ class Rules(NamedTuple):
         steps = self.request({}).budgets_on(loaded.workload)
         if len(set(steps)) < len(steps):
             raise ShimError(
-                f"On {loaded.name} the budgets come to {steps} steps. Spread them more."
+                f"On {loaded.name} the budgets come to {steps} steps. MatrixSharding them more."
             )
         return steps
 

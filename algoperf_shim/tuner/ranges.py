@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from submissions.core import Settings
-from submissions.harness import Field, field_name, fields_of, is_number, same_setting
+from submissions.core.hyperparameters import Field, field_name, fields_of, is_number, same_setting
 
+from .. import spec
 from ..errors import ShimError
+from ..runner.plan.entrants import resolved_for
 from ..runner.plan.loading import LoadedSubmission
 from ..runner.plan.search_space import (
     MOST_VALUES,
@@ -105,12 +107,16 @@ def from_file(path: Path, left_out: Sequence[str] = ()) -> list[Point] | dict[st
 
 
 def around_defaults(
-    submission: LoadedSubmission, horizon: int, start: Point | None = None
+    submission: LoadedSubmission,
+    workload: spec.Workload,
+    total_steps: int,
+    start: Point | None = None,
 ) -> dict[str, Axis]:
     """The rate, the decay, the warm-up and each key that declares a search, with their ranges."""
     settings = submission.check(start or {}, "The tuned point")
     assert settings is not None
-    fields, defaults = fields_of(type(settings)), vars(settings.for_horizon(horizon))
+    fields = fields_of(type(settings))
+    defaults = vars(resolved_for(settings, workload, total_steps))
     own = sorted(name for name, field in fields.items() if field.search and name not in _USUAL)
     axes: dict[str, Axis] = {}
     for name in (_USUAL[0], *own, *_USUAL[1:]):

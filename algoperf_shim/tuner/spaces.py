@@ -5,10 +5,11 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from submissions.harness import field_name, is_number
+from submissions.core.hyperparameters import field_name, is_number
 
 from .. import spec
 from ..errors import ShimError
+from ..runner.plan.entrants import resolved_for
 from ..runner.plan.loading import LoadedSubmission
 from ..runner.plan.options import Options
 from ..runner.plan.search_space import Choice, Point, SearchSpace, check_keys, overridden
@@ -70,8 +71,9 @@ def checked_space(
         left_out = [key for key in keys if any(key not in point for point in taken)]
         content = ranges.from_file(path.expanduser(), left_out)
     elif submission.definition is not None:
-        horizon = statistics.median_low(request.budgets_on(x)[0] for x in workloads)
-        content = request.more_axes | ranges.around_defaults(submission, horizon, start)
+        steps = statistics.median_low(request.budgets_on(x)[0] for x in workloads)
+        typical = next(x for x in workloads if request.budgets_on(x)[0] == steps)
+        content = request.more_axes | ranges.around_defaults(submission, typical, steps, start)
     else:
         raise ShimError(
             f"{submission.name} is not built on `Submission`, so its defaults are not known. Pass "
@@ -97,14 +99,18 @@ def checked_space(
 
 
 def defaults_in(
-    space: SearchSpace, submission: LoadedSubmission, start: Point, horizon: int
+    space: SearchSpace,
+    submission: LoadedSubmission,
+    start: Point,
+    workload: spec.Workload,
+    total_steps: int,
 ) -> Point:
     """Returns the submission's own values where the space allows them, and else its middle."""
     if space.listed is not None:
         return space.listed[0]
     point = space.at([0.5] * len(space.varied))
     settings = submission.check(start, "The tuned configuration")
-    defaults = vars(settings.for_horizon(horizon)) if settings else {}
+    defaults = vars(resolved_for(settings, workload, total_steps)) if settings else {}
     for key in space.varied:
         axis, name = space.axes[key], field_name(key, submission.field_names)
         value = defaults.get(name)

@@ -21,7 +21,7 @@ from algoperf_shim.runner.plan.loading import load_submission
 from algoperf_shim.runner.trial.compiles import compiles
 from algoperf_shim.workloads import shakespeare
 from algoperf_shim.workloads.base import SmallWorkload
-from submissions.harness import leaves_by_path
+from submissions.core.workload import leaves_by_path
 from submissions.optim import linalg
 
 from ..driver import Driver
@@ -34,7 +34,7 @@ STEPS = 50
 TOLERANCES = {"float32": 0.02, "bfloat16": 0.05, "fp8_hybrid": 0.1}
 _ORTHOGONALITY_TOLERANCE = 1e-3  # What TF32 would leave, had it crept into a decomposition.
 _USE_CHOLESKY = ("kl_soap", "sprint")
-_PROGRAMS = ("train_step", "gradient_step", "update_step")
+_PROGRAMS = ("train_step", "compute_gradients", "apply_gradients")
 
 
 @dataclasses.dataclass

@@ -1,21 +1,12 @@
-"""The shared training step, and what an algorithm module needs to become a submission.
-
-Start at `step.py`. Each file has one of four jobs, which its docstring names first:
-
-    Authoring   What an author writes against. It touches no device.
-    The step    What runs on the device. It sees traced values only.
-    The trial   What runs on the host, between the runner and the step.
-    Placement   Where arrays live.
-"""
+"""The shared training step, and what makes an algorithm a submission. Start at `step.py`."""
 
 from ..optim.role import Role
-from .algorithm import Context
-from .fields import HyperparameterError, setting
+from .families import AdamSettings, MomentumSettings
 from .from_optax import from_optax
-from .gradients import Gradient
-from .settings import AdamSettings, MomentumSettings, ScheduleName, Settings, ShardingName
-from .step import init_state, train_step
-from .step_config import StepConfig
+from .hyperparameters import HyperparameterError, setting
+from .settings import RunInfo, ScheduleName, Settings, ShardingName
+from .step import Gradient, init_state, train_step
+from .step_config import Context, StepConfig
 from .submission import Submission
 
 __all__ = [
@@ -25,6 +16,7 @@ __all__ = [
     "HyperparameterError",
     "MomentumSettings",
     "Role",
+    "RunInfo",
     "ScheduleName",
     "Settings",
     "ShardingName",

@@ -1,4 +1,4 @@
-"""Authoring: a submission from a function that returns an optax optimizer."""
+"""Makes a submission from a function that returns an optax optimizer."""
 
 import contextlib
 import dataclasses
@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..optim.chains import taking_any_extras
-from ..optim.trees import nodes_of
-from .algorithm import Context
-from .fields import HyperparameterError, fields_of, is_number, setting
+from ..optim.chains import with_named_extra_args
+from ..optim.moments import nodes_of
+from .hyperparameters import HyperparameterError, fields_of, is_number, setting
 from .settings import Settings
+from .step_config import Context
 from .submission import Submission
 
 Factory = Callable[..., optax.GradientTransformation]
@@ -56,7 +56,7 @@ def from_optax(factory: Factory) -> Submission[Any]:
             raise HyperparameterError(
                 f"{name} returns a {type(optimizer).__name__}. Let it return an optax optimizer."
             )
-        chain = [taking_any_extras(optimizer)]
+        chain = [with_named_extra_args(optimizer)]
         if "learning_rate" not in arguments:
             chain.append(optax.scale(context.learning_rate))
         if "weight_decay" not in arguments:
@@ -139,7 +139,7 @@ def _first_state(factory: Factory, values: Mapping[str, Any], traced: list[str])
     """Traces the start of the optimizer on a small matrix, with tracers for the named arguments."""
 
     def start(tracers: dict[str, jax.Array]) -> optax.OptState:
-        optimizer = taking_any_extras(factory(**{**values, **tracers}))
+        optimizer = with_named_extra_args(factory(**{**values, **tracers}))
         weights = jnp.ones((2, 2))
         loss = {"value": jnp.float32(1), "grad": weights, "value_fn": jnp.sum, "obj_fn": jnp.sum}
         return optimizer.update(weights, optimizer.init(weights), weights, **loss)[1]

@@ -1,96 +1,88 @@
-"""The step: the phases of a run in steps, and the learning rate at each."""
+"""The phases of a run in steps, and the learning rate at each step."""
+
+from __future__ import annotations
 
 import logging
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from .. import optim
-from ..optim.schedules import warmup_inverse
-from .settings import Settings
+from ..optim import schedules
+from .settings import Settings, total_steps_of
 from .workload import Workload
 
+if TYPE_CHECKING:
+    from .step_config import StepConfig
+
 _LOG = logging.getLogger(__name__)
-_GRACE = 1 / 3  # Compiling and a slow start must not eat the warm-up.
-_COOLDOWN = 1 / 5  # The share of the time in which the inverse schedule falls to its end.
+# Fractions of the time budget. The clock waits for the first, so that compiling does not use up
+# the warm-up. In the second, which ends the run, the inverse schedule falls to its end.
+_CLOCK_DELAY, _COOLDOWN = 1 / 3, 1 / 5
 
 
-class Timeline(NamedTuple):
-    """The phases of a run, in steps."""
+class Phases(NamedTuple):
+    """The lengths of a schedule and of its phases, in steps."""
 
-    horizon: float
+    total: float
     warmup: float
     stable: float
     decay: float
 
 
-def horizon_of(settings: Settings, workload: Workload) -> int:
-    return max(int(settings.step_hint_factor * workload.step_hint), 1)
-
-
-def timeline_of(settings: Settings, workload: Workload) -> Timeline:
+def phases_of(settings: Settings, workload: Workload) -> Phases:
     """Rounds on the host, in double precision, to get the same counts as the reference does."""
-    horizon, warmup = horizon_of(settings, workload), settings.warmup_steps
+    total, warmup = total_steps_of(settings, workload), settings.warmup_steps
     if warmup is None:
-        warmup = int(settings.warmup_factor * horizon)
-    if warmup > horizon:
+        warmup = int(settings.warmup_factor * total)
+    if warmup > total:
         _LOG.warning(
-            "The warm-up (%d steps) is longer than the horizon (%d), so the rate will not reach "
-            "its peak in time. Set warmup_factor below 1 to scale it with the workload.",
+            "The warm-up (%d steps) is longer than the schedule (%d), so the learning rate will "
+            "not reach its peak in time. Set warmup_factor below 1 to scale it with the workload.",
             warmup,
-            horizon,
+            total,
         )
-    rest = max(horizon - warmup, 0)
+    rest = max(total - warmup, 0)
     if settings.schedule == "wsd":
         decay = max(int(rest * settings.cooldown_factor), 1)
-        return Timeline(horizon, warmup, max(rest - decay, 0), decay)
-    return Timeline(horizon, warmup, 0, max(int(rest * settings.decay_steps_factor), 1))
+        return Phases(total, warmup, stable=max(rest - decay, 0), decay=decay)
+    return Phases(total, warmup, stable=0, decay=max(int(rest * settings.decay_steps_factor), 1))
 
 
-def echoed_rate(
-    settings: Settings,
-    timeline: Timeline,
-    step: jax.Array,
-    repeats: jax.Array,
-    budget_used: ArrayLike | None = None,
+def learning_rate_at(
+    config: StepConfig, state: Mapping[str, jax.Array], budget_used: ArrayLike | None = None
 ) -> jax.Array:
-    """A repeated batch brings little news, so it advances the schedule little.
-
-    Its noise adds to that of the batch's first use, so the rate is also lower.
-    """
-    steps, repeated = step.astype(jnp.float32), repeats.astype(jnp.float32)
-    rate = learning_rate(
-        settings, timeline, steps - (1 - settings.echo_worth) * repeated, budget_used
-    )
-    return rate * (1 - repeated / jnp.maximum(steps, 1)) ** settings.echo_rate_power
+    """Returns the next step's learning rate. An echoed batch counts as `echo_worth` of a step."""
+    settings = config.settings
+    steps, echoed = state["step"].astype(jnp.float32), state["repeats"].astype(jnp.float32)
+    position = steps - (1 - settings.echo_worth) * echoed
+    return learning_rate(settings, config.phases, position, budget_used)
 
 
 def learning_rate(
-    settings: Settings, timeline: Timeline, step: jax.Array, budget_used: ArrayLike | None = None
+    settings: Settings, phases: Phases, step: jax.Array, budget_used: ArrayLike | None = None
 ) -> jax.Array:
-    """`budget_used` is the time spent, as a share of the deadline, if the clock is to count.
+    """Returns the schedule's value at a step.
 
-    The clock's own position stays at 0 for a while, then runs to the horizon by the deadline. The
-    schedule is read at whichever position is further on, so a run that keeps pace never notices.
+    With `budget_used`, the fraction of the time that is spent, the clock has a position on the
+    schedule too. The later of the two counts, so only a run that is too slow is hurried.
     """
     if budget_used is not None:
-        by_clock = timeline.horizon * (jnp.asarray(budget_used) - _GRACE) / (1 - _GRACE)
-        step = jnp.maximum(step.astype(jnp.float32), jnp.minimum(by_clock, timeline.horizon))
+        by_clock = phases.total * (jnp.asarray(budget_used) - _CLOCK_DELAY) / (1 - _CLOCK_DELAY)
+        step = jnp.maximum(step.astype(jnp.float32), jnp.minimum(by_clock, phases.total))
     peak, end = settings.learning_rate, settings.end_factor
     if settings.schedule == "constant":
-        return optim.warmup_constant(peak, timeline.warmup)(step)
+        return schedules.warmup_constant(peak, phases.warmup)(step)
     if settings.schedule == "cosine":
-        return optim.warmup_cosine(peak, timeline.warmup, timeline.decay, end)(step)
+        return schedules.warmup_cosine(peak, phases.warmup, phases.decay, end)(step)
     if settings.schedule == "quadratic":
-        return optim.warmup_quadratic(peak, timeline.warmup, timeline.decay, end)(step)
+        return schedules.warmup_quadratic(peak, phases.warmup, phases.decay, end)(step)
     if settings.schedule == "inverse":  # Only the clock knows when such a run ends.
         left = 1.0 if budget_used is None else (1 - jnp.asarray(budget_used)) / _COOLDOWN
-        rate = warmup_inverse(peak, timeline.warmup, timeline.decay, end)(step)
-        return rate * jnp.clip(left, end, 1)
+        value = schedules.warmup_inverse(peak, phases.warmup, phases.decay, end)(step)
+        return value * jnp.clip(left, end, 1)
     # A linear decay is wsd without a stable phase.
-    schedule = optim.warmup_stable_decay(
-        peak, timeline.warmup, timeline.stable, timeline.decay, end
-    )
-    return schedule(step)
+    wsd = schedules.warmup_stable_decay(peak, phases.warmup, phases.stable, phases.decay, end)
+    return wsd(step)

@@ -1,20 +1,22 @@
-"""Authoring: the five functions of the AlgoPerf submission API, written once."""
+"""The five functions of the AlgoPerf submission API, written once."""
 
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Generic
 
 import jax
+import optax
 
-from . import saved
-from .algorithm import Algorithm, S
-from .fields import fields_of
-from .settings import Settings
-from .state import Carry
+from . import checkpoint
+from .hyperparameters import fields_of
+from .settings import S, Settings
+from .step import Carry, Gradient
+from .step_config import Context
 from .trial import Trial
 from .workload import Batch, Hyperparameters, ModelState, Params, Workload
 
-OptimizerState = tuple[saved.State, Trial]
+OptimizerState = tuple[checkpoint.State, Trial]
 
 # The global batch size for each workload, which is all that the rules allow its name to decide.
 _BATCH_SIZES = {
@@ -46,7 +48,7 @@ _VARIANT_BATCH_SIZES = {"imagenet_resnet_gelu": 512, "imagenet_resnet_silu": 512
 
 
 @dataclasses.dataclass(frozen=True)
-class Submission(Algorithm[S]):
+class Submission(Generic[S]):
     """An algorithm on the shared step. It holds no run state, since trials share a process.
 
     Attributes:
@@ -58,7 +60,7 @@ class Submission(Algorithm[S]):
             evaluate. They get batch-norm statistics of their own.
         metrics: `metrics(settings, optimizer_state, params)` gives numbers by name. It runs after
             each logged step, and its results are logged as `optimizer/NAME`.
-        traced: Promises that `build` can take the float settings and the horizon as traced scalars,
+        traced: Promises that `build` can take the float settings and the total steps as tracers,
             so that trials which differ in those share a compile. Else they are Python numbers.
         clips: Says that `build` applies `grad_clip` itself, so it gets the gradient unclipped.
         finite_updates: Promises that a finite gradient gives a finite update. The step then
@@ -66,9 +68,16 @@ class Submission(Algorithm[S]):
         batch_sizes: By workload, where they differ from the baseline's.
     """
 
-    batch_sizes: Mapping[str, int] = dataclasses.field(
-        default_factory=dict, kw_only=True, compare=False
-    )
+    settings: type[S]
+    build: Callable[[S, Context], optax.GradientTransformation]
+    _: dataclasses.KW_ONLY
+    gradient: Callable[[S, Callable[[Params], Gradient], Params], Gradient] | None = None
+    eval_params: Callable[[S, optax.OptState, Params], Params] | None = None
+    metrics: Callable[[S, optax.OptState, Params], Mapping[str, jax.Array]] | None = None
+    traced: bool = False
+    clips: bool = False
+    finite_updates: bool = False
+    batch_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         cls = self.settings
@@ -84,10 +93,10 @@ class Submission(Algorithm[S]):
                 f"{cls.__name__}.{min(bare)} needs its type, as in `learning_rate: float = 0.01`. "
                 "Without it, the new default has no effect."
             )
-        if hasattr(cls, "for_data"):
+        if hooks := [x for x in ("for_horizon", "for_start", "for_data") if hasattr(cls, x)]:
             raise TypeError(
-                f"Nothing calls {cls.__name__}.for_data, since the epochs of a stream or of packed "
-                "examples can't be known. Remove it, and give its values as hyperparameters."
+                f"Nothing calls {cls.__name__}.{hooks[0]}. Move its code into "
+                "`resolve(self, run)`, where the horizon is `run.total_steps`."
             )
         if not callable(self.build):
             raise TypeError(

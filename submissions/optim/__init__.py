@@ -10,6 +10,7 @@ from .adam import (
 )
 from .dtypes import with_float32_weights
 from .finder import find_roles
+from .fine_tuning import is_pretrained
 from .hyperball import scale_by_hyperball
 from .kl_soap import scale_by_kl_soap
 from .loop_state import applied_rate, averaged_params
@@ -36,6 +37,7 @@ __all__ = [
     "cautious",
     "find_roles",
     "gpt3_schedule",
+    "is_pretrained",
     "muon",
     "on_matrices",
     "orthogonalize",

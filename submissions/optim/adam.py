@@ -6,21 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .chains import taking_any_extras
-from .dtypes import cast_like, transformation, widened
-from .trees import (
-    Params,
-    Scalar,
-    Updates,
-    adam_direction,
-    as_float,
-    ema,
-    ema_weight,
-    safe_sqrt,
-    square,
-    zero_count,
-    zeros_like,
-)
+from .chains import with_named_extra_args
+from .dtypes import transformation
+from .moments import adam_direction, ema, ema_weight, safe_sqrt, square, zeros_like
+from .trees import Params, Scalar, Updates, as_float, cast_like, widened, zero_count
 
 _SMALLEST_SHARE = 1e-3  # The cautious paper's bound on how far the survivors are scaled up.
 
@@ -208,7 +197,7 @@ def cautious(direction: optax.GradientTransformation) -> optax.GradientTransform
 
     Each leaf is divided by the share of its entries that survive, which keeps its magnitude.
     """
-    inner = taking_any_extras(direction)
+    inner = with_named_extra_args(direction)
 
     def mask(update: jax.Array, grad: jax.Array) -> jax.Array:
         agrees = jnp.real(widened(update) * jnp.conj(widened(grad))) > 0

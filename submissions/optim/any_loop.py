@@ -9,12 +9,11 @@ import numpy as np
 import optax
 
 from . import placement
-from .dtypes import refuse_complex
 from .finder import find_roles
 from .loop_state import MIRRORS, Groups, OptimizerState, Packing, first_state, groups_of, next_state
 from .paths import by_path, is_weight, named_leaves, with_values
 from .role import Role, fits, parse_role
-from .trees import Flat, Params, Updates, as_float
+from .trees import Flat, Params, Updates, as_float, refuse_complex
 
 Overrides = Mapping[str, str] | None
 Build = Callable[..., optax.GradientTransformation]

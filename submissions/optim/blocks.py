@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .moments import matrix_leaves, safe_sqrt
 from .padding import SCALARS, stored_size, tolerated
 from .role import Role, Shape
-from .trees import Updates, matrix_leaves, safe_sqrt
+from .trees import Updates
 
 # By the blocks' shape, as in "384x1024". Tall blocks are stored transposed, with the wide ones.
 Stacks = dict[str, jax.Array]

@@ -7,36 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .trees import Params, PyTree, Updates
+from .trees import Params, Updates, cast_like, is_half, refuse_complex, widened
 
 T = TypeVar("T")
 S = TypeVar("S")
-
-
-def is_half(leaf: jax.Array) -> bool:
-    dtype = jnp.result_type(leaf)
-    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-
-
-def widened(tree: T) -> T:
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if is_half(x) else x, tree)
-
-
-def cast_like(tree: T, like: PyTree) -> T:
-    def cast(x: jax.Array, model: jax.Array) -> jax.Array:
-        dtype = jnp.result_type(model)
-        return x if jnp.result_type(x) == dtype else x.astype(dtype)
-
-    return jax.tree.map(cast, tree, like)
-
-
-def refuse_complex(tree: PyTree, who: str) -> None:
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if jnp.issubdtype(jnp.result_type(leaf), jnp.complexfloating):
-            raise TypeError(
-                f"Parameter {jax.tree_util.keystr(path)} is {leaf.dtype}, and {who} takes real "
-                "numbers only. Keep its real and imaginary parts as two parameters."
-            )
 
 
 def transformation(
@@ -63,19 +37,19 @@ def transformation(
     return optax.GradientTransformation(lambda params: init(working(params)), wide_update)
 
 
-def zero_remainders(params: Params) -> Params | None:
+def zero_compensation(params: Params) -> Params | None:
     """A half-precision weight's remainder is what rounding took off it. Others have `None`."""
     return _for_halves(lambda p, _: jnp.zeros(p.shape, jnp.float32), params, params)
 
 
-def exact(params: Params, remainders: Params | None) -> Params:
+def compensated(params: Params, remainders: Params | None) -> Params:
     """Returns the weights as they would be without rounding."""
     if remainders is None:
         return params
     return jax.tree.map(lambda p, r: p if r is None else widened(p) + r, params, remainders)
 
 
-def remainders_of(rounded: Params, weights: Params) -> Params | None:
+def compensation_of(rounded: Params, weights: Params) -> Params | None:
     # Without the barrier, XLA drops a cast to half precision that is followed by one back.
     return _for_halves(lambda p, w: w - widened(jax.lax.optimization_barrier(p)), rounded, weights)
 
@@ -101,14 +75,14 @@ def with_float32_weights(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: Params) -> Float32WeightsState:
-        return Float32WeightsState(zero_remainders(params), inner.init(widened(params)))
+        return Float32WeightsState(zero_compensation(params), inner.init(widened(params)))
 
     def update(
         grads: Updates, state: Float32WeightsState, params: Params | None = None, **extra: Any
     ) -> tuple[Updates, Float32WeightsState]:
         if params is None:
             raise ValueError("This optimizer needs the parameters: update(grads, state, params).")
-        weights = exact(params, state.remainders)
+        weights = compensated(params, state.remainders)
         updates, inner_state = inner.update(widened(grads), state.inner, weights, **extra)
 
         if state.remainders is None:
@@ -121,6 +95,6 @@ def with_float32_weights(
 
         steps = jax.tree.map(step, params, updates, state.remainders)
         rounded, wanted = optax.apply_updates(params, steps), optax.apply_updates(weights, updates)
-        return steps, Float32WeightsState(remainders_of(rounded, wanted), inner_state)
+        return steps, Float32WeightsState(compensation_of(rounded, wanted), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

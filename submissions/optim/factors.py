@@ -15,7 +15,7 @@ from jax import lax
 
 from . import linalg
 from .linalg import EXACT, RESOLUTION
-from .spread import UNSPREAD, Spread
+from .matrix_sharding import UNSHARDED, MatrixSharding
 from .trees import Scalar
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def _or_previous(
 
 
 def inverse_roots(
-    factors: T, power: Scalar, epsilon: Scalar, previous: T, spread: Spread = UNSPREAD
+    factors: T, power: Scalar, epsilon: Scalar, previous: T, spread: MatrixSharding = UNSHARDED
 ) -> T:
     """Returns `(factor + epsilon I) ** -power`, scaled so that its largest eigenvalue is 1."""
     power, epsilon = lax.stop_gradient((power, epsilon))
@@ -88,7 +88,7 @@ def inverse_roots(
     return spread.map(root, *lax.stop_gradient((factors, previous)))
 
 
-def eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> T:
+def eigenvectors(factors: T, previous: T, spread: MatrixSharding = UNSHARDED) -> T:
     """Returns the eigenvectors as columns, from the largest eigenvalue down."""
 
     def vectors(factor: jax.Array, old: jax.Array) -> jax.Array:
@@ -98,7 +98,9 @@ def eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> T:
     return spread.map(vectors, *lax.stop_gradient((factors, previous)))
 
 
-def refined_eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> tuple[T, T]:
+def refined_eigenvectors(
+    factors: T, previous: T, spread: MatrixSharding = UNSHARDED
+) -> tuple[T, T]:
     """Takes one step of subspace iteration, after sorting the columns by their eigenvalues.
 
     It also returns which old column each new one continues.
@@ -117,7 +119,7 @@ def refined_eigenvectors(factors: T, previous: T, spread: Spread = UNSPREAD) -> 
     return jax.tree.transpose(jax.tree.structure(factors), jax.tree.structure((0, 0)), pairs)
 
 
-def turned_bases(factors: T, bases: T, spread: Spread = UNSPREAD) -> T:
+def turned_bases(factors: T, bases: T, spread: MatrixSharding = UNSHARDED) -> T:
     """Takes one step of subspace iteration, on factors that are given in their bases."""
 
     def turn(factor: jax.Array, old: jax.Array) -> jax.Array:

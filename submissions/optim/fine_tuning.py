@@ -94,6 +94,24 @@ def is_fine_tuning(params: Params, roles: Roles) -> Array:
     return evidence_of(params, roles).shows_training()
 
 
+def is_pretrained(params: Params, roles: Roles) -> bool | None:
+    """Returns whether the weights were trained, or `None` if they are only shapes or tracers.
+
+    Args:
+        params: A model's first weights. They may be sharded, even over several hosts.
+        roles: A tree like the parameters, with each one's `Role`.
+    """
+    leaves = jax.tree.leaves(params)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) for leaf in leaves):
+        return None
+    shardings = (getattr(leaf, "sharding", None) for leaf in leaves)
+    mesh = next((x.mesh for x in shardings if isinstance(x, jax.NamedSharding)), None)
+    replicated = mesh and jax.NamedSharding(mesh, jax.P())
+    with jax.ensure_compile_time_eval():  # The caller may be inside a trace of its own.
+        read = jax.jit(lambda weights: evidence_of(weights, roles), out_shardings=replicated)
+        return bool(jax.device_get(read(params)).shows_training())
+
+
 def _are_adapters(leaves: list[tuple[jax.Array, Role]]) -> jax.Array:
     """Returns whether every second matrix widens its input and is zero, as LoRA's B does.
 

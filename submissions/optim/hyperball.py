@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from .dtypes import transformation
-from .trees import Params, Scalar, Updates, safe_sqrt
+from .moments import safe_sqrt
+from .trees import Params, Scalar, Updates
 
 _SMALLEST_NORM = 1e-12  # A direction of zero must stay zero.
 

@@ -11,18 +11,9 @@ from jax import lax
 from .blocks import BlockSize, Stacks, stack, unstack
 from .dtypes import transformation
 from .factors import Sides, eigenvectors, identities, into, out_of, turned_bases
-from .spread import UNSPREAD, Spread, every
-from .trees import (
-    Params,
-    Scalar,
-    Updates,
-    adam_direction,
-    as_float,
-    ema,
-    square,
-    zero_count,
-    zeros_like,
-)
+from .matrix_sharding import UNSHARDED, MatrixSharding, every
+from .moments import adam_direction, ema, square, zeros_like
+from .trees import Params, Scalar, Updates, as_float, zero_count
 
 # These three are the values in the authors' code.
 _FIRST_EIGENVALUE = 0.1
@@ -57,7 +48,7 @@ def _whitened_grams(rotated: jax.Array, eigenvalues: Sides) -> Sides:
     )
 
 
-def _update_eigenbases(state: ScaleByKlSoapState, spread: Spread) -> ScaleByKlSoapState:
+def _update_eigenbases(state: ScaleByKlSoapState, spread: MatrixSharding) -> ScaleByKlSoapState:
     """Finds new eigenbases, and expresses the momentum and the factors in them.
 
     The second moment and the eigenvalues can't be rotated. They stay with their columns.
@@ -86,7 +77,7 @@ def scale_by_kl_soap(
     block_size: BlockSize = 1024,
     basis_interval: Scalar = 10,
     basis_warmup_steps: Scalar = 30,
-    spread: Spread = UNSPREAD,
+    spread: MatrixSharding = UNSHARDED,
 ) -> optax.GradientTransformation:
     """KL-SOAP (Lin et al. 2025, arXiv 2509.03378), for leaves of rank 2; see `on_matrices`.
 
@@ -131,14 +122,14 @@ def scale_by_kl_soap(
         grads: Updates, state: ScaleByKlSoapState, params: Params | None = None
     ) -> tuple[Updates, ScaleByKlSoapState]:
         is_first = state.steps == 0
-        stacks = spread.deal(functools.partial(stack, block_size=block_size), grads)
+        stacks = spread.stack_and_shard(functools.partial(stack, block_size=block_size), grads)
         rotated = jax.tree.map(into, stacks, state.bases)
 
         for_adam = jax.tree.map(lambda g: jnp.where(is_first, 0, g), rotated)
         mu = ema(state.mu, for_adam, b1)
         nu = ema(state.nu, square(for_adam), b2)
         direction = adam_direction(mu, nu, b1, b2, eps, count=jnp.maximum(state.steps, 1))
-        direction = jax.tree.map(lambda d, q: spread(out_of(d, q)), direction, state.bases)
+        direction = jax.tree.map(lambda d, q: spread.shard(out_of(d, q)), direction, state.bases)
 
         def next_eigenvalues(old: jax.Array, gram: jax.Array) -> jax.Array:
             average = ema(old, jnp.diagonal(gram, axis1=1, axis2=2), decay)
@@ -157,6 +148,6 @@ def scale_by_kl_soap(
         due, idle_steps = every(interval, state.steps)
         update_eigenbases = functools.partial(_update_eigenbases, spread=spread)
         new_state = spread.when(due, update_eigenbases, new_state, idle_steps)
-        return unstack(spread.gather(direction), grads, block_size), new_state
+        return unstack(spread.replicate(direction), grads, block_size), new_state
 
     return transformation(init, update, on_matrices=True)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .dtypes import widened
 from .matrices import cut_of
+from .moments import nodes_of
 from .padding import roomy
 from .paths import by_path, classes_from, is_weight, named_leaves, with_values
 from .role import Role
-from .trees import Flat, Params, PyTree, nodes_of
+from .trees import Flat, Params, PyTree, widened
 
 T = TypeVar("T")
 Groups = dict[str, Flat]  # A dict of arrays for each of the state's fields but `roles`.

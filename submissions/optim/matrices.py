@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .chains import taking_any_extras
+from .chains import with_named_extra_args
 from .paths import named_leaves
 from .role import IN, OUT, STACK, Role
 from .trees import Params, PyTree, Updates
@@ -58,7 +58,7 @@ def on_matrices(
             or a (count, fan-in, fan-out) tuple for a stack. Only a `Role` can reorder axes.
     """
     by_path = {leaf.names: leaf.value for leaf in named_leaves(folds, _is_fold)}
-    optimizers = taking_any_extras(matrices), taking_any_extras(rest)
+    optimizers = with_named_extra_args(matrices), with_named_extra_args(rest)
 
     def sides_of(tree: Updates) -> tuple[list[Cut | None], list[Cut | None]]:
         cuts, others = [], []

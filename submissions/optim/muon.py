@@ -10,9 +10,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from .blocks import block_norms, stack, unstack
-from .dtypes import refuse_complex, transformation
-from .spread import UNSPREAD, Spread
-from .trees import Params, Scalar, Updates, as_float, ema, zeros_like
+from .dtypes import transformation
+from .matrix_sharding import UNSHARDED, MatrixSharding
+from .moments import ema, zeros_like
+from .trees import Params, Scalar, Updates, as_float, refuse_complex
 
 # An odd quintic that is as steep at 0 as it can be while keeping [0, 1] within about [0, 1.2].
 # It does not converge; five steps put all singular values above 0.002 between 0.68 and 1.21.
@@ -25,7 +26,11 @@ class ScaleByMuonState(NamedTuple):
 
 
 def orthogonalize(
-    x: jax.Array, steps: int = 5, dtype: DTypeLike = jnp.float32, *, spread: Spread = UNSPREAD
+    x: jax.Array,
+    steps: int = 5,
+    dtype: DTypeLike = jnp.float32,
+    *,
+    spread: MatrixSharding = UNSHARDED,
 ) -> jax.Array:
     """Pushes the singular values of each matrix in `x` towards 1. Zero stays zero.
 
@@ -36,21 +41,21 @@ def orthogonalize(
 
 
 def _newton_schulz(
-    x: jax.Array, steps: int, dtype: DTypeLike, spread: Spread, eps: Scalar = 0.0
+    x: jax.Array, steps: int, dtype: DTypeLike, spread: MatrixSharding, eps: Scalar = 0.0
 ) -> jax.Array:
     """The result stays in `dtype`, in which it is cheaper to send between devices."""
     if x.shape[-2] > x.shape[-1]:  # The Gram matrix should be the smaller one.
         return _newton_schulz(x.mT, steps, dtype, spread, eps).mT
 
     def product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        return spread(jnp.einsum(subscripts, a, b))
+        return spread.shard(jnp.einsum(subscripts, a, b))
 
     def iterate(_: int, x: jax.Array) -> jax.Array:
         # With A in the factor, the last product is the result, which saves a pass over `x`.
         gram = product("...ik,...jk->...ij", x, x)
         square = jnp.einsum("...ik,...kj->...ij", gram, gram, preferred_element_type=jnp.float32)
         eye = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=jnp.float32), gram.shape)
-        factor = _A * eye + _B * gram.astype(jnp.float32) + _C * spread(square)
+        factor = _A * eye + _B * gram.astype(jnp.float32) + _C * spread.shard(square)
         return product("...ik,...kj->...ij", factor.astype(dtype), x)
 
     # Dividing by the largest entry first keeps the squares in the norm within float32's range.
@@ -69,7 +74,7 @@ def scale_by_muon(
     dtype: DTypeLike = jnp.float32,
     *,
     eps: Scalar = 1e-8,
-    spread: Spread = UNSPREAD,
+    spread: MatrixSharding = UNSHARDED,
 ) -> optax.GradientTransformation:
     """Muon (Jordan et al. 2024), for leaves of shape (fan-in, fan-out); see `on_matrices`.
 
@@ -100,9 +105,9 @@ def scale_by_muon(
         ahead = ema(mu, grads, momentum) if nesterov else mu
         if jnp.dtype(dtype) == jnp.bfloat16:  # It has float32's range, and half as much to send.
             ahead = jax.tree.map(lambda m: m.astype(dtype), ahead)
-        stacks = spread.deal(stack, ahead)
+        stacks = spread.stack_and_shard(stack, ahead)
         stacks = {
-            key: spread.gather(_newton_schulz(blocks, steps, dtype, spread, eps))
+            key: spread.replicate(_newton_schulz(blocks, steps, dtype, spread, eps))
             for key, blocks in stacks.items()
         }
         return jax.tree.map(scaled, unstack(stacks, grads)), ScaleByMuonState(mu)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from .dtypes import transformation
-from .trees import Params, Scalar, Updates, ema, matrix_leaves, safe_sqrt
+from .moments import ema, matrix_leaves, safe_sqrt
+from .trees import Params, Scalar, Updates
 
 
 class ScaleByNeuronRmsState(NamedTuple):

@@ -13,7 +13,7 @@ import optax
 from .adam import BASELINE, scale_by_nadam
 from .any_loop import Overrides, for_any_loop
 from .blocks import block_sides
-from .chains import DecayMask, add_decay, clip, named_chain, sparing_frozen
+from .chains import DecayMask, add_decayed_weights
 from .dtypes import with_float32_weights
 from .fine_tuning import log_fine_tuning, with_fine_tuning
 from .loop_state import OptimizerState, shared_leaves
@@ -25,6 +25,7 @@ from .schedules import warmup_cosine, warmup_inverse
 from .shampoo import scale_by_graft, scale_by_shampoo
 from .soap import scale_by_soap
 from .sprint import GRAD_CLIP, Hyperparameters, hyperparameters_for, transformations
+from .transforms import clip, named_chain, sparing_frozen
 from .trees import Params, Scalar
 from .wrappers import on_schedule, with_growing_average
 
@@ -123,7 +124,7 @@ def _sprint_chain(
             hparams,
             roles=roles,
             learning_rate=now,
-            add_weight_decay=add_decay(hparams.weight_decay, "hidden", roles),
+            add_weight_decay=add_decayed_weights(hparams.weight_decay, "hidden", roles),
             spread=EvenTiles(),
         )
         return named_chain(with_fine_tuning({"clip": clip(grad_clip), **chain}, roles, fine_tuning))
@@ -157,7 +158,7 @@ def _usual_chain(
     links = {
         "clip": clip(grad_clip),
         "direction": on_matrices(*sides_of(**options), roles),
-        "decay": sparing_frozen(add_decay(weight_decay, mask, roles), roles),
+        "decay": sparing_frozen(add_decayed_weights(weight_decay, mask, roles), roles),
     }
 
     def at_rate(now: jax.Array) -> optax.GradientTransformation:

@@ -5,8 +5,8 @@ A state that was saved on one mesh can then be restored on any other.
 
 import math
 
+from .matrix_sharding import MatrixSharding
 from .role import Shape
-from .spread import Spread
 
 SCALARS = 24  # A whole optimizer's state has no more counts and running means than these.
 
@@ -37,6 +37,6 @@ def stored_size(count: int, rows: int, columns: int) -> int:
     return 2 * sum(math.prod(roomy((count, *side))) for side in sides)
 
 
-class EvenTiles(Spread):
-    def room_for(self, count: int) -> int:
+class EvenTiles(MatrixSharding):
+    def padded_count(self, count: int) -> int:
         return even_count(count)

@@ -9,19 +9,9 @@ import optax
 from .blocks import BlockSize, Stacks, block_norms, stack, unstack
 from .dtypes import transformation
 from .factors import Sides, grams, identities, inverse_roots
-from .spread import UNSPREAD, Spread, every
-from .trees import (
-    Params,
-    Scalar,
-    Updates,
-    adam_direction,
-    as_float,
-    ema,
-    ema_weight,
-    square,
-    zero_count,
-    zeros_like,
-)
+from .matrix_sharding import UNSHARDED, MatrixSharding, every
+from .moments import adam_direction, ema, ema_weight, square, zeros_like
+from .trees import Params, Scalar, Updates, as_float, zero_count
 
 
 class GraftState(NamedTuple):
@@ -74,7 +64,7 @@ def scale_by_shampoo(
     power: Scalar = 0.25,
     grafting: Literal["adam", "sgd"] = "adam",
     grafting_eps: Scalar = 1e-8,
-    spread: Spread = UNSPREAD,
+    spread: MatrixSharding = UNSHARDED,
 ) -> optax.GradientTransformation:
     """Shampoo (Gupta et al. 2018, arXiv 1802.09568) as in Shi et al. 2023, arXiv 2309.06497.
 
@@ -110,7 +100,7 @@ def scale_by_shampoo(
         momentum = ema(mu, grads, b1) if nesterov else mu
 
         def stacked(matrices: Updates) -> Stacks:
-            return spread.deal(lambda whole: stack(whole, block_size), matrices)
+            return spread.stack_and_shard(lambda whole: stack(whole, block_size), matrices)
 
         seen = {key: grams(blocks) for key, blocks in stacked(grads).items()}
         factors = ema(state.factors, seen, b2)
@@ -125,13 +115,13 @@ def scale_by_shampoo(
         roots = spread.when(due, recompute, state.roots, idle_steps)
 
         def precondition(m: jax.Array, grafted: jax.Array, root: Sides) -> jax.Array:
-            direction = spread(root.left @ m @ root.right)
+            direction = spread.shard(root.left @ m @ root.right)
             norm = block_norms(direction)
             use = (to_start <= 0) & (norm > 0)
             scale = block_norms(grafted) / jnp.where(use, norm, 1)  # `jax.grad` sees both sides.
-            return spread(jnp.where(use, direction * scale, grafted))
+            return spread.shard(jnp.where(use, direction * scale, grafted))
 
-        stacks = spread.gather(
+        stacks = spread.replicate(
             jax.tree.map(precondition, stacked(momentum), stacked(grafted), roots)
         )
         return unstack(stacks, grads, block_size), ScaleByShampooState(moments, factors, roots)

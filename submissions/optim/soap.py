@@ -19,17 +19,9 @@ from .factors import (
     out_of,
     refined_eigenvectors,
 )
-from .spread import UNSPREAD, Spread, every
-from .trees import (
-    Params,
-    Scalar,
-    Updates,
-    adam_direction,
-    ema,
-    square,
-    zero_count,
-    zeros_like,
-)
+from .matrix_sharding import UNSHARDED, MatrixSharding, every
+from .moments import adam_direction, ema, square, zeros_like
+from .trees import Params, Scalar, Updates, zero_count
 
 
 class ScaleBySoapState(NamedTuple):
@@ -40,11 +32,11 @@ class ScaleBySoapState(NamedTuple):
     bases: dict[str, Sides]
 
 
-def _first_bases(state: ScaleBySoapState, spread: Spread) -> ScaleBySoapState:
+def _first_bases(state: ScaleBySoapState, spread: MatrixSharding) -> ScaleBySoapState:
     return state._replace(bases=eigenvectors(state.factors, state.bases, spread))
 
 
-def _refined_bases(state: ScaleBySoapState, spread: Spread) -> ScaleBySoapState:
+def _refined_bases(state: ScaleBySoapState, spread: MatrixSharding) -> ScaleBySoapState:
     bases, orders = refined_eigenvectors(state.factors, state.bases, spread)
     mu, nu = {}, {}
     for key, (rows, columns) in orders.items():
@@ -63,7 +55,7 @@ def scale_by_soap(
     factor_decay: Scalar | None = None,
     block_size: BlockSize = 1024,
     basis_interval: Scalar = 10,
-    spread: Spread = UNSPREAD,
+    spread: MatrixSharding = UNSHARDED,
 ) -> optax.GradientTransformation:
     """SOAP (Vyas et al. 2024, arXiv 2409.11321), for leaves of rank 2; see `on_matrices`.
 
@@ -88,14 +80,14 @@ def scale_by_soap(
     def update(
         grads: Updates, state: ScaleBySoapState, params: Params | None = None
     ) -> tuple[Updates, ScaleBySoapState]:
-        stacks = spread.deal(functools.partial(stack, block_size=block_size), grads)
+        stacks = spread.stack_and_shard(functools.partial(stack, block_size=block_size), grads)
         updates = state.steps  # The first call is no update.
         rotated = jax.tree.map(
             lambda g, b: jnp.where(updates > 0, into(g, b), 0), stacks, state.bases
         )
         mu, nu = ema(state.mu, rotated, b1), ema(state.nu, square(rotated), b2)
         direction = adam_direction(mu, nu, b1, b2, eps, jnp.maximum(updates, 1))
-        direction = jax.tree.map(lambda d, b: spread(out_of(d, b)), direction, state.bases)
+        direction = jax.tree.map(lambda d, b: spread.shard(out_of(d, b)), direction, state.bases)
 
         seen = {key: grams(blocks) for key, blocks in stacks.items()}
         factors = ema(state.factors, seen, b2 if factor_decay is None else factor_decay)
@@ -103,6 +95,6 @@ def scale_by_soap(
         branches = [functools.partial(f, spread=spread) for f in (_first_bases, _refined_bases)]
         due, idle_steps = every(basis_interval, updates)
         state = spread.when(due, lambda s: lax.cond(updates == 0, *branches, s), state, idle_steps)
-        return unstack(spread.gather(direction), grads, block_size), state
+        return unstack(spread.replicate(direction), grads, block_size), state
 
     return transformation(init, update, on_matrices=True)

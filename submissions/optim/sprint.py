@@ -22,13 +22,14 @@ import numpy as np
 import optax
 
 from .adam import scale_by_qhadam
-from .chains import own_axes, sparing_frozen
 from .matrices import on_matrices
+from .matrix_sharding import MatrixSharding
+from .moments import safe_sqrt
 from .padding import SCALARS
 from .role import IN, OUT, Role, Roles, size_along
-from .spread import Spread
 from .tiled_soap import scale_by_tiled_soap
-from .trees import Params, Scalar, Updates, safe_sqrt
+from .transforms import own_axes, sparing_frozen
+from .trees import Params, Scalar, Updates
 
 
 class Constants(NamedTuple):
@@ -124,7 +125,7 @@ def transformations(
     roles: Roles,
     learning_rate: Scalar,
     add_weight_decay: optax.GradientTransformation,
-    spread: Spread,
+    spread: MatrixSharding,
     constants: Constants = CONSTANTS,
 ) -> dict[str, optax.GradientTransformation]:
     """Returns the transformations of one step in their order, for `named_chain`.
@@ -178,10 +179,10 @@ def _sized(
     return update * factor.astype(update.dtype)
 
 
-def _mean_squares(params: Params, roles: Roles, spread: Spread) -> Params:
+def _mean_squares(params: Params, roles: Roles, spread: MatrixSharding) -> Params:
     """Returns RMS(W)² for each matrix and vector, of which a stack of layers has several."""
     leaves, structure = jax.tree.flatten(params)
-    sharded = jax.tree.leaves(spread.parted(params))
+    sharded = jax.tree.leaves(spread.shard_like_state(params))
     means, vectors = {}, collections.defaultdict(list)
     for index, role in enumerate(jax.tree.leaves(roles)):
         if role.is_matrix or not role.shape:

@@ -19,16 +19,10 @@ from .factors import (
     turned_bases,
 )
 from .linalg import EXACT
-from .spread import UNSPREAD, Spread, every
+from .matrix_sharding import UNSHARDED, MatrixSharding, every
+from .moments import ema, matrix_leaves, zeros_like
 from .tiles import from_tiles, tile_count, tile_for, to_tiles
-from .trees import (
-    Params,
-    Scalar,
-    Updates,
-    ema,
-    matrix_leaves,
-    zeros_like,
-)
+from .trees import Params, Scalar, Updates
 
 _EARLY_STEPS = 20  # The tiles' bases start as the identity, and turn at each of these steps.
 _FLOOR, _CEILING = 0.01, 10  # Of a direction's variance, as a share of the tile's mean.
@@ -42,13 +36,13 @@ class ScaleByTiledSoapState(NamedTuple):
     bases: Sides
 
 
-def _turned(spread: Spread, old: ScaleByTiledSoapState) -> ScaleByTiledSoapState:
+def _turned(spread: MatrixSharding, old: ScaleByTiledSoapState) -> ScaleByTiledSoapState:
     """Turns the bases one step towards the factors' eigenvectors, and all else with them."""
     moments, factors, bases = old
     new_bases = turned_bases(factors, bases, spread)
     exact = functools.partial(jnp.matmul, precision=EXACT)  # TF32 would leave a factor indefinite.
-    turn = jax.tree.map(lambda old, new: spread(exact(old.mT, new)), bases, new_bases)
-    factors = jax.tree.map(lambda f, t: spread(exact(t.mT, exact(f, t))), factors, turn)
+    turn = jax.tree.map(lambda old, new: spread.shard(exact(old.mT, new)), bases, new_bases)
+    factors = jax.tree.map(lambda f, t: spread.shard(exact(t.mT, exact(f, t))), factors, turn)
     # Variances follow the squares of the rotation, if the old coordinates were uncorrelated.
     nu = into(moments.nu, Sides(*map(jnp.square, turn)))
     moments = moments._replace(mu=into(moments.mu, turn), nu=nu)
@@ -90,7 +84,7 @@ def scale_by_tiled_soap(
     whitened_factors: bool = False,
     flat_power: Scalar = 0,
     room: float = math.inf,
-    spread: Spread = UNSPREAD,
+    spread: MatrixSharding = UNSHARDED,
 ) -> optax.GradientTransformation:
     """`scale_by_qhadam` in the eigenbasis of each tile, for leaves of rank 2; see `on_matrices`.
 
@@ -115,7 +109,7 @@ def scale_by_tiled_soap(
     def init(params: Params) -> ScaleByTiledSoapState:
         shapes = [matrix.shape for matrix in matrix_leaves(params)]
         tile = tile_for(shapes, tile_size, room)
-        shape = (spread.room_for(tile_count(shapes, tile)), *tile)
+        shape = (spread.padded_count(tile_count(shapes, tile)), *tile)
         bases = identities(shape)
         moments = adam.init(jnp.zeros(shape, jnp.float32))
         return ScaleByTiledSoapState(moments, zeros_like(bases), bases)
@@ -123,12 +117,14 @@ def scale_by_tiled_soap(
     def update(
         grads: Updates, state: ScaleByTiledSoapState, params: Params | None = None
     ) -> tuple[Updates, ScaleByTiledSoapState]:
-        tiles = spread.deal(functools.partial(to_tiles, shape=state.moments.mu.shape), grads)
+        tiles = spread.stack_and_shard(
+            functools.partial(to_tiles, shape=state.moments.mu.shape), grads
+        )
         tiles = into(tiles, state.bases)
         rotated, moments = adam.update(tiles, state.moments)
         variances = _variances(moments.nu)
         rows, columns = (_direction_scales(side, flat_power) for side in variances)
-        direction = spread(out_of(rotated * rows * columns, state.bases))
+        direction = spread.shard(out_of(rotated * rows * columns, state.bases))
         seen = _whitened_grams(tiles, variances) if whitened_factors else grams(tiles)
         on_interval, idle_steps = every(basis_interval, moments.steps)
         state = spread.when(
@@ -137,6 +133,6 @@ def scale_by_tiled_soap(
             ScaleByTiledSoapState(moments, ema(state.factors, seen, factor_decay), state.bases),
             jnp.where(moments.steps < _EARLY_STEPS, 0, idle_steps),
         )
-        return from_tiles(spread.gather(direction), grads), state
+        return from_tiles(spread.replicate(direction), grads), state
 
     return transformation(init, update, on_matrices=True)

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .blocks import join
+from .moments import matrix_leaves
 from .padding import even_count, stored_size, tolerated
-from .trees import Updates, matrix_leaves
+from .trees import Updates
 
 Shape = tuple[int, ...]
 

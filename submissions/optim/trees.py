@@ -1,4 +1,4 @@
-"""Names for trees of arrays, and the arithmetic on them that the transformations share."""
+"""Names for trees of arrays, and casts between their dtypes."""
 
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,31 +15,6 @@ Scalar: TypeAlias = float | jax.Array
 T = TypeVar("T")
 
 
-def matrix_leaves(tree: Params) -> list[jax.Array]:
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if leaf.ndim != 2:
-            raise ValueError(
-                f"Leaf {jax.tree_util.keystr(path)} has shape {leaf.shape}, but this "
-                "transformation takes matrices only. Wrap it in `on_matrices`."
-            )
-        if leaf.size == 0:
-            raise ValueError(
-                f"Leaf {jax.tree_util.keystr(path)} has shape {leaf.shape}, and this "
-                "transformation takes no empty matrix. Give it the fold `None` in `on_matrices`."
-            )
-    return jax.tree.leaves(tree)
-
-
-def nodes_of(kind: type[T], tree: PyTree) -> list[T]:
-    """Finds the states of one kind, however deep they lie in chains and wrappers."""
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
-
-
-def zeros_like(tree: T) -> T:
-    return jax.tree.map(jnp.zeros_like, tree)
-
-
 def as_float(number: Scalar) -> jax.Array:
     return jnp.asarray(number, jnp.float32)
 
@@ -48,36 +23,27 @@ def zero_count() -> jax.Array:
     return jnp.zeros((), jnp.int32)
 
 
-def ema(average: T, value: T, decay: Scalar) -> T:
-    """One step of an exponential moving average, in the average's dtype."""
-    return jax.tree.map(lambda a, x: ((1 - decay) * x + decay * a).astype(a.dtype), average, value)
+def is_half(leaf: jax.Array) -> bool:
+    dtype = jnp.result_type(leaf)
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
-def square(tree: T) -> T:
-    """Of a complex number, it squares the modulus."""
-    return jax.tree.map(lambda x: x * x.conj() if jnp.iscomplexobj(x) else jnp.square(x), tree)
+def widened(tree: T) -> T:
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if is_half(x) else x, tree)
 
 
-@jax.custom_jvp
-def safe_sqrt(x: jax.Array) -> jax.Array:
-    """Returns √x, with a derivative of 0 at 0, where an infinite one would make `jax.grad` NaN."""
-    return jnp.sqrt(x)
+def cast_like(tree: T, like: PyTree) -> T:
+    def cast(x: jax.Array, model: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(model)
+        return x if jnp.result_type(x) == dtype else x.astype(dtype)
+
+    return jax.tree.map(cast, tree, like)
 
 
-@safe_sqrt.defjvp
-def _safe_sqrt_jvp(
-    primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    root = safe_sqrt(*primals)
-    return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
-
-
-def ema_weight(decay: Scalar, count: jax.Array) -> jax.Array:
-    """The total weight in an average that began at zero; dividing by it removes the bias."""
-    return 1 - decay ** as_float(count)
-
-
-def adam_direction(mu: T, nu: T, b1: Scalar, b2: Scalar, eps: Scalar, count: jax.Array) -> T:
-    """The ratio of the two moments after `count` updates, each with its bias removed."""
-    first, second = 1 / ema_weight(b1, count), 1 / ema_weight(b2, count)
-    return jax.tree.map(lambda m, v: (m * first) / (safe_sqrt(v * second) + eps), mu, nu)
+def refuse_complex(tree: PyTree, who: str) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.complexfloating):
+            raise TypeError(
+                f"Parameter {jax.tree_util.keystr(path)} is {leaf.dtype}, and {who} takes real "
+                "numbers only. Keep its real and imaginary parts as two parameters."
+            )

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .chains import growing_rate
-from .dtypes import widened
-from .trees import Params, Scalar, Updates, as_float, zero_count
+from .transforms import growing_step_size
+from .trees import Params, Scalar, Updates, as_float, widened, zero_count
 
 _NEVER = 2**31 - 1
 
@@ -83,7 +82,7 @@ def with_growing_average(
 
         updates, inner = optimizer.update(grads, state.inner, params)
         average, count = jax.tree.map(moved, state.average, widened(params)), state.averaged + 1
-        rate = growing_rate(as_float(span_factor), as_float(count))
+        rate = growing_step_size(as_float(span_factor), as_float(count))
         return updates, AverageState(count, jnp.maximum(rate, 1 / as_float(count)), average, inner)
 
     return optax.GradientTransformation(init, update)

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from .._jax_versions import Jaxpr
 from .casts import cast_floats, to_f32
 from .effects import PureCall
 from .interpreter import Interpreter
-from .jaxprs import Jaxpr
 from .plan import Operation, make_plan
 from .policy import Policy
 

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import NamedSharding
 
-from . import jaxprs
+from .. import _jax_versions
 from .fp8 import repeat_ranges
 from .plan import Operation, Plan
 from .policy import Policy
@@ -29,7 +29,7 @@ class Interpreter:
         values = dict(zip(plan.jaxpr.constvars, plan.constants, strict=True))
         values.update(zip(plan.jaxpr.invars, inputs, strict=True))
 
-        def read(variables: Sequence[jaxprs.Atom]) -> list[jax.Array]:
+        def read(variables: Sequence[_jax_versions.Atom]) -> list[jax.Array]:
             return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
 
         for index, equation in enumerate(plan.jaxpr.eqns):
@@ -50,12 +50,12 @@ class Interpreter:
             return [self._product(plan.own[index], equation, *inputs)]
         if any(body.converts() for body in bodies):
             return _REBUILD[equation.primitive.name](self, equation, inputs, *bodies)
-        return jaxprs.bind(equation, inputs)
+        return _jax_versions.bind(equation, inputs)
 
     def _product(
         self, operation: Operation, equation: core.JaxprEqn, lhs: jax.Array, rhs: jax.Array
     ) -> jax.Array:
-        policy, result = Policy(operation.mode), jaxprs.array_type(equation.outvars[0])
+        policy, result = Policy(operation.mode), _jax_versions.array_type(equation.outvars[0])
         if operation.kind == "convolution":
             return low_convolution(policy, equation, lhs, rhs).astype(result.dtype)
         row = self.rows.get(operation)
@@ -94,7 +94,7 @@ def _remat(outer: Interpreter, equation: core.JaxprEqn, inputs: Values, body: Pl
 
 
 def _scan(outer: Interpreter, equation: core.JaxprEqn, inputs: Values, body: Plan) -> Values:
-    start, count = jaxprs.scan_counts(equation)
+    start, count = _jax_versions.scan_counts(equation)
     options = {key: equation.params[key] for key in ("length", "reverse", "unroll")}
     ranges = None if outer.ranges is None else repeat_ranges(outer.ranges, options["length"])
 
@@ -129,7 +129,7 @@ def _cond(outer: Interpreter, equation: core.JaxprEqn, inputs: Values, *branches
 def _shard_map(outer: Interpreter, equation: core.JaxprEqn, inputs: Values, body: Plan) -> Values:
     inner = outer.with_ranges(None)  # Each shard scales by its own amax.
     options = {key: equation.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-    axes = jaxprs.manual_axes(equation)
+    axes = _jax_versions.manual_axes(equation)
     return jax.shard_map(lambda *xs: tuple(inner.run(body, *xs)), axis_names=axes, **options)(
         *inputs
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from . import jaxprs
+from .. import _jax_versions
 from .policy import Policy
 from .products import matmul_sizes
 
@@ -77,16 +77,16 @@ class _Scope:
     sealed: str = ""  # Why nothing in here may be rewritten, if so.
 
 
-def make_plan(jaxpr: jaxprs.Jaxpr, policy: Policy) -> Plan:
+def make_plan(jaxpr: _jax_versions.Jaxpr, policy: Policy) -> Plan:
     """The jaxpr's inputs are the parameters; its constants are everything else."""
-    return _plan(jaxpr, [True] * len(jaxprs.open_jaxpr(jaxpr)[0].invars), _Scope(policy))
+    return _plan(jaxpr, [True] * len(_jax_versions.open_jaxpr(jaxpr)[0].invars), _Scope(policy))
 
 
-def _plan(closed: jaxprs.Jaxpr, dependent_inputs: Sequence[bool], scope: _Scope) -> Plan:
-    plan = Plan(*jaxprs.open_jaxpr(closed))
+def _plan(closed: _jax_versions.Jaxpr, dependent_inputs: Sequence[bool], scope: _Scope) -> Plan:
+    plan = Plan(*_jax_versions.open_jaxpr(closed))
     dependent = {v for v, flag in zip(plan.jaxpr.invars, dependent_inputs, strict=True) if flag}
 
-    def depends(variables: Sequence[jaxprs.Atom]) -> list[bool]:
+    def depends(variables: Sequence[_jax_versions.Atom]) -> list[bool]:
         return [isinstance(v, core.Var) and v in dependent for v in variables]
 
     for index, equation in enumerate(plan.jaxpr.eqns):
@@ -94,7 +94,7 @@ def _plan(closed: jaxprs.Jaxpr, dependent_inputs: Sequence[bool], scope: _Scope)
         outputs = [any(inputs)] * len(equation.outvars)
         if equation.primitive.name in _KINDS:
             plan.own[index] = _decide(equation, inputs, _enter(scope, equation))
-        elif jaxprs.inner_jaxprs(equation):
+        elif _jax_versions.inner_jaxprs(equation):
             plan.inner[index], outputs = _plan_inner(equation, inputs, _enter(scope, equation))
         dependent.update(v for v, flag in zip(equation.outvars, outputs, strict=True) if flag)
     plan.dependent_outputs = depends(plan.jaxpr.outvars)
@@ -110,13 +110,17 @@ def _plan_inner(
     equation: core.JaxprEqn, inputs: list[bool], scope: _Scope
 ) -> tuple[list[Plan], list[bool]]:
     """Plans an equation's bodies, and says which of its outputs depend on a parameter."""
-    name, params, bodies = equation.primitive.name, equation.params, jaxprs.inner_jaxprs(equation)
+    name, params, bodies = (
+        equation.primitive.name,
+        equation.params,
+        _jax_versions.inner_jaxprs(equation),
+    )
     if name in _CALLS:
         plan = _plan(bodies[0], inputs, scope)
         return [plan], plan.dependent_outputs
     if name == "scan":
         scope = dataclasses.replace(scope, turns=scope.turns * params["length"])
-        plan, carry = _plan_loop(bodies[0], inputs, *jaxprs.scan_counts(equation), scope)
+        plan, carry = _plan_loop(bodies[0], inputs, *_jax_versions.scan_counts(equation), scope)
         return [plan], carry + plan.dependent_outputs[len(carry) :]
     if name == "while":
         split, start = params["cond_nconsts"], params["body_nconsts"]
@@ -132,12 +136,14 @@ def _plan_inner(
     has_rule = name.startswith(("custom_jvp", "custom_vjp"))
     reason = "its function has a custom derivative rule" if has_rule else f"it is inside {name}"
     scope = dataclasses.replace(scope, sealed=scope.sealed or reason)
-    plans = [_plan(b, [any(inputs)] * len(jaxprs.open_jaxpr(b)[0].invars), scope) for b in bodies]
+    plans = [
+        _plan(b, [any(inputs)] * len(_jax_versions.open_jaxpr(b)[0].invars), scope) for b in bodies
+    ]
     return plans, [any(inputs)] * len(equation.outvars)
 
 
 def _plan_loop(
-    body: jaxprs.Jaxpr, inputs: list[bool], start: int, count: int, scope: _Scope
+    body: _jax_versions.Jaxpr, inputs: list[bool], start: int, count: int, scope: _Scope
 ) -> tuple[Plan, list[bool]]:
     """Repeats until stable: a carry of zeros may depend on a parameter from the second turn on."""
     carry = inputs[start : start + count]
@@ -150,7 +156,9 @@ def _plan_loop(
 
 
 def _decide(equation: core.JaxprEqn, dependent: list[bool], scope: _Scope) -> Operation:
-    lhs, rhs, result = (jaxprs.array_type(v) for v in (*equation.invars[:2], *equation.outvars))
+    lhs, rhs, result = (
+        _jax_versions.array_type(v) for v in (*equation.invars[:2], *equation.outvars)
+    )
     kind = _KINDS[equation.primitive.name]
     if kind == "convolution":
         depth = rhs.size // max(rhs.shape[equation.params["dimension_numbers"].rhs_spec[0]], 1)
@@ -171,7 +179,7 @@ def _decide(equation: core.JaxprEqn, dependent: list[bool], scope: _Scope) -> Op
 
 
 def _reason_to_keep(equation: core.JaxprEqn, dependent: bool, scope: _Scope) -> str:
-    dtypes = [jaxprs.array_type(v).dtype for v in (*equation.invars, *equation.outvars)]
+    dtypes = [_jax_versions.array_type(v).dtype for v in (*equation.invars, *equation.outvars)]
     precision = equation.params["precision"]
     if not dependent:
         return "it depends on no parameter"

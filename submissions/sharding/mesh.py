@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from .jax_versions import reshard
+from .._jax_versions import reshard
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def batch_sharded(mesh: Mesh | None = None) -> NamedSharding:
     return NamedSharding(mesh or make_mesh(), PartitionSpec(BATCH_AXIS))
 
 
-def split(shape: Sequence[int], mesh: Mesh | AbstractMesh) -> NamedSharding:
+def shard_one_axis(shape: Sequence[int], mesh: Mesh | AbstractMesh) -> NamedSharding:
     """One axis split along the mesh's batch axis: the first, or else the last that divides.
 
     If none divides, each device keeps a whole copy.
@@ -53,7 +53,7 @@ def split(shape: Sequence[int], mesh: Mesh | AbstractMesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, BATCH_AXIS))
 
 
-def split_stack(shape: Sequence[int], mesh: Mesh | AbstractMesh) -> NamedSharding:
+def shard_stack(shape: Sequence[int], mesh: Mesh | AbstractMesh) -> NamedSharding:
     """For a stack of matrices: deals them out to as many groups of devices as it evenly can.
 
     The devices of a group share each of its matrices, by rows or else by columns. Whole matrices

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
-from .jax_versions import varying_axes
+from .._jax_versions import varying_axes
 from .operators import is_checked, sum_shards
 
 

@@ -15,7 +15,7 @@ from typing import NoReturn, TypeVar
 import jax
 from jax import lax
 
-from .jax_versions import gather_invariant, to_varying, varying_axes
+from .._jax_versions import gather_invariant, to_varying, varying_axes
 
 T = TypeVar("T")
 

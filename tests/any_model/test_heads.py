@@ -8,9 +8,9 @@ import pytest
 from flax.traverse_util import unflatten_dict
 
 from submissions import muon, optim
-from submissions.core.resolving import first_settings
-from submissions.core.roles import roles_by_path
-from submissions.core.saved import version_1
+from submissions.core.features.output_layers import first_settings
+from submissions.core.features.roles import roles_by_path
+from submissions.core.migrations import version_1
 from submissions.optim.paths import named_leaves
 
 from ..support import Run, assert_close
@@ -81,7 +81,7 @@ FORWARD_PASSES = {
 
 def traced_roles(workload, keys=None):
     params, state = workload.init_model_fn(None)
-    settings = first_settings(muon.SUBMISSION, workload, keys, params, state, BATCH)
+    settings = first_settings(muon.SUBMISSION.settings, keys, workload, params, state, BATCH)
     return roles_by_path(workload, params, settings.roles or ())
 
 

@@ -15,7 +15,7 @@ from algoperf_shim import spec
 from algoperf_shim.workloads import digits
 from submissions import optim
 from submissions.core import AdamSettings, Settings, Submission
-from submissions.optim.chains import taking_any_extras
+from submissions.optim.chains import with_named_extra_args
 
 from ..support import Run, assert_close
 
@@ -113,7 +113,7 @@ def test_extra_arguments_and_masks_pass_through_by_role_and_cautious():
     scaled = optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), by_loss)
 
     def masked(x):
-        any_extras = taking_any_extras(scaled)  # Optax's own wrappers pass them all on.
+        any_extras = with_named_extra_args(scaled)  # Optax's own wrappers pass them all on.
         return optax.masked(any_extras, jax.tree.map(lambda role: role.kind != "bias", x.roles))
 
     inside = after(lambda s, x: x.descend(x.by_role(scaled, masked(x))))

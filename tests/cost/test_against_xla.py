@@ -14,8 +14,8 @@ from algoperf_shim.cost import estimate, facts, memory
 from algoperf_shim.cost.hlo import contents_of
 from algoperf_shim.cost.stand_in import empty_batch
 from algoperf_shim.runner.plan.loading import load_submission
-from submissions.core import StepConfig, programs
-from submissions.core.resolving import for_weights
+from submissions.core import StepConfig
+from submissions.core.step import jitted
 
 from ..support import python
 
@@ -43,11 +43,10 @@ def compare(name, workload):
     trial = memory.official_trial(submission, None, facts.official_facts()[workload])
     walk, _ = estimate._TracedStep(trial, "omit", np.arange(1)).walk(np.ones(1, bool))
     shapes = trial.workload.shapes
-    settings = for_weights(trial.settings, trial.workload, shapes)
-    config = StepConfig.create(submission.definition, trial.workload, shapes, settings)
+    config = StepConfig.create(submission.definition, trial.workload, shapes, trial.settings)
     config = config.with_periodic_work("omit")
-    arguments = (trial.state, shapes, None, empty_batch(4), np.zeros(2, np.uint32), None, None)
-    compiled = programs.jitted(config).train_step.trace(config, *arguments).lower().compile()
+    arguments = (trial.state, shapes, None, empty_batch(4), np.zeros(2, np.uint32), None, False)
+    compiled = jitted(config).train_step.trace(config, *arguments).lower().compile()
     # The share of a collective's result that a device receives from the three others, on a ring.
     shares = {"all-gather": 0.75, "all-to-all": 0.75, "all-reduce": 1.5, "collective-permute": 1}
     received = sum(

@@ -17,7 +17,7 @@ from algoperf_shim.workloads import load_workload, make_workload
 from algoperf_shim.workloads.own.sources import Stream, fingerprints
 from submissions import nadamw
 from submissions.core import StepConfig
-from submissions.core.evaluation import add_statistics
+from submissions.core.features.evaluation import add_statistics
 
 from ..support import ROOT, read_csv
 from . import nets

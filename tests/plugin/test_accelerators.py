@@ -76,7 +76,9 @@ def test_leaving_the_branch_out_changes_nothing_through_skips_and_resumes(name, 
                 branching.append(count)
             run = run.prepare_for_eval().resumed() if step == 30 else run
     # The model is compiled once, and only the update twice.
-    assert [sum(part in name for name in names) for part in ("gradient_step", "update_step")] == [
+    assert [
+        sum(part in name for name in names) for part in ("compute_gradients", "apply_gradients")
+    ] == [
         1,
         2,
     ]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from algoperf_shim.runner.trial.slow_loader import SlowLoader
-from submissions.core import echo
-from submissions.core.echo import source as source_module
-from submissions.core.state import Metrics
+from submissions.core.features import echo
+from submissions.core.features.echo import source as source_module
+from submissions.core.step import Metrics
 
 from ..support import Run, assert_close
 from ..toy import make_batch
@@ -42,7 +42,7 @@ class Machine:
         seen, noise = [], np.random.default_rng(0)
         for step in range(steps):
             seen.append(int(source.next_batch(queue, step, self.wait)["index"]))
-            loss = 5 - 0.1 * np.log2(abs(max(seen[-20:], key=abs)) + 1) - gap * source.is_repeat
+            loss = 5 - 0.1 * np.log2(abs(max(seen[-20:], key=abs)) + 1) - gap * source.is_echo
             source.note(Metrics(np.array([loss + noise.normal(0, 0.02), 1, 1, 0, 0])))
             self.free = max(self.free, self.now) + 1
             self.now = max(self.now, self.free - self.ahead)
@@ -198,7 +198,7 @@ def test_with_a_quick_loader_the_key_changes_no_bit():
 def test_repeats_slow_the_schedule_and_resume_with_the_key_on_or_off(limit, caplog):
     keys = {"echo_limit": 3, "learning_rate": 0.01, "warmup_steps": 0, "schedule": "linear"}
     run = Run("nadamw", keys).train(8)
-    run.rest.echo.is_repeat = True
+    run.rest.echo.is_echo = True
     run.train(56).prepare_for_eval().hyperparameters = {**keys, "echo_limit": limit}
     resumed = run.resumed().step().prepare_for_eval()
     # Eight fresh batches and 56 repeats have moved it 36 steps along, of 100.

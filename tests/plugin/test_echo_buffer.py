@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submissions import sharding
-from submissions.core.echo.buffer import Buffer
-from submissions.core.echo.room import free_bytes
+from submissions.core.features.echo.buffer import Buffer
+from submissions.core.features.echo.room import free_bytes
 
 ODD = [0.0, -0.0, 1.0, -1.0, 0.5, 255.0, 256.0, 32767.0, -32768.0, 32768.0, np.nan, np.inf, 1e-40]
 runs = st.lists(st.tuples(st.sampled_from(ODD), st.integers(0, 4200)), min_size=1, max_size=4)

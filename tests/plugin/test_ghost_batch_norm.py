@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from submissions.core import Settings
-from submissions.core.gradients import Objective
+from submissions.core.workload import objective_of
 
 from ..support import TOY, Run, assert_close
 from ..toy import make_batch
@@ -13,7 +13,7 @@ from ..toy import make_batch
 
 def forward(most, batch):
     params, state = TOY.init_model_fn(jax.random.PRNGKey(0))
-    objective = Objective(TOY, Settings(norm_batch_size=most))
+    objective = objective_of(TOY, Settings(norm_batch_size=most))
     return jax.jit(objective.forward)(params, batch, state, jax.random.PRNGKey(0))
 
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from ml_collections import ConfigDict
 
 from submissions.core import AdamSettings, HyperparameterError, MomentumSettings
-from submissions.core.fields import fields_of
-from submissions.core.hyperparameters import read_settings
+from submissions.core.hyperparameters import fields_of, read_settings
 from submissions.shampoo import ShampooSettings
 
 

@@ -8,7 +8,7 @@ import jax
 import pytest
 from flax.traverse_util import flatten_dict
 
-from submissions.core.roles import roles_of
+from submissions.core.features.roles import roles_of
 
 from ..described import Described
 from ..toy import Toy

@@ -10,7 +10,8 @@ import pytest
 from flax import serialization
 
 from submissions import nadamw
-from submissions.core import AdamSettings, HyperparameterError, Submission, saved, setting
+from submissions.core import AdamSettings, HyperparameterError, Submission, setting
+from submissions.core.checkpoint import FORMAT_VERSION
 
 from ..full_rank import FullRank, make_batch
 from ..support import ROOT, Run, assert_close, read_csv
@@ -100,8 +101,8 @@ def test_another_algorithms_state_is_refused(old, new):
 
 def test_a_later_version_is_refused():
     run = Run("nadamw").step()
-    run.state = {**run.state, "version": np.int32(saved.VERSION + 1)}
-    with pytest.raises(HyperparameterError, match=f"format version {saved.VERSION + 1}"):
+    run.state = {**run.state, "version": np.int32(FORMAT_VERSION + 1)}
+    with pytest.raises(HyperparameterError, match=f"format version {FORMAT_VERSION + 1}"):
         run.step()
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from submissions import optim
 from submissions.core import Settings
-from submissions.core.schedule import learning_rate, timeline_of
+from submissions.core.schedule import learning_rate, phases_of
 from submissions.optim.schedules import warmup_inverse
 
 from ..support import TOY, Run
@@ -70,7 +70,7 @@ def test_the_logged_rate_follows_the_keys(keys, expected):
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "quadratic", "wsd"])
 def test_a_decay_that_has_no_steps_left_ends_at_once(schedule):
     settings = Settings(learning_rate=1, warmup_factor=1, end_factor=0.25, schedule=schedule)
-    timeline = timeline_of(settings, TOY)
+    timeline = phases_of(settings, TOY)
     rates = [learning_rate(settings, timeline, np.int32(step)) for step in (50, 100, 101, 500)]
     assert rates == pytest.approx([0.5, 1, 0.25, 0.25])
 
@@ -85,6 +85,6 @@ def test_the_inverse_schedule_passes_its_marks(peak, warmup, decay, end):
 
 def test_only_the_clock_ends_the_inverse_schedule():
     keys = Settings(learning_rate=1, warmup_factor=0, schedule="inverse")
-    timeline = timeline_of(keys, TOY)
+    timeline = phases_of(keys, TOY)
     rates = [learning_rate(keys, timeline, np.int32(400), used) for used in (None, 0.8, 0.9, 1.1)]
     assert rates == pytest.approx([1 / 16, 1 / 16, 1 / 32, 0])

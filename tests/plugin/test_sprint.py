@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from submissions import optim, sprint
 from submissions.core import Settings
-from submissions.core.fields import fields_of
-from submissions.core.resolving import first_settings, trial_settings
+from submissions.core.features.output_layers import first_settings
+from submissions.core.hyperparameters import fields_of
+from submissions.core.settings import resolve_settings
 from submissions.optim import tiles
 from submissions.optim.sprint import CONSTANTS, Hyperparameters, hyperparameters_for
 
@@ -136,7 +137,7 @@ def test_it_has_at_most_ten_hyperparameters_of_its_own_and_fifteen_constants():
 def test_neither_the_metric_nor_the_size_of_the_data_changes_a_setting(metric, examples):
     def settings_on(workload):
         start = jax.eval_shape(workload.init_model_fn, jax.random.PRNGKey(0))
-        return first_settings(sprint.SUBMISSION, workload, None, *start, make_batch(0))
+        return first_settings(sprint.SprintSettings, None, workload, *start, make_batch(0))
 
     other = type("Other", (Toy,), {"target_metric_name": metric, "num_train_examples": examples})
     found = settings_on(other())
@@ -159,12 +160,13 @@ def test_sprint_goes_on_improving_after_its_hint():
 def test_a_given_value_replaces_its_rule_and_a_factor_scales_either():
     workload = Described({"params": [], "output_keys": [], "step_hint": 70_000})
     keys = {"weight_decay": 0.5, "weight_decay_factor": 2, "learning_rate_factor": 3}
-    found = trial_settings(sprint.SUBMISSION, workload, {**keys, "step_hint_factor": 0.1})
+    found = resolve_settings(sprint.SprintSettings, {**keys, "step_hint_factor": 0.1}, workload, {})
     assert (found.weight_decay, found.learning_rate) == (
         1,
         pytest.approx(0.189 * (500 / 7000) ** 0.45),
     )
-    assert trial_settings(sprint.SUBMISSION, workload, found) == found  # It applies them once.
+    # It applies the factors once.
+    assert resolve_settings(sprint.SprintSettings, found, workload, {}) == found
 
 
 def test_the_first_weights_decide_on_fine_tuning_for_the_whole_trial(caplog):

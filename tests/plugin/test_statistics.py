@@ -6,8 +6,8 @@ import numpy as np
 
 from submissions import nadamw
 from submissions.core import StepConfig
-from submissions.core.batch_norm import statistics_of
-from submissions.core.evaluation import add_statistics
+from submissions.core.features.batches import statistics_of
+from submissions.core.features.evaluation import add_statistics
 
 from ..any_model.plain import Plain
 

@@ -15,9 +15,8 @@ from algoperf_shim import spec
 from algoperf_shim.runner.trial.compiles import compiles
 from submissions import nadamw
 from submissions.core import HyperparameterError, Settings, StepConfig, init_state, train_step
-from submissions.core.diagnostics import Readings
 from submissions.core.monitor import Monitor
-from submissions.core.state import Metrics
+from submissions.core.step import Metrics
 
 from ..support import TOY, Recorder, Run, assert_close, distance, training_part
 from ..toy import Toy, make_batch
@@ -49,10 +48,10 @@ def test_logging_does_not_wait_for_the_device():
     workload = types.SimpleNamespace(metrics_logger=Recorder())
     monitor = Monitor(workload, Settings())
     for step in range(3):
-        monitor.record(step, Metrics(InFlight()), Readings())
+        monitor.record(step, Metrics(InFlight()), is_logged=True, columns={})
     assert not workload.metrics_logger.rows
     InFlight.ready = True
-    monitor.record(3, Metrics(InFlight()), Readings())
+    monitor.record(3, Metrics(InFlight()), is_logged=True, columns={})
     assert list(workload.metrics_logger.rows) == [0, 1, 2]
 
 
@@ -160,7 +159,7 @@ def test_the_mode_comes_from_the_workloads_own_spec(monkeypatch):
             return self.toy.model_fn(params, batch, state, mode, *args, **kwargs)
 
     Run("nadamw", workload=Foreign()).step()
-    assert modes == [other.ForwardPassMode.TRAIN] * 2  # For the output layers, and for the step.
+    assert modes == [other.ForwardPassMode.TRAIN]
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,10 @@ def described(name, value):
         return np.asarray(value).tolist()
     if name in ("current_param_container", "model_params", "model_state", "optimizer_state"):
         saved = value[0] if name == "optimizer_state" else value
-        if name == "optimizer_state" and isinstance(saved, dict):  # Its length is of no interest.
-            saved = {key: part for key, part in saved.items() if key != "record"}
+        if name == "optimizer_state" and isinstance(
+            saved, dict
+        ):  # Their lengths are of no interest.
+            saved = {key: part for key, part in saved.items() if key not in ("record", "release")}
         return sorted({str(list(np.shape(leaf))) for leaf in jax.tree.leaves(saved)})
     if name in ("train_state", "batch"):
         return sorted(value)

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from submissions.core.layout import StepSpread, layout_of
+from submissions.core.features.matrix_work import MatrixWork
+from submissions.core.layout import layout_of
 from submissions.optim import factors
 
 from ..full_rank import FullRank, make_batch
@@ -31,9 +32,9 @@ def test_pooled_decompositions_equal_the_unpooled(name):
     stacks = [half @ half.mT for half in halves]
     stacks[1][2] = np.nan  # This block keeps its own previous result, and no other's.
     old = [np.linalg.qr(half)[0] for half in halves]
-    spread = StepSpread(layout_of("optimizer_state", [np.zeros(1)]), "branch")
+    spread = MatrixWork(layout_of("optimizer_state", [np.zeros(1)]), "branch")
     pooled = jax.jit(lambda *a: DECOMPOSITIONS[name](*a, spread))(stacks, old)
-    alone = jax.jit(lambda *a: DECOMPOSITIONS[name](*a, factors.UNSPREAD))(stacks, old)
+    alone = jax.jit(lambda *a: DECOMPOSITIONS[name](*a, factors.UNSHARDED))(stacks, old)
     assert_close(pooled, alone, atol=1e-6)
 
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from algoperf_shim.runner.plan.loading import builtin_names
+from submissions import _jax_versions
 from submissions.core import Gradient, init_state
-from submissions.core.programs import jitted
+from submissions.core.step import jitted
 from submissions.core.trial import Trial
-from submissions.precision import jaxprs
 
 from ..described import Described
 from ..support import python, submission
@@ -48,10 +48,10 @@ def memory_share(name, workload):
 
 def decomposed(jaxpr):
     """Yields each stack as a GPU gets it. Under `shard_map`, its shape is that on one device."""
-    for equation in jaxprs.open_jaxpr(jaxpr)[0].eqns:
+    for equation in _jax_versions.open_jaxpr(jaxpr)[0].eqns:
         if equation.primitive.name in ("eigh", "qr", "cholesky"):
             yield equation.primitive.name, equation.invars[0].aval.shape
-        bodies = jaxprs.inner_jaxprs(equation)
+        bodies = _jax_versions.inner_jaxprs(equation)
         for body in bodies[-1:] if equation.params.get("branches_platforms") else bodies:
             yield from decomposed(body)
 
@@ -62,7 +62,7 @@ def work(name, workload, mode):
     batch = {"targets": np.zeros(jax.device_count(), np.float32)}
     gradient = Gradient(np.float32(1), workload.params, np.float32(1), None, None)
     arguments = state, workload.params, None, gradient, batch, jax.random.PRNGKey(0), None, None
-    traced = jitted(trial.config).update_step.trace(trial.config, *arguments)
+    traced = jitted(trial.config).apply_gradients.trace(trial.config, *arguments)
     compiled, matrices = traced.lower().compile(), collections.Counter()
     for routine, (count, size, _) in decomposed(traced.jaxpr):
         # A step of subspace iteration has two Cholesky calls in its trace for each matrix.

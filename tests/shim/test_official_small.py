@@ -11,7 +11,7 @@ from algoperf_shim import workloads
 from algoperf_shim.results.targets import SUITE_FILE
 from submissions import sprint
 from submissions.core import StepConfig
-from submissions.core.gradients import Objective
+from submissions.core.workload import objective_of
 
 NAMES = workloads.expanded(["official_small"])
 
@@ -31,7 +31,7 @@ def test_the_loss_is_a_number_and_the_text_models_tie_their_table(name):
     workload, key = workloads.builtin_class(name)(), jax.random.PRNGKey(0)
     params, state = workload.init_model_fn(key)
     config = StepConfig.create(sprint.SUBMISSION, workload, params)
-    objective, batch = Objective(workload, config.settings), workload.example_batch(4)
+    objective, batch = objective_of(workload, config.settings), workload.example_batch(4)
     loss = jax.jit(lambda: objective.loss(objective.forward(params, batch, state, key)[0], batch))
     assert math.isfinite(loss()[0])
     if name in ("small_lm", "small_wmt"):

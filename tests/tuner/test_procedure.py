@@ -9,11 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algoperf_shim.results.targets import SUITE_FILE
+from algoperf_shim.runner.plan.entrants import resolved_for
 from algoperf_shim.runner.plan.loading import builtin_names, load_submission
 from algoperf_shim.runner.plan.search_space import Choice, Range, SearchSpace
 from algoperf_shim.tuner import verdict
 from algoperf_shim.tuner.procedure import Result, best_of, edges, explore, is_hopeless
 from algoperf_shim.tuner.ranges import BATCH_SIZE, around_defaults, space_of
+
+from ..support import TOY
 
 RANGES = around_defaults(load_submission("nadamw"), 600)
 
@@ -73,8 +76,8 @@ def test_a_grid_tries_each_combination_once():
 @pytest.mark.parametrize("name", builtin_names())
 def test_the_default_ranges_hold_the_default_rate_and_stay_valid_however_far_they_extend(name):
     submission = load_submission(name)
-    space = SearchSpace(around_defaults(submission, 600))
-    rate = submission.definition.settings().for_horizon(600).learning_rate
+    space = SearchSpace(around_defaults(submission, TOY, 600))
+    rate = resolved_for(submission.definition.settings(), TOY, 600).learning_rate
     assert space.axes["learning_rate"].low < rate < space.axes["learning_rate"].high
     assert len(space.varied) >= 4
     for u in (-0.6, 1.6):

@@ -14,8 +14,8 @@ import pytest
 from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.cost import facts
 from submissions import nadamw
-from submissions.core.batch_norm import has_statistics
-from submissions.core.roles import is_output_layer, types_of
+from submissions.core.features.batches import has_statistics
+from submissions.core.features.roles import is_output_layer, types_of
 from submissions.optim.paths import named_leaves
 
 from . import official
@@ -56,8 +56,6 @@ def traced_facts(name):
         "step_hint": workload.step_hint,
         "max_allowed_runtime_sec": workload.max_allowed_runtime_sec,
         "eval_period_time_sec": workload.eval_period_time_sec,
-        "num_train_examples": workload.num_train_examples,
-        "target_metric_name": workload.target_metric_name,
         "batch_size": size,
         "has_statistics": has_statistics(model_state),
         "batch_bytes": size_in_bytes(official.abstract_batch(name, size // facts.DEVICES)),

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from algoperf_shim.authoring.explain import list_operations
-from submissions import precision
-from submissions.core import Settings
-from submissions.core.gradients import Objective
+from submissions import nadamw, precision
+from submissions.core import Settings, StepConfig, init_state
+from submissions.core.step import Carry, compute_gradients
+from submissions.core.workload import objective_of
 
 from ..lowered import flops_by_type, low_share
 from . import official
@@ -47,6 +48,16 @@ def test_99_percent_of_the_flops_are_low_precision(name, mode):
     assert 0.99 <= low_share(totals) <= 1
 
 
+def first_gradient(workload, keys, params, model_state, batch):
+    config = StepConfig.create(nadamw.SUBMISSION, workload, params, keys)
+
+    def gradient(config, params, model_state, batch):
+        carry = Carry(init_state(config, params), params, model_state)
+        return compute_gradients(config, carry, batch, jax.random.PRNGKey(0))
+
+    return jax.jit(gradient)(config, params, model_state, batch)
+
+
 @pytest.mark.parametrize("name", ["librispeech_conformer", "librispeech_deepspeech"])
 def test_speech_losses_stay_within_two_percent(name):
     workload = official.workload_class(name)()
@@ -55,15 +66,16 @@ def test_speech_losses_stay_within_two_percent(name):
     audio = (3000 * rng.normal(size=(16, 16_000))).astype("f")  # At the scale of 16-bit samples.
     tokens = rng.integers(1, 1024, (16, 8)).astype("f")
     batch = {"inputs": (audio, np.zeros_like(audio)), "targets": (tokens, np.zeros_like(tokens))}
-    losses = {}
-    for mode in precision.MODES:
-        objective = Objective(workload, Settings(precision=mode))
-        loss = jax.jit(lambda *args, objective=objective: objective.gradient(*args).loss)
-        losses[mode] = float(loss(params, batch, model_state, key))
+    losses = {
+        mode: float(first_gradient(workload, {"precision": mode}, params, model_state, batch).loss)
+        for mode in precision.MODES
+    }
     gaps = {mode: abs(loss / losses["float32"] - 1) for mode, loss in losses.items()}
     print(f"{name}: loss gaps", {mode: f"{gap:.3%}" for mode, gap in gaps.items()})
     assert all(0 < gaps[mode] < 0.02 for mode in precision.MODES[1:])
-    operations = list_operations(objective, params, batch, model_state)
+    operations = list_operations(
+        objective_of(workload, Settings()), precision.MODES[-1], params, batch, model_state
+    )
     assert {op.mode for op in operations if "Frontend" in op.name} == {"float32"}
 
 
@@ -79,6 +91,6 @@ def test_criteos_gradient_lands_on_the_same_rows_of_its_table():
     inputs = np.concatenate([rng.normal(size=(16, 13)), ids], axis=1).astype("f")
     batch = {"inputs": inputs, "targets": np.ones(16, "f")}
     for mode in precision.MODES:
-        objective = Objective(workload, Settings(precision=mode), precision.StaticLossScale(1024))
-        table = jax.jit(objective.gradient)(params, batch, None, key).grads["embedding_table"]
+        keys = {"precision": mode, "loss_scale": 1024}
+        table = first_gradient(workload, keys, params, None, batch).grads["embedding_table"]
         assert set(np.flatnonzero(np.any(table, axis=1))) == set(ids.flat)

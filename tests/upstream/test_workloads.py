@@ -11,12 +11,12 @@ from algoperf_shim.authoring.explain import size_in_bytes
 from algoperf_shim.runner.plan.loading import builtin_names
 from submissions import nadamw
 from submissions.core import init_state
-from submissions.core.batch_norm import has_statistics
-from submissions.core.evaluation import add_statistics, evaluates_other_weights
-from submissions.core.gradients import Objective
-from submissions.core.output_layers import output_layers, trace_of
-from submissions.core.resolving import trial_settings
+from submissions.core.features.batches import has_statistics
+from submissions.core.features.evaluation import add_statistics
+from submissions.core.features.output_layers import output_layers, trace_of
+from submissions.core.settings import resolve_settings
 from submissions.core.trial import Trial
+from submissions.core.workload import objective_of
 
 from ..support import ROOT, submission
 from . import official
@@ -40,7 +40,7 @@ def trace(name, workload_name, keys):
     trial = Trial(module.SUBMISSION, workload, keys, params)
     state = jax.eval_shape(init_state, trial.config, params)
     assert size_in_bytes((state, params, model_state)) < 20e9  # Half of an A100.
-    if evaluates_other_weights(trial.config) and has_statistics(model_state):
+    if trial.config.evaluates_other_weights and has_statistics(model_state):
         arguments = (params, model_state, batch, jax.random.PRNGKey(0), np.float32(0))
         refreshed, _ = jax.eval_shape(add_statistics, trial.config, *arguments)
         assert jax.tree.map(np.shape, refreshed) == jax.tree.map(np.shape, model_state)
@@ -71,7 +71,9 @@ def test_sprints_point_for_resnet_traces_on_every_workload(name):
 def test_the_trace_shows_the_output_layer(name):
     workload, params, model_state = official.abstract_model(name)
     batch = official.abstract_batch(name, nadamw.get_batch_size(name))
-    objective = Objective(workload, trial_settings(nadamw.SUBMISSION, workload, None))
+    objective = objective_of(
+        workload, resolve_settings(nadamw.SUBMISSION.settings, None, workload, params)
+    )
     found = output_layers(trace_of(objective, params, batch, model_state), params, batch)
     assert found == {OUTPUT_LAYERS.get(name, "Dense_0/kernel")}
 

@@ -6,7 +6,7 @@ from types import ModuleType
 import jax
 import numpy as np
 
-from submissions.harness import as_mapping
+from submissions.core.hyperparameters import as_mapping
 
 from ... import spec
 from ...runner.trial.compiles import compiles

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from submissions.harness import SELF_TUNING_BUDGET
+from submissions.core.trial import SELF_TUNING_BUDGET
 
 from ...errors import ShimError, is_disk_full
 from ..store.folders import last_sign_of_life, show_life

@@ -9,7 +9,9 @@ from typing import Any
 import jax
 
 from submissions.core import Settings
-from submissions.harness import field_name, fields_of, first_settings, is_number, trial_settings
+from submissions.core.features.output_layers import first_settings
+from submissions.core.hyperparameters import field_name, fields_of, is_number
+from submissions.core.settings import RunInfo, total_steps_of
 
 from ... import spec
 from ...errors import ShimError, did_you_mean
@@ -152,7 +154,16 @@ def resolved(options: Options, name: str, workload: spec.Workload) -> Settings |
     size = options.batch_size or submission.batch_size(name, workload)
     batch = example_batch(workload, size, options.data_dir)
     point = _self_tuning_point(options, workload)
-    return first_settings(submission.definition, workload, point, *_first_weights(workload), batch)
+    params, model_state = _first_weights(workload)
+    return first_settings(
+        submission.definition.settings, point, workload, params, model_state, batch
+    )
+
+
+def resolved_for(settings: Settings, workload: spec.Workload, total_steps: int) -> Settings:
+    """Returns the settings for a run of this length. It makes the model only if they ask for it."""
+    run = RunInfo(total_steps, workload, settings.roles, lambda: _first_weights(workload)[0])
+    return settings.resolve(run)
 
 
 def _self_tuning_point(options: Options, workload: spec.Workload) -> Point:
@@ -168,9 +179,10 @@ def _first_weights(workload: spec.Workload) -> spec.ModelInitState:
 
 def _value_in_use(options: Options, name: str, workload: spec.Workload, field: str) -> Any:
     """Most values follow from the number of steps alone, so the model need not be made."""
-    definition = load_submission(options.submission_path).definition
-    assert definition is not None
-    settings = trial_settings(definition, workload, _self_tuning_point(options, workload))
+    submission = load_submission(options.submission_path)
+    given = submission.check(_self_tuning_point(options, workload), "--hparam")
+    assert given is not None
+    settings = resolved_for(given, workload, total_steps_of(given, workload))
     value = getattr(settings, field, None)
     is_plain = isinstance(value, float)
     return value if is_plain else getattr(resolved(options, name, workload), field, None)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from submissions.harness import SELF_TUNING_BUDGET
+from submissions.core.trial import SELF_TUNING_BUDGET
 
 from ... import spec
 from ...errors import ShimError

@@ -15,7 +15,7 @@ import jax
 
 import submissions
 from submissions.core import HyperparameterError, Settings, Submission
-from submissions.harness import fields_of, read_settings
+from submissions.core.hyperparameters import fields_of, read_settings
 
 from ... import spec, workloads
 from ...errors import ShimError, did_you_mean
@@ -95,7 +95,8 @@ def check_divisible(size: int, what: str, fix: str) -> None:
 
 
 def builtin_names() -> list[str]:
-    return sorted(m.name for m in pkgutil.iter_modules([str(PLUGIN)]) if not m.ispkg)
+    modules = pkgutil.iter_modules([str(PLUGIN)])
+    return sorted(m.name for m in modules if not m.ispkg and not m.name.startswith("_"))
 
 
 def hparams_dir() -> Path:

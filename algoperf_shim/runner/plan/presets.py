@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from submissions.harness import field_name, fields_of
+from submissions.core.hyperparameters import field_name, fields_of
 
 from ... import rivals, spec
 from ...errors import ShimError, did_you_mean

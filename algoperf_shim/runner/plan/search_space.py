@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from submissions.harness import is_number, same_setting
+from submissions.core.hyperparameters import is_number, same_setting
 
 from ...errors import ShimError, did_you_mean
 from .json_file import read_user_json

@@ -4,7 +4,7 @@ import json
 import logging
 from pathlib import Path
 
-from submissions.harness import takes_dropout_rate
+from submissions.core.settings import takes_dropout_rate
 
 from ... import spec
 from ...errors import ShimError

@@ -16,12 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from submissions.harness import leaves_by_path, saved
+from submissions import __version__
+from submissions.core.checkpoint import FORMAT_VERSION
+from submissions.core.workload import leaves_by_path
 
 from ...errors import ShimError, summary
 from ...files import JsonObject, atomic_write
-
-FORMAT_VERSION = saved.VERSION
 
 LeafPath = tuple[str, ...]
 Leaves = dict[LeafPath, Any]  # Arrays, Python numbers and strings; `None` for a function.
@@ -65,7 +65,12 @@ def save(
             entries.append({"path": path, **entry})
             if data is not None:
                 zf.writestr(f"leaves/{number}", data)
-        manifest = {"format_version": FORMAT_VERSION, "progress": progress, "leaves": entries}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "release": __version__,
+            "progress": progress,
+            "leaves": entries,
+        }
         zf.writestr(_MANIFEST, json.dumps(manifest))
     for old in [path for at, path in _saved(folder) if at <= step and not keep_all][_KEPT:]:
         old.unlink()

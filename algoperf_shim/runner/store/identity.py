@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from submissions.harness import fields_of
+from submissions.core.hyperparameters import fields_of
 
 from ...files import JsonObject, read_json, write_json
 from ..plan.loading import LoadedSubmission

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from submissions.harness import plain
+from submissions.core.hyperparameters import plain
 
 from ...errors import ShimError
 from ...files import JsonObject, append, atomic_write

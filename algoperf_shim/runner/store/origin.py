@@ -1,13 +1,14 @@
 """What a trial keeps so that its code can be found again: sources, versions and a git commit."""
 
 import dataclasses
-import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
+
+from submissions import __version__
 
 from ...files import atomic_write, write_json
 from .versions import Code
@@ -41,7 +42,7 @@ def origin_of(code: Code) -> Origin:
         else:
             sources[f"cell_{re.sub(r'[^0-9A-Za-z]+', '_', Path(name).stem).strip('_')}.py"] = text
     commit = _git_commit(home) or _git_commit(Path.cwd())
-    return Origin(importlib.metadata.version("algoperf-submissions"), commit, sources)
+    return Origin(__version__, commit, sources)
 
 
 def _git_commit(folder: Path) -> str | None:

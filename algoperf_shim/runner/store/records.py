@@ -9,7 +9,9 @@ from pathlib import Path
 
 import jax
 
-from submissions.harness import PRECISION_KEYS, field_name, plain
+from submissions import __version__
+from submissions.core.hyperparameters import field_name, plain
+from submissions.core.settings import PRECISION_KEYS
 
 from ... import spec
 from ...errors import ShimError
@@ -158,6 +160,7 @@ def _meta_data(job: Job) -> JsonObject:
         **{
             f"{name}_version": importlib.metadata.version(name) for name in ("jax", "optax", "flax")
         },
+        "algoperf_submissions_version": __version__,
         "rng_seed": job.seed,
         "device_kind": jax.devices()[0].device_kind,
         "device_count": jax.device_count(),

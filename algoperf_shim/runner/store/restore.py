@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from submissions import sharding
-from submissions.harness import leaves_by_path
+from submissions.core.workload import leaves_by_path
 
 from ...errors import ShimError
 from .checkpoint import Checkpoint, LeafPath, Leaves, Trees, loading

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType, ModuleType
 from typing import Any
 
-from submissions.harness import Carry, Trial
+from submissions.core.step import Carry
+from submissions.core.trial import Trial
 
 from ... import spec
 from ...errors import ShimError

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from submissions.harness import timeline_of
+from submissions.core.schedule import phases_of
 
 from ... import hosts, spec
 from ...files import JsonObject
@@ -122,7 +122,7 @@ class TrialLoop:
         trial = self._calls.trial
         if trial is None or trial.settings.schedule in ("constant", "inverse"):
             return None
-        timeline = timeline_of(trial.settings, self._workload)
+        timeline = phases_of(trial.settings, self._workload)
         return int(timeline.warmup + timeline.stable + timeline.decay)
 
     def _untrained_loss(self) -> float:

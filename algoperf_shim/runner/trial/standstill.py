@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from submissions.harness import learning_rate, timeline_of
+from submissions.core.schedule import learning_rate, phases_of
 
 from ... import hosts
 from ...files import JsonObject
@@ -32,7 +32,7 @@ class Standstill:
         self._end = math.inf
         if calls.trial is not None and job.max_global_steps is None:
             settings = calls.trial.settings
-            timeline = timeline_of(settings, job.workload)
+            timeline = phases_of(settings, job.workload)
             self._end = timeline.warmup + timeline.stable + timeline.decay
             self._last_rate = jax.jit(lambda: learning_rate(settings, timeline, jnp.int32(2**30)))
 

@@ -1,0 +1,1 @@
+"""Moves the checkpoints of earlier releases into the current layout."""
