@@ -2,12 +2,14 @@
 
 import dataclasses
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Generic
 
 import jax
 import optax
 
+from .._version import __version__
 from . import checkpoint
 from .hyperparameters import fields_of
 from .settings import S, Settings
@@ -17,6 +19,8 @@ from .trial import Trial
 from .workload import Batch, Hyperparameters, ModelState, Params, Workload
 
 OptimizerState = tuple[checkpoint.State, Trial]
+
+_LOG = logging.getLogger(__name__)
 
 # The global batch size for each workload, which is all that the rules allow its name to decide.
 _BATCH_SIZES = {
@@ -126,6 +130,7 @@ class Submission(Generic[S]):
         rng: jax.Array,
     ) -> OptimizerState:
         """Checks the hyperparameters. The runner saves the first item of the result."""
+        _LOG.info("This trial runs on algoperf-submissions %s.", __version__)
         trial = Trial(self, workload, hyperparameters, model_params)
         return trial.init(model_params, rng), trial
 

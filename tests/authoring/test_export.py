@@ -3,12 +3,15 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import yaml
 
+import submissions
 from algoperf_shim.runner.plan.loading import builtin_names, hparams_dir, load_submission
 
-from ..support import ROOT, Run, assert_close
+from ..support import ROOT, Run, assert_close, training_part
+from ..toy import make_batch
 
 EXAMPLE = ROOT / "examples" / "my_optimizer.py"
 SELF, EXTERNAL = (("--output_dir=out", f"--tuning_ruleset={name}") for name in ("self", "external"))
@@ -48,6 +51,95 @@ def test_an_entry_has_only_what_it_needs(shim, tmp_path):
     ]
 
 
+def exported(shim, tmp_path, source, name, **hparams):
+    """Returns the entry's module. Its relative imports reach only the entry's own files."""
+    flags = (f"--hparam={key}={json.dumps(value)}" for key, value in hparams.items())
+    shim("export", source, *SELF, f"--name={name}", *flags)
+    return load_submission(str(tmp_path / "out" / "self_tuning" / name)).module
+
+
+def test_the_example_carries_no_optional_feature_and_says_where_to_read(shim, tmp_path):
+    shim("export", EXAMPLE, *SELF)
+    folder = tmp_path / "out" / "self_tuning" / "my_optimizer"
+    files = files_in(folder)
+    assert len(files) <= 25
+    assert not [x for x in files if x.startswith(("core/features", "core/migrations", "precision"))]
+    readme = (folder / "README.md").read_text()
+    assert submissions.__version__ in readme and "own code is in `submission.py`." in readme
+    assert set(re.findall(r"`([\w/]+\.py)`", readme)) <= files
+
+
+FEATURES = {
+    "precision": {"precision": "fp8", "fp8_scaling": "delayed", "grad_accumulation_steps": 2},
+    "spelling": {"precision": "fp32"},
+    "loss_scale": {"loss_scale": 8},
+    "accumulation": {"grad_accumulation_steps": 2},
+    "ghost": {"norm_batch_size": 8},
+    "average": {"weight_average": "ema"},
+    "sharding": {"sharding": "full"},
+    "echo": {"echo_limit": 2},
+    "diagnostics": {"diagnostics_period": 1},
+    "roles": {"roles": {"Dense_0/kernel": "vector"}},
+    "mask": {"weight_decay_mask": "hidden", "weight_decay": 0.5},
+}
+
+
+def test_an_entry_refuses_a_hyperparameter_whose_code_it_lacks(shim, tmp_path):
+    entry = exported(shim, tmp_path, EXAMPLE, "bare")
+    for hparams in FEATURES.values():
+        with pytest.raises(ValueError, match=r"exported without .* Export it again"):
+            Run(entry, hparams)
+
+
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("source", "name", "hparams"),
+    [
+        *((EXAMPLE, name, hparams) for name, hparams in FEATURES.items() if name != "spelling"),
+        *((name, name, {}) for name in ("nadamw", "schedule_free", "muon")),
+    ],
+)
+def test_an_entry_has_all_that_its_trial_imports_through_a_skip_and_a_resume(
+    shim, tmp_path, source, name, hparams
+):
+    def batches(step):
+        batch = make_batch(step)
+        return {**batch, "inputs": batch["inputs"] * (np.nan if step == 1 else 1)}
+
+    entry = exported(shim, tmp_path, source, name, **hparams)
+    run = Run(entry, batches=batches).train(3).prepare_for_eval()
+    resumed = run.resumed().train(2).prepare_for_eval()
+    run.train(2).prepare_for_eval()
+    assert_close(training_part(resumed.snapshot()), training_part(run.snapshot()))
+    assert run.state["skipped"] == 1
+    assert any(key.startswith("fault/") for key in run.log.rows[1]) == (name == "diagnostics")
+
+
+def test_an_entry_refuses_an_earlier_releases_checkpoint(shim, tmp_path):
+    run = Run(exported(shim, tmp_path, "momentum", "old")).step().prepare_for_eval()
+    run.state = {**run.state, "version": np.int32(3)}
+    with pytest.raises(ValueError, match="reads only its own"):
+        run.step()
+
+
+def test_an_entry_has_a_feature_that_only_one_configuration_or_resolve_turns_on(shim, tmp_path):
+    resolve = """
+    def resolve(self, run):
+        return replace(self, weight_average="ema") if run.total_steps > 100_000 else self
+
+
+def build"""
+    source = EXAMPLE.read_text().replace("import dataclass", "import dataclass, replace")
+    (tmp_path / "idea.py").write_text(source.replace("\n\ndef build", resolve))
+    points = [{"grad_accumulation_steps": steps} for steps in (1, 1, 1, 1, 2)]
+    (tmp_path / "idea.json").write_text(json.dumps(points))
+    shim("export", "idea.py", *EXTERNAL)
+    features = files_in(tmp_path / "out/external_tuning/idea/core/features")
+    assert {"averaging.py", "evaluation.py", "accumulation.py"} <= features
+    assert not features & {"mixed_precision.py", "roles.py"}
+
+
 @pytest.mark.parametrize("name", ["sprint", EXAMPLE])
 @pytest.mark.slow
 @pytest.mark.once
@@ -55,8 +147,8 @@ def test_frozen_values_give_the_originals_weights(shim, tmp_path, name):
     keys = {"one_minus_beta1": 0.5, "warmup_steps": 2, "loss_scale": {"initial_scale": 4}}
     keys["roles"] = {"Dense_0/kernel": "vector"}
     shim("export", name, *SELF, "--name=x", *(f"--hparam={k}={json.dumps(keys[k])}" for k in keys))
-    exported = load_submission(str(tmp_path / "out" / "self_tuning" / "x")).module
-    runs = Run(exported), Run(load_submission(str(name)).module, keys)
+    entry = load_submission(str(tmp_path / "out" / "self_tuning" / "x")).module
+    runs = Run(entry), Run(load_submission(str(name)).module, keys)
     assert_close(*(run.train(8).prepare_for_eval().params for run in runs))
 
 

@@ -1,9 +1,9 @@
 """Records what a release promises: a short run of each kind of state.
 
-Run it with the release's checkout first on the path. It records the cases that are named, or else
-all that the folder lacks:
+Run it with the release's checkout first on the path, and name the cases whose stored layout no
+earlier release's archive has:
 
-    PYTHONPATH=CHECKOUT python -P tests/released/record.py tests/released/COMMIT [CASE ...]
+    PYTHONPATH=CHECKOUT python -P tests/released/record.py tests/released/COMMIT CASE ...
 
 Each archive holds a trial that was stopped at step 24, its state as the official runner would
 save it, and the weights and losses that the release itself went on to at step 36.
@@ -25,7 +25,7 @@ WORKLOAD = Path(__file__).resolve().parents[1] / "full_rank.py"
 ODD_MODEL = Path(__file__).resolve().with_name("odd_model.py")
 STOP, END = 24, 36
 
-_PLAIN = "adafactor adamw ademamix cautious_nadamw lamb lion momentum muon nadamw nesterov sam"
+_PLAIN = "adafactor adamw ademamix lion momentum muon nadamw schedule_free"
 _OFTEN = {"precondition_frequency": 5, "max_preconditioner_dim": 8}
 # Sprint's defaults may improve, so its keys are spelled out.
 _SPRINT = {
@@ -34,12 +34,10 @@ _SPRINT = {
     **{"gradient_share": 0.25, "beta2": 0.95, "factor_decay": 0.97, "schedule": "quadratic"},
 }
 # By name: the submission, its keys and the number of devices.
-CASES = {name: (name, {}, 1) for name in (*_PLAIN.split(), "schedule_free")} | {
+CASES = {name: (name, {}, 1) for name in _PLAIN.split()} | {
     "shampoo": ("shampoo", _OFTEN, 1),
     "soap": ("soap", _OFTEN, 1),
-    "sprint": ("sprint", _SPRINT, 1),
     "sprint_defaults": ("sprint", {}, 1),
-    "sprint_factors": ("sprint", {"learning_rate_factor": 0.5, "weight_decay_factor": 2.5}, 1),
     "sprint_rate": ("sprint", {"learning_rate": 0.01}, 1),
     "repeats": ("sprint", {"echo_limit": 3}, 1),
     "odd_model": ("muon", {"newton_schulz_dtype": "float32"}, 1),
@@ -48,12 +46,11 @@ CASES = {name: (name, {}, 1) for name in (*_PLAIN.split(), "schedule_free")} | {
     "fp16": ("momentum", {"precision": "fp16", "loss_scale": {"growth_interval": 9}}, 1),
     "fp8": ("momentum", {"precision": "fp8", "fp8_scaling": "delayed"}, 1),
     "split_state": ("sprint", {**_SPRINT, "sharding": "optimizer_state"}, 4),
-    "split_weights": ("schedule_free", {"sharding": "full"}, 4),
 }
 
 
 def every_other_batch_repeated():
-    """It stands in for a slow loader, so that the run does not depend on timing."""
+    """It stands in for a slow loader in the release 0.2, so that no timing matters."""
     from submissions.core import echo
 
     home = sys.modules[echo.Echo.__module__]
@@ -100,7 +97,7 @@ if __name__ == "__main__":
         sys.exit()
     folder.mkdir(exist_ok=True)
     for case, (*_, devices) in CASES.items():
-        if (folder / f"{case}.zip").exists() or case not in (sys.argv[2:] or CASES):
+        if (folder / f"{case}.zip").exists() or case not in sys.argv[2:]:
             continue
         with tempfile.TemporaryDirectory() as scratch:
             for path in (WORKLOAD, ODD_MODEL):

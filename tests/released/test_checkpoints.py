@@ -12,6 +12,7 @@ from flax import serialization
 
 from algoperf_shim.runner.store import checkpoint
 from algoperf_shim.workloads import load_workload
+from submissions.core.workload import leaves_by_path
 
 from ..full_rank import FullRank, make_batch
 from ..support import Run, assert_close, read_csv
@@ -21,12 +22,11 @@ from .record import CASES, END, ODD_MODEL, STOP, WORKLOAD
 TOLERANCE = {"muon": 5e-4, "fp16": 5e-4, "fp8": 5e-3}
 
 
+RELEASES = {"eb38a5b": "0.1", "1cd11bc": "0.2", "0401450": "0.3"}
+
+
 def marks_of(path):
-    """The quick tests take each kind of state once, and sprint's defaults from each release."""
-    is_twin = path.parent.name == "1cd11bc" and path.stem not in ("sprint_defaults", "repeats")
-    if is_twin or path.stem in ("sprint_factors", "sprint_rate"):
-        return [pytest.mark.slow, pytest.mark.once]
-    return [pytest.mark.devices] * path.stem.startswith("split")
+    return [pytest.mark.devices] * (path.stem == "split_state")
 
 
 pytestmark = pytest.mark.parametrize(
@@ -55,9 +55,8 @@ def tolerance_of(archive):
 def assert_goes_on_as_released(leaves, trial, archive):
     """A basis and the moments in it are defined only up to signs, so the weights show those."""
     for path, leaf in checkpoint.load(trial.parents[3] / "expected.zip").leaves.items():
-        if {"optimizer", "record", "version"}.isdisjoint(
-            path
-        ):  # The last two are the format's own.
+        # The record and the version belong to the format.
+        if {"optimizer", "record", "version"}.isdisjoint(path):
             tolerance = 2e-5 if archive.stem == "odd_model" else tolerance_of(archive)
             tolerance = tolerance_of(archive) if "bias" in path else tolerance
             found, wanted = (np.asarray(x).astype("f") for x in (leaves[path], leaf))
@@ -84,7 +83,10 @@ def assert_goes_on(leaves, rows, trial, archive, messages):
         np.testing.assert_allclose(found, released, rtol=tolerance_of(archive))
         return
     (message,) = (text for text in messages if "began" in text)
-    assert "today's rules" in message and archive.parent.name in message
+    assert (
+        "today's rules" in message
+        and RELEASES[archive.parent.name] in message.split("It goes on")[0]
+    )
     assert found[0, 0] == pytest.approx(released[0, 0], rel=1e-5)
     np.testing.assert_allclose(found[:, 0], released[:, 0], rtol=0.1)
     start, end = stopped(archive, trial), checkpoint.load(trial.parents[3] / "expected.zip").leaves
@@ -130,8 +132,8 @@ def restored_as_officially(archive, trial):
         # The other keys had that release's defaults, which have changed since.
         keys = {"dropout_rate": keys["dropout_rate"]}
     workload = load_workload("odd_model.py")[1] if archive.stem == "odd_model" else FullRank()
-    repeats = STOP // 2 * (archive.stem == "repeats")  # They read nothing from the loader.
-    run = Run(CASES[archive.stem][0], keys, workload, lambda step: make_batch(step - repeats))
+    echoed = STOP // 2 * (archive.stem == "repeats")  # They read nothing from the loader.
+    run = Run(CASES[archive.stem][0], keys, workload, lambda step: make_batch(step - echoed))
     fresh = dict(zip(NAMES, run.snapshot(), strict=True))
     trees = serialization.from_bytes(fresh, (trial.parents[3] / "official.msgpack").read_bytes())
     trees = jax.tree.map(lambda leaf: np.stack([leaf] * jax.device_count()), trees)
@@ -148,7 +150,7 @@ def test_the_official_runners_form_resumes(archive, trial, monkeypatch, caplog):
     if is_sprint(archive):
         assert_opens_whole(run.taken_in().state, stopped(archive, trial))
     final = dict(zip(NAMES, run.train(END - STOP).prepare_for_eval().snapshot(), strict=True))
-    leaves, rows = checkpoint.leaves_by_path(final), run.log.rows.values()
+    leaves, rows = leaves_by_path(final), run.log.rows.values()
     assert_goes_on(leaves, rows, trial, archive, caplog.messages)
 
 
@@ -164,7 +166,7 @@ def assert_opens_whole(state, stored):
         assert_close(np.asarray(found)[:count], wanted[:count], atol=1e-5 * np.abs(wanted).max())
 
     assert state["step"] == STOP
-    for path, leaf in checkpoint.leaves_by_path(state["average"]).items():
+    for path, leaf in leaves_by_path(state["average"]).items():
         assert_same(leaf, ending_in("average", *path))
     blocks, rest = state["optimizer"]["direction"]
     unit = round(np.abs(blocks.moments.mu).max() / np.abs(ending_in("moments", "mu")).max())
