@@ -5,6 +5,7 @@ import jax
 import optax
 import pytest
 from hypothesis import HealthCheck, settings
+from jax.experimental.compilation_cache import compilation_cache
 
 from algoperf_shim.cache import CACHE_VARIABLE
 from algoperf_shim.cli.main import run_command
@@ -28,6 +29,23 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """All workers and later runs share what XLA has compiled. `--cache-clear` empties it."""
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture
+def without_the_tests_cache():
+    """For a test of the shim's own compile cache, which gives way to one that is already set up."""
+    folder = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", None)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_compilation_cache_dir", folder)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -221,7 +221,7 @@ def test_no_series_of_commands_pools_two_experiments_and_each_finds_its_place_ag
 
 
 @pytest.fixture
-def cache_hits(monkeypatch, tmp_path):
+def cache_hits(monkeypatch, tmp_path, without_the_tests_cache):
     """Gives a list that grows with each program that JAX takes from a persistent cache."""
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
     hits = []
