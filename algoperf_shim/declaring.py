@@ -48,7 +48,7 @@ def option(
 
 
 class Option(NamedTuple):
-    """All that is known of one option."""
+    """An option holds the name, the types, the default and the help text of one field."""
 
     name: str
     types: tuple[Any, ...]  # The members of its union, without `None`.
@@ -61,6 +61,7 @@ class Option(NamedTuple):
 
     @property
     def choices(self) -> tuple[str, ...]:
+        """Returns the allowed values if the option is a `Literal`, and else nothing."""
         first = self.types[0]
         return typing.get_args(first) if typing.get_origin(first) is Literal else ()
 
@@ -125,7 +126,7 @@ def options_in(cls: type) -> Mapping[str, Option]:
 
 @dataclasses.dataclass
 class Declared:
-    """A dataclass whose fields are declared by `option`, and checked when it is made."""
+    """This is the base of dataclasses whose fields `option` declares. It checks their values."""
 
     def __post_init__(self) -> None:
         for name, declared in options_in(typing.cast(Any, type(self))).items():

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class ShimError(Exception):
-    """A problem that the user can fix. The message names the cause and the fix."""
+    """This is a problem that the user can fix. The message names the cause and the fix."""
 
 
 class ShownElsewhere(ShimError):
@@ -14,10 +14,12 @@ class ShownElsewhere(ShimError):
 
 
 def is_disk_full(error: BaseException) -> bool:
+    """Returns whether an error comes from a full disk, a quota or a limit on a file's size."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def explained(error: BaseException) -> str:
+    """Returns an error's message, with advice if the disk is full."""
     if isinstance(error, OSError) and is_disk_full(error):
         where = error.filename or "A file"
         return f"{where} can't be written: {error.strerror}. Make room, and then resume."
@@ -25,11 +27,12 @@ def explained(error: BaseException) -> str:
 
 
 def summary(error: BaseException) -> str:
+    """Returns an error's type and the first line of its message."""
     first_line = str(error).strip().partition("\n")[0].rstrip(".")
     return f"{type(error).__name__}: {first_line[:400]}"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence with a leading space that suggests the nearest choice, or nothing."""
+    """Returns a sentence with a leading space that suggests the nearest choice, or nothing."""
     nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""

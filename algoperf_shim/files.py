@@ -16,7 +16,7 @@ _MOST_LOG_BYTES = 2**30  # Parsing a log takes about ten times its size in memor
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A failed write does not say to which file."""
+    """Adds `path` to any `OSError` in the block, since a failed write does not name its file."""
     try:
         yield
     except OSError as error:
@@ -37,13 +37,14 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 def append(path: Path, data: bytes) -> None:
-    """A crash may leave a part of `data`."""
+    """Appends bytes to a file. Unlike `atomic_write`, a crash may leave a part of them."""
     with naming(path), path.open("ab") as file:
         file.write(data)
 
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file that replaces `path` only once the block has ended without an error."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with naming(path), partial.open("wb") as file:
@@ -56,6 +57,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_json(path: Path, value: object) -> None:
+    """Writes a JSON file atomically."""
     with atomic_write(path) as file:
         file.write(json.dumps(value, indent=2).encode() + b"\n")
 

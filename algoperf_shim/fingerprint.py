@@ -125,7 +125,7 @@ class Fingerprint:
             yield dict(sorted(vars(cls).items()))
 
     def _function_parts(self, function: types.FunctionType) -> Iterator[object]:
-        """A library's function counts by its name, and by the values that it has enclosed."""
+        """Yields a function's code and values. Of a library's, it yields only the closure."""
         code = function.__code__
         if self._note_module(function.__globals__.get("__name__", "")):
             if lines := linecache.getlines(code.co_filename, function.__globals__):

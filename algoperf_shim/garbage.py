@@ -1,8 +1,8 @@
-"""Sets the pace of Python's garbage collector, in the processes that are our own."""
+"""Makes Python's garbage collector run less often, in the processes that we start."""
 
 import gc
 
 
 def collect_garbage_rarely() -> None:
-    """Importing and tracing make many objects that stay, and each collection visits them all."""
+    """Raises the collector's thresholds, since JAX makes many lasting objects for it to visit."""
     gc.set_threshold(100_000, 50, 100)

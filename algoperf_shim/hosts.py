@@ -16,24 +16,27 @@ T = TypeVar("T")
 
 
 def is_first() -> bool:
+    """Returns whether this is the job's first process."""
     return jax.process_index() == 0
 
 
 def _broadcast(data: bytes) -> bytes:
-    """The first process's bytes. All must pass the same length, a multiple of four."""
+    """Returns the first process's bytes. All must pass the same length, a multiple of four."""
     words = multihost_utils.broadcast_one_to_all(np.frombuffer(data, np.int32))
     return np.asarray(words).tobytes()
 
 
 def agree(*numbers: float) -> tuple[float, ...]:
-    """The first process's numbers, exactly. It is cheap enough for every step."""
+    """Returns the first process's numbers on every process. It is cheap enough for each step."""
     if jax.process_count() == 1:
         return numbers
     return tuple(np.frombuffer(_broadcast(np.array(numbers, float).tobytes())).tolist())
 
 
 def on_first(function: Callable[..., T], *arguments: object) -> T:
-    """Calls `function` on the first process alone, and gives all its result or its complaint.
+    """Calls `function` on the first process alone, and returns its result on all.
+
+    If it raises `ShimError` or `OSError`, the other processes raise `ShownElsewhere`.
 
     Every use of the experiment's files goes through this, so the others need not see them.
     """
@@ -54,7 +57,7 @@ def on_first(function: Callable[..., T], *arguments: object) -> T:
 
 
 def gathered(tree: T) -> T:
-    """With a whole copy of each leaf on this host. All processes must call it together."""
+    """Returns a tree with a whole copy of each leaf here. All processes must call it together."""
 
     def gather(leaf: object) -> object:
         if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
@@ -65,13 +68,13 @@ def gathered(tree: T) -> T:
 
 
 def own_rows(array: np.ndarray) -> np.ndarray:
-    """This process's equal share of the leading axis."""
+    """Returns this process's equal part of an array's leading axis."""
     size = len(array) // jax.process_count()
     return array[jax.process_index() * size :][:size]
 
 
 def from_own_rows(share: T) -> T:
-    """The global batch, of which `share` is this process's part."""
+    """Returns the global batch, given this process's rows of it."""
     if jax.process_count() == 1:
         return share
     layout = sharding.batch_sharded()
@@ -79,7 +82,7 @@ def from_own_rows(share: T) -> T:
 
 
 def global_batch(batch: T) -> T:
-    """Keeps this process's rows of each leaf that its queue has not already spread over all."""
+    """Returns a batch sharded over all processes. A leaf that already is stays as it is."""
 
     def spread(leaf: object) -> object:
         is_global = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable

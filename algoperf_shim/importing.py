@@ -33,7 +33,7 @@ def stand_in_for_algoperf() -> None:
 
 
 def _forget_stale(path: Path) -> None:
-    """A notebook imports a file again after an edit, and two folders may each have a helper.py."""
+    """Unloads a user's modules that were edited, or that are namesakes from another folder."""
     files = Imports(with_ours=False).add_entry(path).users_files
     digests = {file: code_digest(file) for file in files}
     namesakes = {
@@ -54,7 +54,7 @@ def _forget_stale(path: Path) -> None:
 
 
 def is_edited(path: Path) -> bool:
-    """Whether a file's code may differ from what this process has imported of it."""
+    """Returns whether a file's code may differ from what this process has imported of it."""
     if path not in _DIGESTS and path.stat().st_mtime > _STARTED and any(modules_from([path])):
         return True
     return _DIGESTS.setdefault(path, code_digest(path)) != code_digest(path)

@@ -27,20 +27,22 @@ _WITHOUT_EFFECT = ("ctx", "kind", "type_comment", "type_ignores")  # Fields of a
 
 @functools.cache
 def is_ours(path: Path) -> bool:
+    """Returns whether a file belongs to one of our two packages."""
     return any(path.is_relative_to(_ROOT / package) for package in _OUR_PACKAGES)
 
 
 def is_installed(path: Path) -> bool:
-    """Whether the file belongs to Python or to a library, and not to the user or to us."""
+    """Returns whether a file belongs to Python or to a library, and not to the user or to us."""
     return not is_ours(path) and any(map(path.is_relative_to, _LIBRARY_FOLDERS))
 
 
 def digest_of(parts: Iterable[object]) -> str:
+    """Returns a short hex digest of these values."""
     return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:16]
 
 
 def code_digest(path: Path) -> str:
-    """Of the file as it is now. Comments, docstrings, layout and Python's version don't count."""
+    """Returns a digest of a file's code, without comments, docstrings and layout."""
     return _parsed(path.read_bytes())[1]
 
 
@@ -96,6 +98,7 @@ class Imports:
 
     @property
     def users_files(self) -> list[Path]:
+        """Returns the gathered files that are not ours, in order."""
         return sorted(path for path in self.files if not is_ours(path))
 
     def add_entry(self, path: Path) -> "Imports":
@@ -121,7 +124,7 @@ class Imports:
     def _add_import(
         self, path: Path, node: ast.Import | ast.ImportFrom, alias: ast.alias, used: set[str]
     ) -> None:
-        """`used` are the attributes that are read of what the import gives."""
+        """Adds the files behind one import, of whose result the attributes `used` are read."""
         by_user = not is_ours(path)
         if isinstance(node, ast.Import):
             self._add_dotted(self._roots_of(alias.name, by_user), alias.name.split("."), used)
@@ -210,7 +213,7 @@ def _attributes(tree: ast.Module, variable: str) -> set[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _attributes_by_variable(tree: ast.Module) -> dict[str, set[str]]:
-    """Those that the code reads of each variable; everything, if it passes the variable around."""
+    """Returns the attributes that are read of each variable, or "*" if it is used as a whole."""
     read = {node.value: node.attr for node in _nodes(tree) if isinstance(node, ast.Attribute)}
     found: dict[str, set[str]] = {}
     for node in _nodes(tree):

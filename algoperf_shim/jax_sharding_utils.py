@@ -23,5 +23,6 @@ def shard_along_batch_dim(x: T) -> T:
 
 
 def display_shard_info(x: jax.Array) -> None:
+    """Prints which slice of an array each local device holds."""
     for shard in x.addressable_shards:
         print(f"{shard.device}: slice {shard.index}, replica {shard.replica_id}")

@@ -14,7 +14,10 @@ _ALSO = "Pass the dropout rate to `model_fn`, and define `prepare_for_eval`."
 
 
 def changes_needed(path: Path, error: BaseException | None = None) -> str:
-    """Returns nothing if neither the file, nor a file beside it that `error` passed, is old."""
+    """Returns the changes that code for the old API needs, or an empty text for current code.
+
+    It looks at the file, and at the files beside it that are in the traceback of `error`.
+    """
     frames = traceback.extract_tb(error.__traceback__) if error else []
     files = {path, *(p for f in frames if (p := Path(f.filename)).parent == path.parent)}
     names = {name for file in files for name in _names(file)}
@@ -23,12 +26,13 @@ def changes_needed(path: Path, error: BaseException | None = None) -> str:
 
 
 def old_api_notice(path: Path, error: BaseException | None = None) -> str:
+    """Returns a message on what to change in code for the old API, or else an empty text."""
     changes = changes_needed(path, error)
     return changes and f"{path} seems to be written for the API before v1.0. {changes}"
 
 
 def _names(path: Path) -> Iterable[str]:
-    """Those that the file imports, and the attributes that it reads."""
+    """Yields the names that a file imports, and the attributes that it reads."""
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError, OSError):

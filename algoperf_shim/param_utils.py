@@ -21,6 +21,7 @@ _NORMS = {
 
 
 def jax_param_shapes(params: spec.ParameterContainer) -> spec.ParameterShapeTree:
+    """Returns a `ShapeTuple` for each parameter."""
     return jax.tree.map(lambda leaf: spec.ShapeTuple(leaf.shape), params)
 
 

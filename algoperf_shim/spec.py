@@ -28,12 +28,15 @@ DataSelectionFn = Callable[..., dict[str, Tensor]]
 
 
 class MetricsLogger(Protocol):
-    """What a submission may log to."""
+    """A metrics logger receives the rows that a submission logs."""
 
-    def append_scalar_metrics(self, metrics: dict[str, float], global_step: int, /) -> None: ...
+    def append_scalar_metrics(self, metrics: dict[str, float], global_step: int, /) -> None:
+        """Logs these metrics for a step."""
 
 
 class LossType(enum.Enum):
+    """These are the families of loss that a workload may declare."""
+
     SOFTMAX_CROSS_ENTROPY = 0
     SIGMOID_CROSS_ENTROPY = 1
     MEAN_SQUARED_ERROR = 2
@@ -42,11 +45,15 @@ class LossType(enum.Enum):
 
 
 class ForwardPassMode(enum.Enum):
+    """A forward pass is either for training or for evaluation."""
+
     TRAIN = 0
     EVAL = 1
 
 
 class ParameterType(enum.Enum):
+    """These are the kinds of parameter that the official workloads tell apart."""
+
     WEIGHT = 0
     BIAS = 1
     CONV_WEIGHT = 2
@@ -66,7 +73,7 @@ class ParameterType(enum.Enum):
 
 @dataclasses.dataclass
 class ShapeTuple:
-    """A shape that pytree functions treat as one leaf."""
+    """This wraps a shape, so that pytree functions treat it as one leaf."""
 
     shape_tuple: tuple[int, ...]
 
@@ -88,7 +95,7 @@ def _required(doc: str) -> Any:
 
 
 class Workload(abc.ABC):
-    """A model, its data, its loss and its targets."""
+    """A workload defines a model, its data, its loss and its targets."""
 
     target_metric_name: str = _required("The metric that the targets refer to.")
     validation_target_value: float = _required("The value that ends the scored time.")
@@ -113,12 +120,12 @@ class Workload(abc.ABC):
 
     @property
     def param_shapes(self) -> ParameterShapeTree:
-        """A `ShapeTuple` for each parameter."""
+        """Returns a `ShapeTuple` for each parameter."""
         return self._after_init("_param_shapes")
 
     @property
     def model_params_types(self) -> ParameterTypeTree:
-        """A `ParameterType` for each parameter, under lower-cased keys."""
+        """Returns a `ParameterType` for each parameter, under lower-cased keys."""
         return self._after_init("_param_types")
 
     def _after_init(self, name: str) -> object:
@@ -130,19 +137,20 @@ class Workload(abc.ABC):
         return getattr(self, name)
 
     def attach_metrics_logger(self, metrics_logger: MetricsLogger | None) -> None:
+        """Sets the logger to which a submission may write."""
         self.metrics_logger = metrics_logger
 
     @abc.abstractmethod
     def has_reached_validation_target(self, eval_result: dict[str, float]) -> bool:
-        """Judges a result of `eval_model`."""
+        """Returns whether a result of `eval_model` meets the validation target."""
 
     @abc.abstractmethod
     def has_reached_test_target(self, eval_result: dict[str, float]) -> bool:
-        """Judges a result of `eval_model`."""
+        """Returns whether a result of `eval_model` meets the test target."""
 
     @abc.abstractmethod
     def is_output_params(self, param_key: ParameterKey) -> bool:
-        """Whether a top-level key of the parameters names the output layer."""
+        """Returns whether a top-level key of the parameters names the output layer."""
 
     @abc.abstractmethod
     def init_model_fn(self, rng: RandomState) -> ModelInitState:
@@ -196,7 +204,7 @@ class Workload(abc.ABC):
         data_dir: str,
         global_step: int = 0,
     ) -> dict[str, float]:
-        """The metrics on `eval_train`, `validation` or `test`."""
+        """Returns the metrics on `eval_train`, `validation` or `test`."""
 
     def output_activation_fn(self, logits_batch: Tensor, framework: str) -> Tensor:
         """Turns logits into what the loss type predicts."""
@@ -218,7 +226,7 @@ class Workload(abc.ABC):
         imagenet_v2_data_dir: str | None,
         global_step: int,
     ) -> dict[str, float]:
-        """The metrics on every split, under keys such as `validation/loss`."""
+        """Returns the metrics on every split, under keys such as `validation/loss`."""
         results: dict[str, float] = {}
 
         def add(prefix: str, split: str, size: int, folder: str) -> None:

@@ -16,11 +16,11 @@ from algoperf_shim.runner.plan.loading import load_submission
 from submissions import nadamw
 from submissions.core.workload import spec_of
 
-_CROWDED = 0.75  # Above this share of the pool, XLA may be recomputing activations to fit.
+_CROWDED = 0.75  # Above this fraction of the memory, XLA may be recomputing activations to fit.
 
 
 def anchors_of(name: str) -> dict[str, int]:
-    """Each figure is what one device allocates for a program, besides its arguments."""
+    """Returns the scratch bytes of the baseline's programs on one device, for a workload."""
     workload, params, model_state = official_models.abstract_model(name)
     size, mesh = nadamw.get_batch_size(name), topology.mesh()
 
@@ -59,6 +59,7 @@ def anchors_of(name: str) -> dict[str, int]:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     from .anchors import anchors_of  # The other process can't find it in `__main__`.
 
     parser = argparse.ArgumentParser(description=__doc__)

@@ -31,6 +31,7 @@ def timed(command: Sequence[str], folder: Path) -> float:
 
 
 def one_round(number: int, data_dir: str, folder: Path) -> dict[str, float]:
+    """Times each command once, and returns the seconds by name."""
     data = f"--data_dir={data_dir}"
     run = ["run", "--submission_path=sprint", "--workload=small_lm", "--max_global_steps=10", data]
     times = {"first": timed(run, folder / "run"), "repeated": timed(run, folder / "run")}
@@ -62,6 +63,7 @@ def one_round(number: int, data_dir: str, folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", required=True, help="A folder that `fetch` has filled.")
     parser.add_argument("--rounds", type=int, default=3)

@@ -18,6 +18,8 @@ _EPOCHS, _MLP_BATCH = 5, 512
 
 
 class ReluMlp(nn.Module):
+    """This is a ReLU network with four hidden layers."""
+
     @nn.compact
     def __call__(self, batch: dict[str, Any], *_: Any) -> jax.Array:
         x = batch["inputs"].reshape(-1, 784)
@@ -27,6 +29,8 @@ class ReluMlp(nn.Module):
 
 
 class FullMnist(mnist.Workload):
+    """This workload trains on all 60,000 examples of MNIST."""
+
     model = ReluMlp()
     num_train_examples, num_validation_examples = 60_000, 0
 
@@ -45,7 +49,7 @@ def _results(driver: Driver, data_dir: str, split: str, periods: int, steps: int
 
 
 def mnist_accuracy(keys: dict[str, Any], data_dir: str) -> float:
-    """The best test accuracy over the epochs, with SGD at a constant 0.1 and momentum 0.9."""
+    """Returns the best test accuracy over the epochs, for SGD with momentum."""
     sgd = {"learning_rate": 0.1, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0}
     driver = Driver(momentum, FullMnist(), _MLP_BATCH, {**sgd, "beta1": 0.9, **keys})
     results = _results(driver, data_dir, "test", _EPOCHS, 60_000 // _MLP_BATCH)
@@ -53,7 +57,7 @@ def mnist_accuracy(keys: dict[str, Any], data_dir: str) -> float:
 
 
 def shakespeare_loss(keys: dict[str, Any], data_dir: str, share: float = 1.0) -> float:
-    """The validation loss after a schedule of `share` of the step hint, with NAdamW's defaults."""
+    """Returns NAdamW's validation loss after a schedule of `fraction` of the step hint."""
     workload = shakespeare.Workload()
     driver = Driver(
         nadamw, workload, workload.default_batch_size, {"step_hint_factor": share, **keys}
@@ -62,6 +66,7 @@ def shakespeare_loss(keys: dict[str, Any], data_dir: str, share: float = 1.0) ->
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir")
     data_dir = parser.parse_args().data_dir

@@ -13,7 +13,7 @@ from algoperf_shim.workloads.base import SmallWorkload
 
 
 def transformer(width: int, depth: int, context: int) -> SmallWorkload:
-    """The `shakespeare` model at another size, with heads of width 64."""
+    """Returns the `shakespeare` workload at another size, with heads of width 64."""
 
     class Transformer(shakespeare.Workload):
         model = shakespeare.Decoder(width, depth, max(width // 64, 1))
@@ -26,6 +26,7 @@ def transformer(width: int, depth: int, context: int) -> SmallWorkload:
 
 
 def random_batch(workload: SmallWorkload, batch_size: int) -> dict[str, Any]:
+    """Returns a batch of random values, sharded over the devices."""
     rng = np.random.default_rng(0)
     batch = workload.example_batch(batch_size)
     for name in ("inputs", "targets"):
@@ -40,7 +41,7 @@ def random_batch(workload: SmallWorkload, batch_size: int) -> dict[str, Any]:
 
 
 class Driver(Calls):
-    """One trial. Without a `batch_size`, set `batch` before each step."""
+    """Runs one trial on a fixed batch. Without a `batch_size`, set `batch` before each step."""
 
     def __init__(
         self,
@@ -55,11 +56,12 @@ class Driver(Calls):
         jax.block_until_ready(self.trees)
 
     def run(self, steps: int) -> Any:
+        """Takes so many steps, and returns the parameters without waiting for them."""
         for _ in range(steps):
             self.update_params(self.batch, self.global_step, self.rng, {})
             self.global_step += 1
         return self.params
 
     def traced(self) -> Any:
-        """The shared step, traced but not yet lowered. For our own submissions only."""
+        """Returns the shared step, traced but not yet lowered."""
         return self.optimizer_state[1].trace(self.params, self.model_state, self.batch, self.rng)

@@ -1,4 +1,4 @@
-"""The slow loader's own cases: two small speech models, and a large table that is read once."""
+"""Workloads for the slow loader: two small speech models, and a large embedding read once."""
 
 import flax.linen as nn
 import jax
@@ -72,7 +72,7 @@ class _Deepspeech(nn.Module):
 
 
 class Conformer(fsdd.Workload):
-    """An epoch has 96 batches, so that a run takes several, as the official ones do."""
+    """A small Conformer with 96 batches to an epoch, so that a run takes several epochs."""
 
     model, output_layer = _Conformer(), "head"
     num_train_examples, num_validation_examples, eval_batch_size = 3072, 1024, 1024
@@ -80,6 +80,8 @@ class Conformer(fsdd.Workload):
 
 
 class Deepspeech(Conformer):
+    """A small DeepSpeech on the same data as the Conformer."""
+
     model = _Deepspeech()
 
 
@@ -96,6 +98,6 @@ class _Crossed(nn.Module):
 
 
 class ReadOnce(kinds.Words):
-    """As on Criteo, most rows of its table belong to a single example."""
+    """A large embedding in which, as on Criteo, most rows belong to a single example."""
 
     model, chosen_batch_size, step_hint = _Crossed(), 256, 480

@@ -9,6 +9,7 @@ import jax
 
 
 def seconds(work: Callable[[], Any]) -> float:
+    """Returns the time that a call takes, including the wait for its result."""
     started = time.perf_counter()
     jax.block_until_ready(work())
     return time.perf_counter() - started
@@ -28,14 +29,14 @@ def interleaved(work: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str,
 
 
 def ratio(times: Mapping[str, list[float]], name: str, baseline: str) -> str:
-    """The median of the rounds' ratios, with their quartiles."""
+    """Returns the median of the rounds' ratios, with their quartiles, as text."""
     ratios = [a / b for a, b in zip(times[name], times[baseline], strict=True)]
     low, median, high = statistics.quantiles(ratios, method="inclusive")
     return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
 def peak_bytes(compiled: Any) -> int:
-    """What XLA allocates on one device for one call."""
+    """Returns the bytes that XLA allocates on one device for one call."""
     m = compiled.memory_analysis()
     return (
         m.argument_size_in_bytes
@@ -46,4 +47,5 @@ def peak_bytes(compiled: Any) -> int:
 
 
 def describe_machine() -> None:
+    """Prints the version of JAX and the devices."""
     print(f"jax {jax.__version__} on {jax.device_count()} × {jax.devices()[0].device_kind}")

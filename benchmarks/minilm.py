@@ -22,7 +22,7 @@ _SPEAKERS, _TOKENS = 6, 24
 
 @functools.cache
 def _weights() -> dict[str, np.ndarray]:
-    """Under PyTorch's names and in its layout."""
+    """Returns the pretrained weights, under PyTorch's names and in its layout."""
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
 
@@ -59,6 +59,8 @@ class _Encoder(nn.Module):
 
 
 class Workload(kinds.Case):
+    """This workload fine-tunes the encoder to name the speaker of a line of Shakespeare."""
+
     source, model = kinds.Characters.source, _Encoder()
     example = np.ones(_TOKENS, np.int32), np.zeros((), np.int32)
     chosen_batch_size, step_hint = 16, 60

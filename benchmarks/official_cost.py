@@ -17,9 +17,10 @@ _SUBMISSIONS = ["nadamw", "sprint", "muon", "soap", "shampoo"]
 
 
 def programs(name: str, facts: Facts, folder: Path) -> dict[str, compiled.Program]:
-    """An optimizer changes the gradient's program only through the room that its state leaves.
+    """Returns a submission's compiled programs on a workload, from `folder` if they are there.
 
-    So where there is plenty, those with the baseline's settings take the baseline's program.
+    An optimizer changes the gradient's program only through the memory that its state leaves. So
+    where there is plenty, those with the baseline's settings reuse the baseline's program.
     """
     is_crowded = facts.anchors["gradient"] > 0.8 * facts.pool_bytes
     borrows = name in ("muon", "soap", "shampoo") and not is_crowded
@@ -36,6 +37,7 @@ def programs(name: str, facts: Facts, folder: Path) -> dict[str, compiled.Progra
 
 
 def row(name: str, facts: Facts, folder: Path) -> str:
+    """Returns the table's row for a submission on a workload."""
     found, quick = programs(name, facts, folder), estimate(load_submission(name), None, facts)
     memory = compiled.memory_with(quick.memory, found)
     peaks = compiled.peaks(quick.memory, found)
@@ -52,6 +54,7 @@ def row(name: str, facts: Facts, folder: Path) -> str:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("submissions", nargs="*", default=_SUBMISSIONS)
     parser.add_argument("--workloads", nargs="+", default=list(official_facts()))

@@ -40,11 +40,13 @@ class VitShapes(nn.Module):
 
 
 class Vit(mnist.Workload):
+    """This workload has the layers of the official ViT, and serves only to time compiles."""
+
     model, output_layer = VitShapes(), "head"
 
 
 def as_module(hidden: Any) -> Any:
-    """Another library's transformation on the same step, folds and Adam side as ours."""
+    """Returns a submission that applies a transformation to the matrices, and Adam to the rest."""
 
     def build(s: AdamSettings, context: Context) -> optax.GradientTransformation:
         return context.descend(context.by_role(hidden, optax.scale_by_adam()))
@@ -56,6 +58,7 @@ def as_module(hidden: Any) -> Any:
 
 
 def entries(archived_shampoo: Path | None) -> dict[str, tuple[Any, dict[str, Any]]]:
+    """Returns each optimizer to time, with its hyperparameters, by name."""
     found: dict[str, Any] = {n: (importlib.import_module(f"submissions.{n}"), {}) for n in _OURS}
     found["muon, float32"] = (muon, {"newton_schulz_dtype": "float32"})
     if hasattr(optax.contrib, "scale_by_muon"):
@@ -75,7 +78,11 @@ def entries(archived_shampoo: Path | None) -> dict[str, tuple[Any, dict[str, Any
 
 
 def step_times(found: dict[str, Any], width: int, depth: int, rounds: int) -> None:
-    """A step that refreshes is timed apart, and counted once for each default interval."""
+    """Prints each optimizer's step time over NAdamW's.
+
+    A step that updates the preconditioner is timed apart, and counted once in each default
+    interval.
+    """
     workload = transformer(width, depth, _CONTEXT)
 
     def driver(module: Any, keys: dict[str, Any]) -> Driver:
@@ -99,6 +106,7 @@ def step_times(found: dict[str, Any], width: int, depth: int, rounds: int) -> No
 
 
 def compile_times(found: dict[str, Any]) -> None:
+    """Prints each optimizer's compile time on the ViT."""
     times = {}
     for name, (module, keys) in found.items():
         driver = Driver(module, Vit(), 8, keys)
@@ -111,6 +119,7 @@ def compile_times(found: dict[str, Any]) -> None:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--widths", type=int, nargs="*", default=[256, 512])

@@ -16,7 +16,7 @@ from submissions import nadamw, sprint
 from .driver import Driver
 from .measure import describe_machine, interleaved, ratio, seconds
 
-_EARLY_STEPS = 20  # Sprint turns its bases at each of these.
+_EARLY_STEPS = 20  # Sprint updates its eigenbases at each of these steps.
 
 
 def first_calls(module: ModuleType, workload: SmallWorkload, batch: object) -> tuple[Driver, float]:
@@ -53,6 +53,7 @@ def compare(name: str, data_dir: str | None, rounds: int) -> tuple[float, float]
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=SUITE)
     parser.add_argument("--data_dir")

@@ -19,7 +19,7 @@ SETTINGS["fp8_hybrid, delayed"] = {"precision": "fp8_hybrid", "fp8_scaling": "de
 
 
 def kept_for_backward(driver: Driver, mode: str) -> int:
-    """The bytes that a compiled forward pass hands to the backward pass, each buffer once."""
+    """Returns the bytes that a compiled forward pass keeps for the backward pass."""
     objective = objective_of(driver.workload, nadamw.SUBMISSION.settings(precision=mode))
 
     def loss(params: Any, batch: Any) -> Any:
@@ -33,11 +33,13 @@ def kept_for_backward(driver: Driver, mode: str) -> int:
 
 
 def trace_afresh(driver: Driver) -> None:
+    """Traces the step with empty caches."""
     forget_compiles()
     driver.traced()
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--batch_size", type=int, default=16, help="sequences of 128 tokens")

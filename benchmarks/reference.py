@@ -15,6 +15,7 @@ from submissions import optim, sharding
 
 
 def init_optimizer_state(workload: Any, params: Any, model_state: Any, h: Any, rng: Any) -> Any:
+    """Returns the optimizer's state and its update function."""
     warmup = int(h.warmup_factor * workload.step_hint)
     rate = optax.warmup_cosine_decay_schedule(0.0, h.learning_rate, warmup, workload.step_hint)
     optimizer = optax.chain(
@@ -28,6 +29,7 @@ def init_optimizer_state(workload: Any, params: Any, model_state: Any, h: Any, r
 def train_step(
     workload: Any, update: Any, carry: Any, batch: Any, rng: Any, smoothing: Any, dropout: Any
 ) -> Any:
+    """Takes one step, and returns the new carry, the loss and the gradient's norm."""
     state, params, model_state = carry
 
     def summed(params: Any) -> Any:
@@ -44,6 +46,7 @@ def train_step(
 
 
 def jitted() -> Any:
+    """Returns a new jit of `train_step`."""
     whole = sharding.replicated()
     return jax.jit(
         train_step,
@@ -55,6 +58,7 @@ def jitted() -> Any:
 
 
 def update_params(*, workload: Any, optimizer_state: Any, hyperparameters: Any, **kw: Any) -> Any:
+    """Takes one step, as the official API asks."""
     state, update = optimizer_state
     carry = (state, kw["current_param_container"], kw["model_state"])
     numbers = (hyperparameters.label_smoothing, hyperparameters.dropout_rate)

@@ -1,4 +1,4 @@
-"""What repeats cost the host at the official speech shapes, and what the key costs while unused."""
+"""Measures what echoing costs the host at the official speech shapes, and while it is idle."""
 
 import argparse
 import functools
@@ -22,7 +22,7 @@ _BATCH, _SAMPLES, _TOKENS, _RATE = 256, 320_000, 256, 16_000
 
 
 def speech() -> Iterator[dict[str, Any]]:
-    """As the official queue, it is a generator of batches that lie on the devices.
+    """Yields batches of the official speech shapes that lie on the devices, as the official do.
 
     The audio is whole-numbered noise. Most clips last 11 to 17 seconds, and the mean is 12.3.
     """
@@ -40,6 +40,7 @@ def speech() -> Iterator[dict[str, Any]]:
 
 
 def official_shapes(rounds: int) -> None:
+    """Prints the memory of an echoed example, and the time to store and to draw a batch."""
     buffer, storing = Buffer(), []
     for batch in itertools.islice(speech(), rounds):
         storing.append(seconds(functools.partial(buffer.add, batch, rounds)))
@@ -62,7 +63,7 @@ def official_shapes(rounds: int) -> None:
 
 
 def unused(rounds: int) -> None:
-    """On `digits`, whose step is so short that the host's share of it is at its largest."""
+    """Prints what idle echoing adds to a step on `digits`, where the host's part is largest."""
     workload = builtin_class("digits")()
 
     def stepping(keys: dict[str, Any]) -> Any:
@@ -85,6 +86,7 @@ def unused(rounds: int) -> None:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=8)
     rounds = parser.parse_args().rounds

@@ -47,6 +47,7 @@ def write(rival: Rival, data_dir: str | None) -> None:
 
 
 def measure(**where: Any) -> None:
+    """Races the rivals on every workload, and writes their files."""
     race = api.race(workloads=WORKLOADS, rivals=RIVALS, measure_rivals=True, **where)
     packages = ("algoperf-submissions", "jax", "optax", "flax")
     made_with = {
@@ -86,12 +87,16 @@ def rerun(envelope: Envelope, **where: Any) -> float:
 
 
 def agrees(envelope: Envelope, loss: float) -> bool:
-    """Another machine rounds differently, which may do as much to a run as another seed does."""
+    """Returns whether a new loss is within two deviations over the seeds of the recorded one.
+
+    Another machine rounds differently, which may change a run as much as another seed does.
+    """
     losses = [loss for loss in envelope.budgets[0].losses if loss is not None]
     return abs(loss - losses[0]) <= 2 * statistics.stdev(losses)
 
 
 def confirm(workloads: Sequence[str], **where: Any) -> None:
+    """Runs a sample of each rival's trials again, and renews its digests if they agree."""
     for name in RIVALS:
         rival = read_rival(name)
         for envelope in (x for x in rival.envelopes if x.workload in workloads or not workloads):
@@ -103,7 +108,7 @@ def confirm(workloads: Sequence[str], **where: Any) -> None:
 
 
 def race_against_itself(**where: Any) -> None:
-    """It reuses the searches of `measure`, if it has the same folder."""
+    """Races Muon against its shipped results, reusing the searches of `measure` if they exist."""
     again = api.race("muon", WORKLOADS, rivals=(), rng_seed=len(Rules().seeds), **where)
     renamed = [msgspec.structs.replace(x, entry="muon on other seeds") for x in again.envelopes]
     race = race_of([*read_rival("muon").envelopes, *renamed], "muon", again.folder)
@@ -111,6 +116,7 @@ def race_against_itself(**where: Any) -> None:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=["measure", "confirm", "self"])
     parser.add_argument("--workloads", nargs="*", default=[], help="The sample for `confirm`.")

@@ -18,6 +18,7 @@ MODES = ("replicated", "optimizer_state", "full")
 
 
 def row(name: str, mode: str) -> str:
+    """Returns the table's row for a submission in one sharding mode."""
     workload, rng = transformer(width=1024, depth=4, context=256), jax.random.PRNGKey(0)
     params, _ = jax.eval_shape(workload.init_model_fn, rng)
     trial = Trial(load_submission(name).definition, workload, {"sharding": mode}, params)
@@ -35,6 +36,7 @@ def row(name: str, mode: str) -> str:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("submissions", nargs="*", default=["nadamw", "sprint"])
     describe_machine()

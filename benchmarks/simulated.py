@@ -1,4 +1,4 @@
-"""Trains on a made-up clock, on which a step takes a second and the loader as long as is asked."""
+"""Trains on a simulated clock, on which a step takes a second and the loader a given time."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,22 +10,28 @@ from algoperf_shim.runner.trial.slow_loader import SlowLoader
 from algoperf_shim.workloads.base import SmallWorkload
 from submissions import sprint
 
-_BUFFER = 0.4  # The share of an epoch that the official host holds of the speech data, at least.
+_BUFFER = 0.4  # The fraction of an epoch of speech data that the official host can hold, at least.
 
 
 class Point(NamedTuple):
+    """An evaluation holds the metric, with the simulated time and the step of its measurement."""
+
     seconds: float
     steps: int
     metric: float
 
 
 class Clock:
+    """This clock advances only when it is told to sleep."""
+
     now = 0.0
 
     def read(self) -> float:
+        """Returns the simulated time in seconds."""
         return self.now
 
     def sleep(self, seconds: float) -> None:
+        """Advances the simulated time."""
         self.now += seconds
 
 

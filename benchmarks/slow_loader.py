@@ -1,4 +1,4 @@
-"""What repeats gain for sprint when the loader lags, on a made-up clock."""
+"""Measures what echoing gains for sprint when the loader lags, on a simulated clock."""
 
 import argparse
 import functools
@@ -14,12 +14,16 @@ from . import loader_cases, simulated
 _CASES = ("plain", "deep", "post_norm", "lstm", "large_table", "siren", "read_once")
 _SPEECH = {"conformer": loader_cases.Conformer, "deepspeech": loader_cases.Deepspeech}
 _LAG, _SPEECH_LAG = 4, 3.5  # The loader's time for a batch, in steps.
-_AFFORDED = 0.4  # Of the steps that a speech model needs, in its budget and without repeats.
+# A speech model's time budget covers this fraction of the steps that it needs without echoing.
+_AFFORDED = 0.4
 _TARGET_SEED, _OFF = 100, {"echo_limit": 0}
 
 
 class Race:
-    """A case without a tuned baseline takes its target from sprint with an instant loader."""
+    """Times sprint to a target on one case.
+
+    A case without a tuned baseline takes its target from sprint with an instant loader.
+    """
 
     def __init__(self, case: str, data_dir: str | None, seeds: list[int]) -> None:
         own = _SPEECH | {"read_once": loader_cases.ReadOnce}
@@ -34,7 +38,7 @@ class Race:
             self.target = self.workload.validation_target_value
 
     def seconds(self, keys: dict[str, Any], lag: float, budget: float) -> list[float]:
-        """To the target, with each seed. A miss gives infinity."""
+        """Returns the simulated seconds to the target for each seed, with infinity for a miss."""
         ends = (self._curve(keys, seed, lag, budget, self.target)[-1] for seed in self._seeds)
         return [
             x.seconds if self.workload._meets(x.metric, self.target) else math.inf for x in ends
@@ -42,10 +46,12 @@ class Race:
 
 
 def shown(times: list[float]) -> str:
+    """Returns times as text, with "miss" for infinity."""
     return ", ".join("miss" if time == math.inf else f"{time:,.0f}" for time in times)
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=[*_CASES, *_SPEECH])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])

@@ -26,6 +26,7 @@ POINTS = json.loads((hparams_dir() / "nadamw.json").read_text())
 
 
 def five_trials(rival: ModuleType, steps: int = 50) -> None:
+    """Prints the compiles and the clock time of five trials with different hyperparameters."""
     workload = shakespeare.Workload()
     clock, count = {nadamw: 0.0, rival: 0.0}, {nadamw: 0, rival: 0}
     for point in POINTS:
@@ -40,6 +41,7 @@ def five_trials(rival: ModuleType, steps: int = 50) -> None:
 
 
 def steady_mnist(rival: ModuleType, rounds: int, steps: int = 200) -> None:
+    """Prints the speed-up over the reference on MNIST, after the compile."""
     modules = {"ours": nadamw, "reference": rival}
     drivers = {name: Driver(m, mnist.Workload(), 64, POINTS[0]) for name, m in modules.items()}
     times = interleaved({n: functools.partial(d.run, steps) for n, d in drivers.items()}, rounds)
@@ -49,6 +51,7 @@ def steady_mnist(rival: ModuleType, rounds: int, steps: int = 200) -> None:
 
 
 def steady_transformer(label: str, workload: Any, batch_size: int, rounds: int, steps: int) -> None:
+    """Prints the step's time and peak memory over those of a bare cached jit."""
     ours = Driver(nadamw, workload, batch_size, POINTS[0])
     bare = Driver(reference, workload, batch_size, POINTS[0])
     carry = jax.device_put((bare.optimizer_state[0], bare.params, None), sharding.replicated())
@@ -70,7 +73,10 @@ def steady_transformer(label: str, workload: Any, batch_size: int, rounds: int, 
 
 
 def flatness(steps: int = 2000) -> None:
-    """Interleaves an old trial with a young one, so that the machine's drift cancels."""
+    """Prints whether the step's time and memory grow during a long trial.
+
+    It interleaves an old trial with a young one, so that the machine's drift cancels.
+    """
     old, young = (Driver(nadamw, mnist.Workload(), 64, POINTS[0]) for _ in range(2))
 
     def footprint() -> tuple[int, int]:
@@ -94,6 +100,7 @@ def flatness(steps: int = 2000) -> None:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument(

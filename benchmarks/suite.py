@@ -19,7 +19,7 @@ from .measure import describe_machine, interleaved, ratio, seconds
 
 
 def workload_row(name: str, data_dir: str | None) -> str:
-    """The tuned baseline, run to the step hint."""
+    """Runs the tuned baseline to the step hint, and returns the table's row for the workload."""
     workload = builtin_class(name)()
     driver = Driver(nadamw, workload, None, workload.baseline)
     queue = workload._build_input_queue(driver.rng, "train", data_dir, workload.default_batch_size)
@@ -39,6 +39,8 @@ def workload_row(name: str, data_dir: str | None) -> str:
 
 
 def scoring_growth(logs: Path) -> None:
+    """Prints how the time to score a folder grows when it holds ten times the logs."""
+
     def work(root: Path) -> None:
         command = [sys.executable, "-m", "algoperf_shim", "score", str(root)]
         subprocess.run(command, capture_output=True, check=True)
@@ -52,6 +54,7 @@ def scoring_growth(logs: Path) -> None:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir")
     parser.add_argument("--logs", type=Path, help="time the scoring of this folder instead")

@@ -1,6 +1,7 @@
 """Sets workloads' targets as the official ones were set, and keeps the tuned NAdamW.
 
-It tunes NAdamW, runs the best point on five new seeds, and takes the median of the final results.
+It tunes NAdamW, runs the best configuration on five new seeds, and takes the median of the final
+results.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from algoperf_shim.workloads import expanded
 
 
 def entry_for(name: str, data_dir: str | None, folder: Path, **search: Any) -> dict[str, object]:
+    """Tunes NAdamW on a workload, and returns its entry for `targets.json`."""
     shared = {"data_dir": data_dir, "jobs": 0}
     tuned = api.tune("nadamw", name, experiment_dir=folder, **search, **shared)
     (found,) = tuned.findings
@@ -48,11 +50,13 @@ def entry_for(name: str, data_dir: str | None, folder: Path, **search: Any) -> d
 
 
 def keep(name: str, entry: dict[str, object]) -> None:
+    """Writes a workload's entry into `targets.json`."""
     entries = json.loads(SUITE_FILE.read_text()) | {name: entry}
     write_json(SUITE_FILE, dict(sorted(entries.items())))
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["suite"])
     parser.add_argument("--data_dir")

@@ -11,6 +11,7 @@ from .measure import describe_machine
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("submissions", nargs="*", default=builtin_names())
     parser.add_argument("--workloads", nargs="+", default=list(official_facts()))

@@ -16,24 +16,30 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
+    """A result holds a table, as a list of rows."""
+
     rows: list[dict[str, Any]] = dataclasses.field(repr=False)
 
     def to_frame(self) -> "DataFrame":
+        """Returns the rows as a pandas DataFrame."""
         import pandas
 
         return pandas.DataFrame(self.rows)
 
     def to_csv(self, path: PathLike) -> None:
+        """Writes the rows as a CSV file."""
         header = list(dict.fromkeys(key for row in self.rows for key in row))
         (path := Path(path).expanduser()).parent.mkdir(parents=True, exist_ok=True)
         write_csv(path, header, (list(map(row.get, header)) for row in self.rows))
 
 
 class Plot(NamedTuple):
+    """A plot holds a matplotlib figure and the numbers that it shows."""
+
     figure: "Figure"
     numbers: "DataFrame"  # What it plots.
 
 
 def listed(given: PathLike | Sequence[PathLike]) -> list[str]:
-    """One name or path counts as a list of one."""
+    """Returns names or paths as a list of strings. A single one becomes a list of one."""
     return [os.fspath(x) for x in ([given] if isinstance(given, str | os.PathLike) else given)]

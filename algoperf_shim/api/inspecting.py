@@ -30,7 +30,7 @@ from .running import single_options
 
 @dataclasses.dataclass(frozen=True)
 class Checks(Rows):
-    """It has a row for each finding, and for each check that has none."""
+    """The result of `check` has a row for each finding, and for each check that has none."""
 
     failures: int
     warnings: int
@@ -71,7 +71,7 @@ def check(
 
 @dataclasses.dataclass(frozen=True)
 class Explained(Rows):
-    """It has a row for each parameter."""
+    """The result of `explain` has a row for each parameter."""
 
     explanation: explaining.Explanation = dataclasses.field(repr=False)
 
@@ -99,11 +99,11 @@ def explain(
 
 @dataclasses.dataclass(frozen=True)
 class Cost(Rows):
-    """It has a row for each official workload."""
+    """The result of `cost` has a row for each official workload."""
 
     name: str
-    programs: Rows  # Those that XLA compiled.
-    obstacle: str | None  # Why it could not.
+    programs: Rows  # A row for each program that XLA compiled.
+    obstacle: str | None  # Why XLA could not compile here, if it could not.
 
 
 def cost(
@@ -115,7 +115,10 @@ def cost(
     measure: bool = False,
     track: Callable[[list[Any]], Iterable[Any]] = iter,
 ) -> Cost:
-    """Memory and added time on four A100s. By default it compiles if it can, for all nine."""
+    """Works out a submission's memory and added time on four A100s.
+
+    By default it covers all nine official workloads, and compiles with XLA if it can.
+    """
     options = entrant_of(submission).for_all_workloads(Options(hparams=dict(hparams or {})))
     loaded = load_submission(options.submission_path)
     rows, programs, obstacle = account.account(
@@ -126,7 +129,7 @@ def cost(
 
 @dataclasses.dataclass(frozen=True)
 class Export(Rows):
-    """It has a row for each file."""
+    """The result of `export` has a row for each file."""
 
     folder: Path
 
@@ -173,7 +176,7 @@ def fetch(workloads: str | Sequence[str] = (), *, data_dir: PathLike | None = No
 
 
 def catalogue(submissions: Submissions = ()) -> Rows:
-    """For `list`: a row for each key of each submission, by default of all built-in ones."""
+    """Returns a row for each hyperparameter of each submission, by default all built-in ones."""
     rows = []
     for reference in [item for _, item in several(submissions)] or builtin_names():
         options = entrant_of(reference).for_all_workloads(Options())

@@ -24,7 +24,7 @@ TABLES = {"tex": typeset.latex, "md": typeset.markdown}
 
 @dataclasses.dataclass(frozen=True)
 class Scoring(Rows):
-    """It has a row for each submission and workload."""
+    """The result of `score` has a row for each submission and workload."""
 
     logs: Logs = dataclasses.field(repr=False)
     scores: scoring.Scores = dataclasses.field(repr=False)
@@ -82,7 +82,7 @@ def score(
 
 @dataclasses.dataclass(frozen=True)
 class Comparison(Rows):
-    """It has a row for each workload and submission."""
+    """The result of `compare` has a row for each workload and submission."""
 
     table: typeset.Table = dataclasses.field(repr=False)
     problems: Sequence[Problem] = dataclasses.field(default=(), repr=False, kw_only=True)
@@ -95,12 +95,12 @@ class Comparison(Rows):
 
 
 def compare(folder: PathLike, *, baseline: str | None = None) -> Comparison:
-    """The final validation results at an equal budget, and how they differ from a baseline's."""
+    """Compares the final validation results at an equal budget, also with a baseline's."""
     return comparison_of(Path(folder).expanduser(), baseline)
 
 
 def comparison_of(root: Path, baseline: str | None, only: Collection[str] = ()) -> Comparison:
-    """`only` names the folders of the trials that count, if not all do."""
+    """Compares the trials below `root`, or those among them whose folders are in `only`."""
     logs = read_logs(root)
     logs.trials = [trial for trial in logs.trials if not only or str(trial.folder) in only]
     found = finals(scoring.score(logs, None, "steps"), baseline)
@@ -115,10 +115,13 @@ def comparison_of(root: Path, baseline: str | None, only: Collection[str] = ()) 
 
 @dataclasses.dataclass(frozen=True)
 class Report(Scoring):
+    """The result of `report` holds the scores, with their charts and tables."""
+
     gallery: "Gallery" = dataclasses.field(repr=False)
 
     @property
     def charts(self) -> list[str]:
+        """Returns the names of the charts."""
         return [chart.name for chart in self.gallery.charts()]
 
     def plot(self, name: str) -> Plot:
@@ -133,11 +136,13 @@ class Report(Scoring):
         raise ShimError(f"There is no chart {name!r}. The charts are {', '.join(self.charts)}.")
 
     def write_page(self, path: PathLike) -> None:
+        """Writes the report as one self-contained HTML page."""
         from ..results.report import render
 
         write_file(Path(path), render(self.gallery).encode(errors="replace"), "--output")
 
     def write_chart(self, name: str, path: PathLike, flag: str = "path") -> None:
+        """Saves one chart in the format of the path's suffix. An error names the path as `flag`."""
         from ..results.pictures import standalone
 
         kind = Path(path).suffix[1:].lower()
@@ -170,7 +175,10 @@ def report(
     tuning_ruleset: str | None = None,
     show: Sequence[str] | None = None,
 ) -> Report:
-    """As `score`, with charts and tables of the submissions in `show`, by default all."""
+    """Scores logs as `score` does, and adds charts and tables.
+
+    `show` limits those to some of the submissions.
+    """
     from ..results.gallery import Gallery
 
     found = score(folder, by=by, baseline=baseline, tuning_ruleset=tuning_ruleset)
@@ -182,6 +190,7 @@ def report(
 
 
 def write_file(path: Path, content: bytes, flag: str = "--output_dir") -> None:
+    """Writes a file atomically, or raises a `ShimError` that asks for another `flag`."""
     try:
         (path := path.expanduser()).parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:

@@ -33,7 +33,7 @@ _TABLES_OF_SPEEDUPS = ("speedups", "rivals")
 
 @dataclasses.dataclass(frozen=True)
 class Race(Rows):
-    """It has a row for each entry, rival and workload, and one for each mean over the workloads."""
+    """The result of `race` has a row for each entry, rival and workload, and for each mean."""
 
     envelopes: list[Envelope] = dataclasses.field(repr=False)
     baseline: str
@@ -50,6 +50,7 @@ class Race(Rows):
 
     @property
     def charts(self) -> list[str]:
+        """Returns the names of the charts."""
         return list(self._charts)
 
     def plot(self, name: str = "loss_against_budget") -> Plot:
@@ -98,7 +99,7 @@ class Race(Rows):
         write_file(Path(path), page.encode(errors="replace"), "--output")
 
     def _repr_html_(self) -> str:
-        """A notebook shows the main table and the notes."""
+        """Returns the main table and the notes as HTML, for a notebook."""
         return self._html(is_page=False, charts=[])
 
     def _html(self, *, is_page: bool, charts: list[dict[str, str]]) -> str:

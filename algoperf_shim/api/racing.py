@@ -23,6 +23,8 @@ _USUAL_BASELINE = "muon"
 
 @dataclasses.dataclass
 class RaceArguments(LaunchedOptions):
+    """These are the arguments of `race`."""
+
     submissions: Submissions = option((), SUBMISSIONS, flag=False)
     workloads: Workloads = option(protocol.QUICK_WORKLOADS, WORKLOADS)
     _: KW_ONLY

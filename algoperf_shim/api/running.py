@@ -55,6 +55,8 @@ WORKLOADS = (
 
 @dataclasses.dataclass
 class RunArguments(RunOptions):
+    """These are the arguments of `run`."""
+
     submission: SubmissionLike = option("nadamw", SUBMISSION, flag="submission_path")
     workload: WorkloadLike = option(
         "digits",
@@ -72,6 +74,8 @@ class RunArguments(RunOptions):
 
 @dataclasses.dataclass(frozen=True)
 class Run(Rows):
+    """The result of `run` has a row for each trial."""
+
     experiment: Experiment
 
 
@@ -90,7 +94,7 @@ def run(given: RunArguments) -> Run:
 
 
 def single_options(entrant: Entrant, options: Options) -> Options:
-    """If the entrant has a configuration, the options become those of its one trial."""
+    """Returns the options of a single run, with the tuned hyperparameters if there are any."""
     if not entrant.is_configured:
         return options.but(submission_path=entrant.source)
     if options.tuning_search_space or options.tuning_ruleset == "external":
@@ -112,7 +116,7 @@ def _row(folder: Path, point: Point | None, outcome: Outcome) -> dict[str, Any]:
 
 @dataclasses.dataclass(kw_only=True)
 class LaunchedOptions(TrialOptions, Launch):
-    """What the commands of many trials take."""
+    """Every command that runs many trials takes these options."""
 
     launch: Launch | None = option(
         None, "The arguments on where trials run, as one object for several calls.", flag=False
@@ -130,11 +134,14 @@ class LaunchedOptions(TrialOptions, Launch):
 
     @property
     def root(self) -> Path:
+        """Returns the experiment folder as a path."""
         return Path(self.experiment_dir).expanduser()
 
 
 @dataclasses.dataclass(kw_only=True)
 class SeededOptions(LaunchedOptions, BudgetOptions):
+    """These options belong to the commands that repeat their trials over seeds."""
+
     num_studies: int = option(
         3, "How often to repeat everything, each time with the next seed.", above=0, at_most=1000
     )
@@ -142,6 +149,8 @@ class SeededOptions(LaunchedOptions, BudgetOptions):
 
 @dataclasses.dataclass
 class StudyArguments(SeededOptions, SpaceOptions, ScoringOptions):
+    """These are the arguments of `study`."""
+
     submissions: Submissions = option((BASELINE, "nadamw"), SUBMISSIONS)
     workloads: Workloads = option("suite", WORKLOADS)
     _: KW_ONLY
@@ -158,6 +167,8 @@ class StudyArguments(SeededOptions, SpaceOptions, ScoringOptions):
 
 @dataclasses.dataclass(frozen=True)
 class Study(Rows):
+    """The result of `study` has a row for each trial."""
+
     folder: Path
     failures: list[str]
     labels: dict[str, str]  # For each label that was asked for, the one that its trials have.
@@ -166,7 +177,7 @@ class Study(Rows):
 class TrialsFailed(ShimError):
     """Some trials crashed or were refused. `study` has the rest."""
 
-    status = 1  # The command's.
+    status = 1  # The exit status of the command.
 
     def __init__(self, study: Study) -> None:
         super().__init__("\n".join(study.failures))
@@ -205,6 +216,7 @@ def run_study(
     runner: Runner,
     max_steps_factor: float = 1,
 ) -> Study:
+    """Runs every run configuration on every workload and seed, or raises `TrialsFailed`."""
     seeds = range(given.rng_seed or 0, (given.rng_seed or 0) + given.num_studies)
     cells = studies.plan(entrants, workloads, seeds, max_steps_factor, options)
     results, failures = studies.run(cells, given.root, runner)

@@ -30,6 +30,8 @@ _LOG = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class TuneArguments(LaunchedOptions, SpaceOptions, NameOptions):
+    """These are the arguments of `tune`."""
+
     submission: SubmissionLike = option("nadamw", SUBMISSION, flag="submission_path")
     workloads: Workloads = option("suite", WORKLOADS)
     _: KW_ONLY
@@ -62,7 +64,10 @@ class TuneArguments(LaunchedOptions, SpaceOptions, NameOptions):
 
 @dataclasses.dataclass(frozen=True)
 class Tuning(Rows):
-    """It is accepted wherever a submission is, and it is a path too: that of tuned.json."""
+    """The result of `tune` has a row for each trial.
+
+    It is accepted wherever a submission is, and as a path it stands for tuned.json.
+    """
 
     folder: Path
     findings: list[Finding] = dataclasses.field(repr=False)
@@ -75,6 +80,7 @@ class Tuning(Rows):
 
     @property
     def entrant(self) -> Entrant:
+        """Returns the submission with its tuned settings."""
         source = self.source
         if isinstance(source, Given):  # What the object refers to may have been edited since.
             source = Given(source.name, source.value)

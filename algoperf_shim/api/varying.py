@@ -1,4 +1,4 @@
-"""The functions that vary a tuned point: `ablate` and `sensitivity`."""
+"""The functions that vary a tuned configuration: `ablate` and `sensitivity`."""
 
 import dataclasses
 import json
@@ -26,7 +26,7 @@ _FOLDER = "experiments/variations"
 
 
 def _options_of(given: SeededOptions) -> Options:
-    """Each trial takes its whole budget, and its time is not scored."""
+    """Returns options under which each trial takes its whole budget, untimed."""
     return Options.of(given, tuning_ruleset="self", stop_at_target=False, timed=False)
 
 
@@ -47,6 +47,8 @@ def _resolved(options: Options, loaded: LoadedWorkload, entrant: Entrant) -> obj
 
 @dataclasses.dataclass
 class AblateArguments(SeededOptions):
+    """These are the arguments of `ablate`."""
+
     submission: SubmissionLike = option("nadamw", SUBMISSION, flag=False)
     workloads: Workloads = option("suite", WORKLOADS)
     changes: Sequence[Mapping[str, Any]] = option(
@@ -84,7 +86,7 @@ def ablate(given: AblateArguments) -> Comparison:
 
 @dataclasses.dataclass(frozen=True)
 class Sensitivity(Comparison):
-    """Its rows also have the `optimizer` and the `factor`."""
+    """The result of `sensitivity` is a comparison whose rows also have `optimizer` and `factor`."""
 
     key: str
 
@@ -94,15 +96,19 @@ class Sensitivity(Comparison):
         return chart, factor_legend(self.rows, names)
 
     def plot(self) -> Plot:
+        """Returns the chart of the final loss against the factor."""
         return Plot(finished(*self._chart()), self.to_frame())
 
     def write_chart(self, path: PathLike) -> None:
+        """Saves the chart in the format of the path's suffix."""
         kind = Path(path).suffix[1:].lower()
         write_file(Path(path), standalone(*self._chart(), [kind])[kind])
 
 
 @dataclasses.dataclass
 class SensitivityArguments(SeededOptions):
+    """These are the arguments of `sensitivity`."""
+
     submissions: Submissions = option(BASELINE, SUBMISSIONS)
     workloads: Workloads = option("suite", WORKLOADS)
     key: str = option("learning_rate", "The hyperparameter to vary.")

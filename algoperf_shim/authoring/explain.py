@@ -27,6 +27,8 @@ from ..workloads import example_batch
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
+    """This describes how the optimizer treats one parameter."""
+
     path: str
     shape: tuple[int, ...]
     role: Role
@@ -36,6 +38,8 @@ class Parameter:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
+    """An explanation holds a submission's settings, precision and state on one workload."""
+
     title: str
     settings: Settings
     operations: list[precision.Operation]
@@ -45,6 +49,7 @@ class Explanation:
 
 
 def explain(config: Options) -> Explanation:
+    """Returns what a submission would do in its first trial, from a trace alone."""
     submission = load_submission(config.submission_path)
     config.rng_seed, config.tuning_ruleset = (
         0,
@@ -83,11 +88,12 @@ def explain(config: Options) -> Explanation:
 
 
 def size_in_bytes(tree: object) -> int:
+    """Returns the bytes of all arrays in a tree."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def list_parameters(config: StepConfig, params: Params, submission_name: str) -> list[Parameter]:
-    """Finds each leaf's share of the state by initialising the optimizer for that leaf alone."""
+    """Describes each parameter, and sizes its state by initialising the optimizer for it alone."""
 
     @functools.cache
     def state_of(leaf: jax.ShapeDtypeStruct, role: Role) -> object:
@@ -105,7 +111,7 @@ def list_parameters(config: StepConfig, params: Params, submission_name: str) ->
 
 
 def _side_name(state: object) -> str:
-    """If `by_role` splits the parameters: the name in the state of the leaf's side."""
+    """Returns the name of the optimizer that `by_role` gives a leaf, from its state's type."""
 
     def is_named(node: object) -> bool:
         return hasattr(node, "_fields")
@@ -119,7 +125,10 @@ def _side_name(state: object) -> str:
 def list_operations(
     objective: Objective, mode: str, params: Params, batch: Batch, model_state: ModelState
 ) -> list[precision.Operation]:
-    """Those of the model and those of the loss. Shapes can stand in for the arrays."""
+    """Returns the matmuls and convolutions of the model and the loss, with their precision.
+
+    Shapes can stand in for the arrays.
+    """
     found: list[precision.Operation] = []
 
     def trace(params: Params, batch: Batch, model_state: ModelState) -> None:

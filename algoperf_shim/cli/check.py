@@ -18,12 +18,14 @@ from .console import output
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `check`."""
     options.define(values, RunArguments, "tuning_ruleset", "tuning_search_space", "data_dir")
     flags.DEFINE_string("workload", None, "A workload to check: a name or FILE.py.", values)
     flags.DEFINE_bool("strict", False, "Exit with 3 if there are warnings and no failure.", values)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
+    """Runs `check`, and returns its exit status."""
     chosen = values.flag_values_dict()
     strict = chosen.pop("strict")
     named = options.one_submission(arguments) if arguments or not chosen["workload"] else None

@@ -16,15 +16,18 @@ from .score import one_folder
 
 
 def define_output(values: flags.FlagValues) -> None:
+    """Defines the flag --output_dir."""
     flags.DEFINE_string("output_dir", None, "Also write the results into this folder.", values)
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `compare`."""
     flags.DEFINE_string("baseline", None, "Show differences from this submission.", values)
     define_output(values)
 
 
 def show(found: Comparison, folder: str | None) -> None:
+    """Prints a comparison and its warnings, and writes it into `folder` if one is given."""
     for warning in in_brief(found.problems):
         errors.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
     if folder:  # Before printing, which a closed pipe may cut short.
@@ -35,4 +38,5 @@ def show(found: Comparison, folder: str | None) -> None:
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `compare`, and prints its result."""
     show(compare(one_folder(arguments), baseline=values.baseline), values.output_dir)

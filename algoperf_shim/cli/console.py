@@ -19,14 +19,14 @@ _PIPE_WIDTH = 1000  # Text for a file or another program is not wrapped.
 
 
 def shown(value: object) -> str:
-    """A hyperparameter or a result, in brief."""
+    """Returns a hyperparameter's value or a result as short text."""
     if isinstance(value, float):
         return f"{value:.4g}"
     return value if isinstance(value, str) else json.dumps(value)
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A table of few rows that is too wide for the terminal is turned on its side."""
+    """Prints a table. One that is too wide for the terminal is transposed, if that fits."""
     lines = [headers, *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
     output.width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_WIDTH
     turned = list(itertools.zip_longest(*lines, fillvalue=""))
@@ -57,6 +57,7 @@ class _OncePerMessage(logging.Handler):
 
 @contextlib.contextmanager
 def show_warnings(level: int) -> Iterator[None]:
+    """Prints each log message of this level or above once, for the length of the block."""
     handler = _OncePerMessage(level)
     logging.getLogger().addHandler(handler)
     try:

@@ -59,6 +59,7 @@ _MEASURED = (
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `cost`."""
     options.define(values, RunArguments, "hparams")
     flags.DEFINE_list(
         "workloads", None, "The official workloads to look at. The default is all nine.", values
@@ -70,6 +71,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `cost`, and prints its result."""
     if values.compile and values.quick:
         raise ShimError("--compile and --quick contradict each other. Keep one.")
     found = cost(

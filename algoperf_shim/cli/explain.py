@@ -24,11 +24,13 @@ _NAMES_SHOWN = 3
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `explain`."""
     names = ("submission", "workload", "tuning_search_space", "hparams", "data_dir", "batch_size")
     options.define(values, RunArguments, *names)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `explain`, and prints its result."""
     options.refuse_arguments(arguments)
     explanation = explain(**options.given(values, RunArguments)).explanation
     output.print(explanation.title, style="bold", soft_wrap=True)

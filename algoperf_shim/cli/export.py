@@ -16,6 +16,7 @@ from .console import output
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `export`."""
     flags.DEFINE_enum(
         "tuning_ruleset", None, ["self", "external"], "The ruleset. It is required.", values
     )
@@ -32,6 +33,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `export`, and prints its result."""
     path, chosen = options.one_submission(arguments), values.flag_values_dict()
     chosen["hparams"] = options.point_of(chosen.pop("hparam") or [], "hparam")
     if not (chosen["tuning_ruleset"] and chosen["output_dir"]):

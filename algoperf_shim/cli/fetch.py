@@ -14,11 +14,12 @@ from .console import errors, output
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `fetch`."""
     options.define(values, RunArguments, "data_dir")
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
-    """One failure does not keep the other files from arriving."""
+    """Fetches every file, even if one fails, and returns the exit status."""
     rows = fetch(arguments, data_dir=values.data_dir).rows
     for row in rows:
         if row["error"]:

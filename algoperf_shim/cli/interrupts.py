@@ -15,7 +15,7 @@ _GRACE_SECONDS = 5
 
 
 def watch_for_interrupt() -> threading.Event:
-    """Returns an event that Ctrl-C sets.
+    """Starts a thread that ends the process soon after Ctrl-C, and returns the event it sets.
 
     Python sees the signal only between its own instructions, so not during a compile, and a
     library may catch the exception. So a thread ends the process if the usual way takes too long.
@@ -39,7 +39,7 @@ def watch_for_interrupt() -> threading.Event:
 
 
 def _raise_again(lost: "sys.UnraisableHookArgs") -> None:
-    """Python drops an exception in a callback of the garbage collector, and JAX has one."""
+    """Raises Ctrl-C again if Python dropped it in a garbage-collection callback, as JAX has."""
     if lost.exc_type is KeyboardInterrupt:
         threading.Timer(0.01, _thread.interrupt_main).start()
     else:

@@ -23,10 +23,11 @@ from .console import output, print_table
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    """It takes none."""
+    """Defines no flags, since the command takes none."""
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `list`, and prints its result."""
     for name in arguments:
         _describe(name)
     if arguments:

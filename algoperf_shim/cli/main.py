@@ -68,7 +68,7 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 def run_command(argv: Sequence[str]) -> int:
-    """Returns the exit status: 2 for bad input, 130 after Ctrl-C."""
+    """Runs a command, and returns the exit status: 2 for bad input, and 130 after Ctrl-C."""
     try:
         with show_warnings(logging.WARNING):
             return _dispatch(argv)
@@ -84,6 +84,7 @@ def run_command(argv: Sequence[str]) -> int:
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`, and exits with its status."""
     if importlib.util.find_spec("jax_cuda12_plugin") is None:
         # The extra a100 brings CUDA's compiler without its runtime, which JAX tries to start.
         logging.getLogger("jax._src.xla_bridge").addFilter(

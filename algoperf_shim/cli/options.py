@@ -67,7 +67,7 @@ def given(values: flags.FlagValues, arguments: type) -> dict[str, Any]:
 
 
 def launched(values: flags.FlagValues, arguments: type, watched: bool = True) -> dict[str, Any]:
-    """As `given`, for a command whose trials run in workers."""
+    """Returns what `given` does, for a command whose trials run in workers."""
     if values.jobs != 0:
         jax.config.update("jax_platforms", "cpu")  # Planning must leave the GPUs to the workers.
     return given(values, arguments) | ({"watch": show_progress} if watched else {})
@@ -98,6 +98,7 @@ def _number(kind: type, text: str, flag: str) -> Any:
 
 
 def point_of(assignments: Sequence[str], flag: str) -> dict[str, Any]:
+    """Parses KEY=VALUE assignments into a dict. An error names them as `flag`."""
     point: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -120,11 +121,13 @@ def _value(text: str) -> object:
 
 
 def refuse_arguments(arguments: Sequence[str]) -> None:
+    """Raises `ShimError` if there are any positional arguments."""
     if arguments:
         raise ShimError(f"Unexpected argument {arguments[0]!r}. Write flags as --name=value.")
 
 
 def one_submission(arguments: Sequence[str]) -> str:
+    """Returns the one positional argument, which names a submission."""
     if not arguments:
         raise ShimError("Name a submission: a .py file, an entry's folder, or one of ours.")
     refuse_arguments(arguments[1:])

@@ -17,6 +17,7 @@ from .report import checked_formats, define_formats
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `race`."""
     options.define(values, RaceArguments)
     flags.DEFINE_string(
         "output_dir",
@@ -28,6 +29,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `race`, and prints its result."""
     formats = checked_formats(values.formats)
     done = race(list(arguments), **options.launched(values, RaceArguments, watched=False))
     folder = Path(values.output_dir or done.folder / "results").expanduser()

@@ -1,7 +1,7 @@
 """Usage: algoperf-shim report DIR [flags]
 
-Writes one self-contained HTML page on the logs in DIR: scores, curves, tuned keys, layers and
-trials. It can also save each chart and table as a file for a paper.
+Writes one self-contained HTML page on the logs in DIR: scores, curves, tuned hyperparameters,
+layers and trials. It can also save each chart and table as a file for a paper.
 """
 
 from collections.abc import Sequence
@@ -20,11 +20,13 @@ _FORMATS = (*pictures.FORMATS, *TABLES)
 
 
 def define_formats(values: flags.FlagValues, default: str) -> None:
+    """Defines the flag --formats."""
     text = f"The types of file to save into --output_dir, among {', '.join(_FORMATS)}."
     flags.DEFINE_list("formats", default, text, values)
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `report`."""
     define_scoring(values)
     flags.DEFINE_string(
         "output", None, f"Write the page to this file. The default is DIR/{REPORT_NAME}.", values
@@ -48,6 +50,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `report`, and prints its result."""
     formats = _formats(values)
     found = report(one_folder(arguments), show=values.show, **scoring_of(values))
     warn(scores := found.scores, values)
@@ -75,6 +78,7 @@ def _formats(values: flags.FlagValues) -> list[str]:
 
 
 def checked_formats(given: Sequence[str]) -> list[str]:
+    """Returns the file formats in lower case and each once, or refuses an unknown one."""
     formats = list(dict.fromkeys(kind.lower().lstrip(".") for kind in given))
     for kind in formats or [""]:
         if kind not in _FORMATS:

@@ -26,6 +26,7 @@ from .console import errors, output, print_table, shown
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `run`."""
     options.define(values, RunArguments)
     flags.DEFINE_string(
         "coordinator_address",
@@ -50,6 +51,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `run`, and prints its result."""
     options.refuse_arguments(arguments)
     place = cluster.find_place(
         values.coordinator_address, values.num_processes, values.process_id, os.environ
@@ -69,7 +71,7 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 
 def _abandon_job(error: BaseException) -> NoReturn:
-    """An ordinary exit would wait for the other processes, while they wait for this one."""
+    """Reports an error and exits at once. An ordinary exit would wait for the other processes."""
     status = 130 if isinstance(error, KeyboardInterrupt) else 1
     if isinstance(error, (ShimError, OSError)):
         status = 1 if isinstance(error, cluster.ProcessLost) else 2

@@ -17,6 +17,7 @@ from .console import errors, output, print_table
 
 
 def define_scoring(values: flags.FlagValues) -> None:
+    """Defines the flags that `score` and `report` share."""
     flags.DEFINE_enum(
         "tuning_ruleset",
         None,
@@ -44,6 +45,7 @@ def define_scoring(values: flags.FlagValues) -> None:
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `score`."""
     define_scoring(values)
     flags.DEFINE_string(
         "output_dir",
@@ -55,16 +57,19 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def one_folder(arguments: Sequence[str]) -> str:
+    """Returns the one positional argument, which names a folder of logs."""
     if len(arguments) != 1:
         raise ShimError("Name one folder of logs, such as a study's --experiment_dir.")
     return arguments[0]
 
 
 def scoring_of(values: flags.FlagValues) -> dict[str, Any]:
+    """Returns the scoring flags as keyword arguments."""
     return {name: values[name].value for name in ("by", "baseline", "tuning_ruleset")}
 
 
 def warn(scores: Scores, values: flags.FlagValues) -> None:
+    """Prints the problems in the logs, grouped by kind unless --all_warnings is set."""
     every = [str(problem) for kind in by_kind(scores.problems) for problem in kind]
     shown = every if values.all_warnings else list(in_brief(scores.problems))
     for warning in shown:
@@ -74,6 +79,7 @@ def warn(scores: Scores, values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
+    """Runs `score`, and returns its exit status."""
     found = score(one_folder(arguments), **scoring_of(values))
     warn(scores := found.scores, values)
     if values.output_dir:  # Before printing, which a closed pipe may cut short.

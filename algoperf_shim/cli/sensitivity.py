@@ -1,7 +1,7 @@
 """Usage: algoperf-shim sensitivity [flags]
 
-Runs tuned points with one key times each of several factors, and draws their final losses in one
-figure. For a decay rate such as a momentum's, the factor is on its distance from 1.
+Runs tuned configurations with one hyperparameter times each of several factors, and draws their
+final losses in one figure. For a β, such as a momentum's, the factor multiplies 1 − β.
 """
 
 from collections.abc import Sequence
@@ -15,11 +15,13 @@ from .console import output
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `sensitivity`."""
     options.define(values, SensitivityArguments)
     compare.define_output(values)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `sensitivity`, and prints its result."""
     options.refuse_arguments(arguments)
     found = sensitivity(**options.launched(values, SensitivityArguments))
     compare.show(found, values.output_dir)

@@ -15,10 +15,12 @@ from .console import errors, output, print_table
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `study`."""
     options.define(values, StudyArguments)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
+    """Runs `study`, and returns its exit status."""
     options.refuse_arguments(arguments)
     try:
         done = study(**options.launched(values, StudyArguments))

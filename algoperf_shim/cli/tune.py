@@ -1,7 +1,7 @@
 """Usage: algoperf-shim tune [flags]
 
 Searches a submission's hyperparameters with the baseline's procedure and budget, and writes the
-best points for `study` and `export`. Run the same command again to continue.
+best configurations for `study` and `export`. Run the same command again to continue.
 """
 
 import logging
@@ -23,10 +23,12 @@ _LOG = logging.getLogger(__name__)
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `tune`."""
     options.define(values, TuneArguments)
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `tune`, and prints its result."""
     options.refuse_arguments(arguments)
     done = tune(on_plan=_announce, **options.launched(values, TuneArguments))
     _print_points(done.findings, done.shared)
@@ -98,7 +100,7 @@ def _print_points(findings: Sequence[Finding], shared: Point) -> None:
 
 
 def _exactly(value: object) -> str:
-    """A beta of 0.99999 must not be shown as 1."""
+    """Returns a value with eight digits, so that a β of 0.99999 is not shown as 1."""
     return f"{value:.8g}" if isinstance(value, float) else shown(value)
 
 

@@ -26,7 +26,7 @@ def account(
     measures: bool,
     track: Callable[[list[Facts]], Iterable[Facts]],
 ) -> tuple[list[Row], list[Row], str | None]:
-    """Returns the workloads' rows, those of the programs, and what kept it from compiling."""
+    """Returns a row for each workload and for each program, and why it did not compile, if so."""
     check_keys(overrides, "--hparam")
     point, workloads = self_tuning_point(submission, overrides), _chosen(names)
     obstacle = None if compiles is False else topology.missing()

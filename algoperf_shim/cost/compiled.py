@@ -39,29 +39,31 @@ _KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
 @dataclasses.dataclass(frozen=True)
 class Program:
+    """A program holds XLA's figures for one compiled function."""
+
     scratch_bytes: int  # What one device allocates for a call, besides its arguments.
     contents: Contents
     seconds: float  # Of CPU time, to trace, lower and compile it.
 
 
 def peaks(quick: Memory, programs: dict[str, Program]) -> dict[str, float]:
-    """Returns all that a device holds during each program. `quick` says what it holds before."""
+    """Returns a device's peak memory in each program. `quick` gives what it holds beforehand."""
     return {
-        # The gradient lies beside an update, and the evaluated weights beside their statistics.
+        # An update also holds the gradient, and the statistics hold the evaluated weights.
         name: quick.resident + quick.weights * (name != GRADIENT) + program.scratch_bytes
         for name, program in programs.items()
     }
 
 
 def memory_with(quick: Memory, programs: dict[str, Program]) -> Memory:
-    """Returns the quick answer with the compiler's peaks in place of the estimated ones."""
+    """Returns the quick estimate with the compiler's peaks in place of the estimated ones."""
     found = peaks(quick, programs)
     evaluation = max(quick.evaluation, found.pop(STATISTICS, 0))
     return dataclasses.replace(quick, training=max(found.values()), evaluation=evaluation)
 
 
 def in_own_process(function: Callable[..., T], *arguments: object) -> T:
-    """Calls a function that compiles for the A100s, which takes a JAX that was started for that."""
+    """Calls a function in a new process whose JAX compiles for A100s, and returns its result."""
     with tempfile.TemporaryDirectory() as folder:
         (task := Path(folder, "task")).write_bytes(pickle.dumps((function, arguments)))
         command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", str(task)]
@@ -77,7 +79,7 @@ def in_own_process(function: Callable[..., T], *arguments: object) -> T:
 
 
 def serve() -> None:
-    """The other process. It answers in the task's file."""
+    """Runs the call of `in_own_process` in the new process, and writes the result to its file."""
     task = Path(sys.argv[1])
     function, arguments = pickle.loads(task.read_bytes())
     topology.mesh()
@@ -102,7 +104,7 @@ def serve() -> None:
 def official_programs(
     source: Source, point: Point | None, name: str, size: int, wanted: Collection[str] = PROGRAMS
 ) -> dict[str, Program]:
-    """Those of a submission, on an official workload at a batch size."""
+    """Compiles a submission's programs for an official workload and a batch size."""
     workload, params, model_state = official_models.abstract_model(name)
     batch, mesh = official_models.abstract_batch(name, size), topology.mesh()
     first = model_state, batch
@@ -113,7 +115,7 @@ def official_programs(
 def programs_of(
     config: StepConfig, model_state: ModelState, batch: Batch, wanted: Collection[str] = PROGRAMS
 ) -> dict[str, Program]:
-    """Compiles what a trial compiles on the clock, but for the small copy of its average."""
+    """Compiles the programs that a trial times, except the small copy of its weight average."""
     functions, params, programs = jitted(config), config.layout.abstract_params, {}
     config, number = shapes_of(config), jax.ShapeDtypeStruct((), np.float32)
     state = shapes_of(jax.eval_shape(functions.init_state, config, params))
@@ -139,6 +141,7 @@ def programs_of(
 
 
 def compile_call(function: jax.stages.Wrapped, *arguments: object) -> Program:
+    """Compiles a jitted function for these arguments, and reads its figures from XLA's dump."""
     # Without a device, `as_text` is refused, and `memory_analysis` aborts on some programs.
     with tempfile.TemporaryDirectory() as folder:
         started = time.process_time()
@@ -152,4 +155,5 @@ def compile_call(function: jax.stages.Wrapped, *arguments: object) -> Program:
 
 
 def shapes_of(tree: T) -> T:
+    """Returns a tree with each array replaced by its shape and dtype."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)

@@ -23,23 +23,27 @@ from .stand_in import empty_batch
 from .walk import Walk
 
 BASELINE = "nadamw"
-_STEPS = 8400  # Looked at from the middle of the horizon on. Most short intervals divide it.
+# The consecutive steps that are simulated, from the middle of the run. Most short intervals divide
+# this number.
+_STEPS = 8400
 
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """What a step does besides the model's forward and backward pass."""
+    """An update is all that a step does besides the model's forward and backward pass."""
 
     totals: Totals
     scratch_bytes: float
-    passes: int  # Over the batch.
-    stalls: float  # The share of the steps in which the host waits for the device.
+    passes: int  # The forward and backward passes over the batch.
+    stalls: float  # The fraction of the steps in which the host waits for the device.
     steps: np.ndarray  # The counts of updates that were looked at.
     due: np.ndarray  # For each of those, whether the next update does periodic work.
 
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
+    """An estimate holds a submission's memory and added time on one official workload."""
+
     facts: Facts
     batch_size: int
     memory: Memory
@@ -48,10 +52,12 @@ class Estimate:
 
     @property
     def added_share(self) -> float:
+        """Returns the added time as a fraction of the baseline's step."""
         return self.added_seconds / self.facts.step_seconds
 
 
 def estimate(submission: LoadedSubmission, point: Point | None, facts: Facts) -> Estimate:
+    """Estimates a submission's memory and added time on one official workload."""
     trial = official_trial(submission, point, facts)
     update = traced_update(trial)
     lost_steps = update.passes - 1 + a100.STALL_SHARE * update.stalls
@@ -66,12 +72,12 @@ def _baseline_seconds(facts: Facts) -> float:
 
 
 def is_counter(leaf: jax.Array) -> bool:
-    """Every whole number in an optimizer's state is taken for a count of its updates."""
+    """Returns whether a leaf of the state is an integer scalar, and so taken for a step count."""
     return leaf.shape == () and jnp.issubdtype(leaf.dtype, jnp.integer)
 
 
 def traced_update(trial: OfficialTrial) -> Update:
-    """Follows a trial in its choice between the programs with and without the periodic work."""
+    """Returns the mean cost of an update, over the steps with and without periodic work."""
     steps = int(trial.config.phases.total) // 2 + np.arange(_STEPS)
     trial.workload.passes = 0
     with_branch = _TracedStep(trial, "announce", steps)
@@ -113,7 +119,10 @@ class _TracedStep:
         self.announces = metrics.idle_steps is not None
 
     def walk(self, runs: np.ndarray) -> tuple[Walk, Value]:
-        """Also returns the last result, which is the announcement if there is one."""
+        """Counts the cost for the steps in `runs`, and returns the tracer and the last output.
+
+        That output is the number of idle steps, if the optimizer announces its periodic work.
+        """
         walk = Walk(runs)
         inputs = [value_like(_jax_versions.array_type(variable)) for variable in self._jaxpr.invars]
         inputs[0].course = walk.constant_course(self._traced_values)

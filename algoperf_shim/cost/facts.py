@@ -13,7 +13,8 @@ ANCHORS = Path(__file__).with_name("anchors.json")
 DEVICES = 4
 CARD_BYTES = 42_331_013_120  # What CUDA reports of a 40 GB A100.
 
-# The JAX baseline's seconds a step in the leaderboard's logs, and JAX's share of the card.
+# The JAX baseline's seconds a step in the leaderboard's logs, and the fraction of the GPU's memory
+# that JAX may allocate.
 _LOGGED = {
     "criteo1tb": (0.901, 0.80),
     "fastmri": (0.108, 0.75),
@@ -29,7 +30,7 @@ _LOGGED = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Facts:
-    """One official workload. Bytes are those on one device, at the baseline's batch size."""
+    """These facts describe an official workload. Bytes are per device, at the baseline's batch."""
 
     name: str
     step_seconds: float
@@ -47,12 +48,13 @@ class Facts:
 
     @functools.cached_property
     def anchors(self) -> dict[str, int]:
-        """What the baseline's programs allocate besides their arguments, by XLA's account."""
+        """Returns the scratch bytes of the baseline's programs, as XLA compiled them."""
         return json.loads(ANCHORS.read_text("utf-8"))[self.name]
 
 
 @functools.cache
 def official_facts() -> dict[str, Facts]:
+    """Returns the facts of each official workload, by name."""
     traced = json.loads(FILE.read_text("utf-8"))
     return {
         name: Facts(name, seconds, share * CARD_BYTES, **traced[name])

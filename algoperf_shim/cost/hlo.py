@@ -17,7 +17,10 @@ _COLLECTIVE = re.compile(
 
 
 class Contents(NamedTuple):
-    """What one call does. A loop's body counts once for each turn, and every branch counts."""
+    """The contents of a program count its collectives and stalls in one call.
+
+    A loop's body counts once for each iteration, and every branch counts.
+    """
 
     collectives: dict[str, int]
     collective_bytes: dict[str, int]  # Of their results on one device.
@@ -25,6 +28,7 @@ class Contents(NamedTuple):
 
 
 def contents_of(text: str) -> Contents:
+    """Counts the collectives and the stalls in the HLO text of a compiled program."""
     computations = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in computations}
     counts, sizes = collections.Counter[str](), collections.Counter[str]()
@@ -47,7 +51,7 @@ def contents_of(text: str) -> Contents:
 
 
 def scratch_bytes(buffer_assignment: str) -> int:
-    """What a call allocates on one device: its temporaries, and results that reuse no argument."""
+    """Returns the bytes that a call allocates on a device, besides those of its arguments."""
     allocations = re.findall(r"^allocation \d+: size (\d+)(.*)", buffer_assignment, re.MULTILINE)
     return sum(int(size) for size, kind in allocations if ", parameter " not in kind)
 

@@ -11,13 +11,14 @@ import numpy as np
 
 from . import a100
 
-# A small array's value at each of the steps that are looked at, worked out only if it is asked for.
+# A function that gives a small array's value at each simulated step. It is a function so that the
+# values are computed only when a branch depends on them.
 Course = Callable[[], jax.Array]
 
 
 @dataclasses.dataclass
 class Totals:
-    """Means for a step, on one device. Periodic work counts by how often it is due."""
+    """The totals are one device's means for a step. Periodic work counts by its frequency."""
 
     flops: float = 0
     traffic_bytes: float = 0
@@ -32,6 +33,8 @@ class Totals:
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
+    """A buffer is an array in device memory, with the span of time in which it is live."""
+
     size: float  # In bytes on one device.
     ways: int
     stage: int  # How many kernels lie on the longest path to it.
@@ -42,14 +45,14 @@ class Buffer:
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """An array in a trace. Elementwise work is not done until a kernel needs its result.
+    """A value is an array in a trace. Elementwise work is deferred until a kernel needs it.
 
     Attributes:
         size: Its bytes, summed over its shards.
         reads: The parts of buffers that it is computed from, with their bytes over all shards.
         is_stored: Whether it is one buffer as it stands, so that it takes no kernel to make.
         ways: The number of shards.
-        within: Among how many devices each single matrix is split.
+        shards_per_matrix: Among how many devices each single matrix is split.
         split_axes: Which of its axes are split, as long as that is known.
     """
 
@@ -63,11 +66,15 @@ class Value:
 
     @property
     def stage(self) -> int:
+        """Returns the number of kernels on the longest path to the buffers that it reads."""
         return max((buffer.stage for buffer, _ in self.reads), default=0)
 
 
 class Ledger:
-    """Elementwise kernels of one stage and split share their reads, as XLA's fusions do."""
+    """Adds up the kernels, transfers and buffers of a step on one device.
+
+    Elementwise kernels of the same stage and sharding read a buffer once, as XLA's fusions do.
+    """
 
     def __init__(self, weight: float) -> None:
         self.totals = Totals()
@@ -115,22 +122,25 @@ class Ledger:
         return sum(value.size / value.ways for value in (*results, *operands))
 
     def transfer(self, received: float, stage: int) -> None:
-        """Transfers of one stage count as one, since XLA combines them."""
+        """Adds a transfer. Those of one stage count as one collective, as XLA combines them."""
         count = self._is_first(("transfer", stage))
         seconds = a100.link_seconds(received) + a100.COLLECTIVE_SECONDS * count
         self.add(collectives=count, collective_bytes=received, seconds=seconds)
 
     def touch(self, values: Iterable[Value]) -> None:
-        now = next(self._clock) + 1  # They are still needed when the result is born.
+        """Keeps the buffers that these values read alive until the next result is written."""
+        now = next(self._clock) + 1
         for value in values:
             for buffer, _ in value.reads:
                 buffer.last_used = now
 
     def add(self, **amounts: float) -> None:
+        """Adds to fields of the totals, weighted by how often the current work is done."""
         for name, amount in amounts.items():
             setattr(self.totals, name, getattr(self.totals, name) + self.weight * amount)
 
     def peak_scratch_bytes(self) -> float:
+        """Returns the most bytes that the scratch buffers take at once."""
         changes = np.zeros(next(self._clock) + 3)
         for buffer in (buffer for buffer in self._buffers if buffer.is_scratch):
             changes[buffer.born] += buffer.size
@@ -144,6 +154,7 @@ class Ledger:
 
 
 def value_like(array: jax.core.ShapedArray, sharding: jax.NamedSharding | None = None) -> Value:
+    """Returns a `Value` with an array's size, and with its shards if a sharding is given."""
     value = Value(math.prod(array.shape) * array.dtype.itemsize)
     if sharding is not None and value.size:
         pairs = zip(array.shape, sharding.shard_shape(array.shape), strict=True)

@@ -27,7 +27,7 @@ SPARE_BYTES = 2e9  # With less than this left, fragmentation or a misestimate ma
 
 @dataclasses.dataclass(frozen=True)
 class OfficialTrial:
-    """A submission on an official workload's shapes, laid out for four accelerators."""
+    """This is a submission on an official workload's shapes, laid out for four accelerators."""
 
     workload: StandIn
     config: StepConfig
@@ -38,10 +38,10 @@ class OfficialTrial:
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Bytes on one device."""
+    """These figures give the bytes that a submission needs on one device."""
 
     pool: float
-    weights: float  # One whole copy, as which a gradient also waits for the update.
+    weights: float  # One whole copy of the weights. A gradient has the same size.
     resident: float  # Between steps: the state, the weights and the batches.
     held: float  # The state and the weights, during an evaluation, when they are largest.
     training: float
@@ -49,10 +49,12 @@ class Memory:
 
     @property
     def spare(self) -> float:
+        """Returns the bytes that are still free at the peak."""
         return self.pool - max(self.training, self.evaluation)
 
     @property
     def fits(self) -> bool:
+        """Returns whether enough memory is free at the peak for a run to be safe."""
         return self.spare >= SPARE_BYTES
 
 
@@ -64,7 +66,10 @@ def official_config(
     mesh: Mesh | AbstractMesh,
     first: tuple[ModelState, Batch] | None = None,
 ) -> StepConfig:
-    """Without a `first` state and batch, the output layers are found without a trace."""
+    """Returns the step's configuration for a submission on a mesh of four devices.
+
+    Without a `first` state and batch, the output layers are found without a trace.
+    """
     if (algorithm := submission.definition) is None:
         raise ShimError(
             f"{submission.name} has a step of its own. Build it on `Submission` to see its cost."
@@ -79,6 +84,7 @@ def official_config(
 def official_trial(
     submission: LoadedSubmission, point: Point | None, facts: Facts
 ) -> OfficialTrial:
+    """Sets a submission up on an official workload's shapes, without allocating any array."""
     workload = StandIn(facts)
     mesh = AbstractMesh((DEVICES,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
     config = official_config(submission, point, workload, workload.shapes, mesh)
@@ -91,7 +97,7 @@ def official_trial(
 
 
 def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) -> Memory:
-    """The quick answer: the baseline's compiled figures, and the submission's own arrays.
+    """Estimates the memory from the baseline's compiled figures and the submission's arrays.
 
     `update_scratch` is the most that the update's own buffers take at once.
     """
@@ -105,7 +111,8 @@ def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) 
 
     batch = facts.batch_bytes * trial.batch_size / facts.batch_size
     kept = facts.batches_on_devices * batch * KEPT_BATCHES * (swaps and facts.has_statistics)
-    repeats = batch * bool(trial.settings.echo_limit)  # One is on its way to or from the host.
+    # With echoing, one more batch is on its way to or from the host.
+    repeats = batch * bool(trial.settings.echo_limit)
     resident = state + in_training + batch + kept + repeats
     # Split weights are gathered layer by layer, and only some of them are whole at the peak.
     gradient = _gradient_bytes(trial, passes, whole, resident) + whole / 2 * (in_training < whole)
@@ -115,15 +122,16 @@ def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) 
 
 
 def _gradient_bytes(trial: OfficialTrial, passes: int, weights: int, resident: float) -> float:
-    """What the gradient's program allocates. All but the gradient itself grows with the batch."""
+    """Returns what the gradient's program allocates. All but the gradient grows with the batch."""
     facts, settings = trial.workload.facts, trial.settings
     anchors, parts = facts.anchors, settings.grad_accumulation_steps
     dropout = facts.default_dropout if settings.dropout_rate is None else settings.dropout_rate
     full = anchors["gradient" if dropout else "without_dropout"]
     if 0 < (settings.norm_batch_size or 0) < trial.batch_size / parts:
-        full = anchors.get("norm_in_parts", full)  # cuDNN then joins fewer kernels.
+        full = anchors.get("norm_in_parts", full)  # cuDNN then fuses fewer kernels.
     share = trial.batch_size / facts.batch_size / parts
-    copies = weights * ((parts > 1) + (passes > 1))  # A sum of the parts, and the moved weights.
+    # Accumulation keeps a sum of gradients, and a second pass keeps perturbed weights.
+    copies = weights * ((parts > 1) + (passes > 1))
     if "half_batch" not in anchors:
         return weights + (full - weights) * share + copies
     # XLA recomputed activations to fit the full batch. It recomputes less if there is room.

@@ -11,6 +11,7 @@ from submissions.core.workload import Batch, ModelState, Params
 
 
 def workload_class(name: str) -> Any:
+    """Returns the official JAX class of a workload."""
     entry = _registry()[name]
     path = entry["workload_path"].replace("/", ".")
     module = import_module(f"algoperf.workloads.{path}_jax.workload")
@@ -19,19 +20,21 @@ def workload_class(name: str) -> Any:
 
 @functools.cache
 def _registry() -> dict[str, dict[str, str]]:
-    """A copy, since the official runner's `main` edits the original."""
+    """Returns a copy of the official registry, since the official `main` edits the original."""
     entries = import_module("algoperf.workloads.workloads").WORKLOADS
     return {name: dict(entry) for name, entry in entries.items()}
 
 
 @functools.cache
 def abstract_model(name: str) -> tuple[Any, Params, ModelState]:
-    """The workload, and the shapes of its parameters and state. Nothing is allocated."""
+    """Returns a workload with the shapes of its parameters and state, and allocates nothing."""
     workload = workload_class(name)()
     return workload, *jax.eval_shape(workload.init_model_fn, jax.random.PRNGKey(0))
 
 
 def abstract_batch(name: str, size: int) -> Batch:
+    """Returns the shapes and dtypes of an official workload's batch."""
+
     def f32(*shape: int, rows: int = size) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, *shape), np.float32)
 

@@ -1,4 +1,4 @@
-"""An official workload's parameters under a model that costs nothing, which leaves the update."""
+"""A stand-in workload with official parameter shapes and a free model, to isolate the update."""
 
 import enum
 from collections.abc import Callable
@@ -20,7 +20,7 @@ GRADIENT = "stand_in_gradient"  # Marks, in a trace, the arrays that the backwar
 
 @jax.custom_vjp
 def _free_loss(params: Params) -> jax.Array:
-    """Its value is zero, and its gradient is the parameters themselves."""
+    """Returns zero, with a gradient that is the parameters themselves."""
     return jnp.zeros((), jnp.float32)
 
 
@@ -31,7 +31,7 @@ _free_loss.defvjp(
 
 
 class StandIn:
-    """It has what the plugin needs of a workload, and counts the passes over the batch."""
+    """Imitates an official workload for the plugin, and counts the passes over the batch."""
 
     metrics_logger = None
 
@@ -45,10 +45,12 @@ class StandIn:
         self.shapes = self.params(lambda shape: jax.ShapeDtypeStruct(shape, np.float32))
 
     def params(self, make: Callable[[tuple[int, ...]], object]) -> Params:
+        """Returns a tree of the official parameters, each made from its shape by `make`."""
         rows = self.facts.parameters.items()
         return unflatten_dict({path: make(tuple(map(int, row[1:]))) for path, row in rows}, "/")
 
     def is_output_params(self, param_key: str) -> bool:
+        """Returns whether a top-level key of the parameters names an output layer."""
         return param_key in self.facts.output_layers
 
     def model_fn(
@@ -61,14 +63,17 @@ class StandIn:
         update_batch_norm: bool,
         dropout_rate: float = 0.0,
     ) -> tuple[jax.Array, None]:
+        """Counts a pass, and returns a loss that costs nothing to compute."""
         self.passes += 1
         return _free_loss(params), None
 
     def loss_fn(
         self, label_batch: object, logits_batch: jax.Array, mask_batch: None, label_smoothing: float
     ) -> dict[str, jax.Array]:
+        """Returns the model's output as the loss of a single example."""
         return {"summed": logits_batch, "n_valid_examples": jnp.ones((), jnp.float32)}
 
 
 def empty_batch(size: int) -> Batch:
+    """Returns a batch that has a size and no real data."""
     return {"targets": np.zeros(size, np.int8)}

@@ -23,7 +23,7 @@ _TIMED_STEPS = 10
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """Seconds for an update, with periodic work counted by how often it is due."""
+    """A measurement holds the mean seconds of an update, for a submission and for the baseline."""
 
     seconds: float
     baseline_seconds: float
@@ -32,7 +32,7 @@ class Measurement:
 def measure(
     submission: LoadedSubmission, point: Point | None, found: Estimate
 ) -> Measurement | None:
-    """Returns `None` if the devices at hand have too little memory."""
+    """Times a submission's update and the baseline's, or returns `None` if memory is short."""
     if jax.default_backend() == "cpu" and _needed_bytes(found) > _host_bytes():
         return None
     try:
@@ -48,6 +48,7 @@ def measure(
 
 
 def update_seconds(submission: LoadedSubmission, point: Point | None, found: Estimate) -> float:
+    """Returns the measured mean time of an update, with periodic work counted by its frequency."""
     update, timer = found.update, _Timer(submission, point, found)
     # The first step that is due, and the first that follows one and is not.
     due = update.steps[update.due][:1]
@@ -59,7 +60,7 @@ def update_seconds(submission: LoadedSubmission, point: Point | None, found: Est
 
 
 def _needed_bytes(found: Estimate) -> float:
-    """A CPU's process is killed, not told, so it is judged beforehand and generously."""
+    """Returns a generous bound on the memory, since a CPU process that runs out is killed."""
     return DEVICES / 2 * found.memory.held + found.update.scratch_bytes
 
 

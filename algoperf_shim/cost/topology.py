@@ -44,7 +44,7 @@ _SOLVERS = ("cholesky", "eigh", "qr", "svd", "lu")
 
 
 def missing(needs_models: bool = True) -> str | None:
-    """Says what stands in the way of compiling here, and how to get it."""
+    """Returns what is missing to compile here and how to get it, or `None` if nothing is."""
     if sys.platform != "linux":
         return f"XLA's GPU compiler has wheels for Linux only, and this is {sys.platform}."
     installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
@@ -64,7 +64,7 @@ def missing(needs_models: bool = True) -> str | None:
 
 
 def environment() -> dict[str, str]:
-    """That of a process which is to call `mesh`. JAX reads it as it starts."""
+    """Returns the environment variables for a new process that will call `mesh`."""
     flags = (
         "--xla_gpu_enable_triton_gemm=false "  # As the official runner has it.
         f"--xla_gpu_cuda_data_dir={_file_of(_WHEELS[1], 'nvidia/cuda_nvcc')}"
@@ -75,6 +75,7 @@ def environment() -> dict[str, str]:
 
 @functools.cache
 def mesh() -> jax.sharding.Mesh:
+    """Loads XLA's GPU compiler, and returns a mesh of four A100s that exist only for it."""
     from jax._src import xla_bridge
     from jax.experimental import topologies
 
@@ -100,7 +101,7 @@ def _file_of(wheel: str, path: str) -> Path:
 
 
 def _stand_in(context: Any, *operands: Any, **_: object) -> Any:
-    """A library call that takes whole matrices, as a solver does, with the solver's results."""
+    """Lowers a cuSOLVER routine to a triangular solve whose results have the same shapes."""
 
     def solve(matrices: jax.Array, *_: jax.Array) -> list[jax.Array]:
         side = matrices.shape[-2]

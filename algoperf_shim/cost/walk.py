@@ -1,4 +1,4 @@
-"""Follows a traced step, operation by operation, and enters each one's work in a ledger."""
+"""Interprets a traced step operation by operation, and adds up the cost of each."""
 
 import contextlib
 import dataclasses
@@ -29,12 +29,14 @@ _BATCHED_SOLVERS = {
     "triangular_solve": 1,
 }  # FLOPs over size × side.
 _COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_", "reduce_scatter")
-_SMALL = 64  # Entries. The courses of arrays up to this size are followed.
+_SMALL = 64  # Arrays of up to so many entries have their values computed for each simulated step.
 _ASSUMED_TURNS = 10  # Of a `while_loop`, whose length a trace does not show.
 
 
 class Walk:
-    """Walks a step once for many consecutive steps, to learn how often each branch is taken.
+    """Interprets one jaxpr for many consecutive steps at once, and counts their mean cost.
+
+    It computes the small values, such as step counts, to learn how often each branch is taken.
 
     Attributes:
         waits: For each step, whether the host waits for the device in it.
@@ -42,17 +44,19 @@ class Walk:
     """
 
     def __init__(self, runs: np.ndarray) -> None:
-        """`runs` says, for each step, whether it runs this program at all."""
+        """Starts a count, where `runs` says for each step whether it runs this program at all."""
         self.ledger = Ledger(weight=float(runs.mean()))
         self.waits, self.due = np.zeros_like(runs), np.zeros_like(runs)
         self._reached = runs  # The steps that come to the current operation.
 
     def jaxpr(self, closed: _jax_versions.Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+        """Counts the cost of a closed jaxpr, and returns its outputs."""
         return self.open(*_jax_versions.open_jaxpr(closed), inputs)
 
     def open(
         self, jaxpr: core.Jaxpr, constants: Sequence[jax.Array], inputs: Sequence[Value]
     ) -> list[Value]:
+        """Counts the cost of a jaxpr with these constants, and returns its outputs."""
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, constant in zip(jaxpr.constvars, constants, strict=True):
             values[variable] = self._constant(variable, constant)
@@ -68,6 +72,7 @@ class Walk:
         return [read(atom) for atom in jaxpr.outvars]
 
     def constant_course(self, array: jax.typing.ArrayLike) -> Course:
+        """Returns the `ValueByStep` of an array that is the same at every step."""
         return lambda: jnp.broadcast_to(array, (len(self.waits), *np.shape(array)))
 
     def _constant(self, atom: _jax_versions.Atom, array: jax.Array) -> Value:
@@ -114,7 +119,10 @@ class Walk:
         return results
 
     def moved(self, value: Value, array: jax.core.ShapedArray, place: jax.NamedSharding) -> Value:
-        """Taking a part of what a device has is free. All else is a transfer."""
+        """Returns a value under a new sharding, and counts the transfer that this takes.
+
+        Slicing what a device already holds is free.
+        """
         moved = value_like(array, place)
         is_same = value.ways == moved.ways and value.split_axes in (None, moved.split_axes)
         if is_same or value.ways == 1:
@@ -143,7 +151,7 @@ class Walk:
     def _decomposition(
         self, equation: core.JaxprEqn, operands: list[Value], results: list[Value]
     ) -> None:
-        """Devices that share a matrix each repeat its decomposition."""
+        """Counts a matrix decomposition. Devices that split a matrix each repeat all of it."""
         name, stack = equation.primitive.name, operands[0]
         *batch, rows, columns = array_type(equation.invars[-1]).shape
         count, side = (
@@ -208,7 +216,7 @@ class Walk:
     def _shard_map(
         self, equation: core.JaxprEqn, operands: list[Value], results: list[Value]
     ) -> list[Value]:
-        """Its body has one device's shapes, so there nothing counts as split."""
+        """Counts a `shard_map`. Its body has one device's shapes, so nothing in it is sharded."""
         body = _jax_versions.open_jaxpr(equation.params["jaxpr"])[0]
         inputs = [
             self.ledger.store(
@@ -243,7 +251,7 @@ class Walk:
 
 
 def _result(array: jax.core.ShapedArray, operands: list[Value]) -> Value:
-    """A result is split as its most finely split operand is."""
+    """Returns the value of a result, sharded as its most finely sharded operand is."""
     result = value_like(array)
     if operands and array.shape:
         finest = max(operands, key=lambda operand: (operand.ways, operand.size))
@@ -267,7 +275,7 @@ def _defer(name: str, results: list[Value], operands: list[Value]) -> None:
 
 
 def _follow(equation: core.JaxprEqn, results: list[Value], operands: list[Value]) -> None:
-    """Gives small results their courses, if those of all their operands are known."""
+    """Lets small results be computed for each step, if all of their operands can be."""
     courses = [operand.course for operand in operands if operand.course]
     is_small = all(math.prod(array_type(variable).shape) <= _SMALL for variable in equation.outvars)
     if not (is_small and courses and len(courses) == len(operands)):

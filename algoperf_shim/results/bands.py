@@ -1,4 +1,4 @@
-"""Sums up the curves of several seeds, which are logged at different points and end apart."""
+"""Summarises the curves of several seeds, which are logged at different steps and end apart."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,12 +12,16 @@ _LARGEST = 1e100  # Differences and scaling to pixels must not overflow.
 
 
 class Curve(NamedTuple):
+    """A curve holds the values that one run logged."""
+
     x: Sequence[float]
     y: Sequence[float]
     reached: bool  # Its run met the target, and may have stopped for that reason.
 
 
 class Band(NamedTuple):
+    """A band holds the median of several curves and their range."""
+
     median: Line
     area: tuple[np.ndarray, np.ndarray, np.ndarray]  # x, then the lowest and highest curve.
     tails: list[Line]  # What single curves do after the median's end.
@@ -25,7 +29,7 @@ class Band(NamedTuple):
 
 
 def band_of(curves: Sequence[Curve], higher_is_better: bool = False) -> Band:
-    """The median lasts while half of the curves do.
+    """Returns the median and the range of several curves. The median lasts while half do.
 
     To leave out a curve once it has ended would favour the survivors. So one that stopped at its
     target keeps its last value, and any other counts as the worst.
@@ -63,7 +67,7 @@ def band_of(curves: Sequence[Curve], higher_is_better: bool = False) -> Band:
 
 
 def _area(grid: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A long log is thinned by the extremes of each stretch, so that no spike is lost."""
+    """Returns the range of the curves. A long log keeps each stretch's extremes, to show spikes."""
     low, high = np.fmin.reduce(values), np.fmax.reduce(values)
     if len(values) < 2:
         return grid[:0], low[:0], high[:0]

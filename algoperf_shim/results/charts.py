@@ -18,23 +18,24 @@ _LANE = 1.6 / 72  # Inches between the middles of two lines that are drawn side 
 
 
 def pen(rank: int, **style: Any) -> dict[str, Any]:
+    """Returns matplotlib's style arguments for the submission of this rank."""
     colour, dash = style_of(rank)
     return {"color": colour, "linestyle": dash, "gid": f"rank{rank}"} | style
 
 
 def explain_mark(axes: Axes, label: str, color: str = "#444444", **style: Any) -> None:
-    """Adds to a saved chart's legend."""
+    """Adds a marker and its meaning to the legend of a saved chart."""
     axes.plot([], [], color=color, linestyle="none", label=label, **style)
 
 
 def count_along(axis: Axis) -> None:
-    """Thousands are shortened to k, but a part of a second is not called m."""
+    """Labels an axis of counts or seconds, with prefixes such as k from 1,000 upwards only."""
     large = ticker.EngFormatter(sep="")
     axis.set_major_formatter(lambda value, _: large(value) if value >= 1000 else f"{value:g}")
 
 
 def log_ticks(decades: float) -> ticker.Locator:
-    """A short range has too few powers of ten to be read by them."""
+    """Returns a tick locator that suits a logarithmic axis of so many decades."""
     if decades < 0.8:
         return ticker.MaxNLocator(5, steps=[1, 2, 5, 10])
     subs = (1, 2, 5) if decades < 1.7 else (1, 3) if decades < 3 else (1,)
@@ -42,12 +43,13 @@ def log_ticks(decades: float) -> ticker.Locator:
 
 
 def draw_target(axes: Axes, target: float) -> None:
+    """Draws a horizontal line at the target."""
     axes.axhline(target, color="black", linewidth=0.8, linestyle="dashdot", label="target")
     axes.ticklabel_format(axis="y", useOffset=False)
 
 
 def profile_chart(profiles: Sequence[np.ndarray], workloads: int, by: str) -> Figure:
-    """Lines that would cover one another run side by side, within one step of the scale."""
+    """Draws the performance profiles. Lines that would coincide are drawn side by side."""
     counts = np.rint(np.array(profiles) * workloads)
     before, after = counts[:, :-1], counts[:, 1:]
     level = _lanes((counts[:, None] == counts).any(axis=-1))
@@ -77,7 +79,7 @@ def profile_chart(profiles: Sequence[np.ndarray], workloads: int, by: str) -> Fi
 
 
 def _lanes(meet: np.ndarray) -> np.ndarray:
-    """For each line, the first lane that no earlier line that it meets has; centred on 0."""
+    """Returns an offset for each line, centred on 0, such that lines that meet never share one."""
     lanes = np.zeros(len(meet))
     for line in range(len(meet)):
         lanes[line] = min(set(range(line + 1)) - set(lanes[:line][meet[line, :line]]))
@@ -85,6 +87,8 @@ def _lanes(meet: np.ndarray) -> np.ndarray:
 
 
 class Panel(NamedTuple):
+    """A panel holds the bands and the labels of one set of axes."""
+
     bands: Mapping[int, Band]  # By rank.
     x_label: str
     y_label: str
@@ -93,13 +97,14 @@ class Panel(NamedTuple):
 
 
 def curve_chart(panel: Panel) -> Figure:
+    """Draws one panel, as wide as a column of a paper."""
     figure = Figure((COLUMN, 2.3), layout="constrained")
     _draw_curves(figure.add_subplot(), panel)
     return figure
 
 
 def grid_chart(panels: Mapping[str, Panel]) -> Figure:
-    """As wide as a page. `panels` are by their titles."""
+    """Draws a grid of panels, given by their titles, as wide as a page."""
     columns = 2 if len(panels) in (2, 4) else 3
     rows = math.ceil(len(panels) / columns)
     figure = Figure((PAGE, rows * (2.3 if columns == 2 else 1.9)), layout="constrained")
@@ -110,7 +115,7 @@ def grid_chart(panels: Mapping[str, Panel]) -> Figure:
 
 
 def _draw_curves(axes: Axes, panel: Panel) -> None:
-    """Without a target, the scale of a value that should fall is logarithmic if it can be."""
+    """Draws a panel's bands, on a logarithmic scale if they should fall and have no target."""
     bands = panel.bands
     axes.set(xlabel=panel.x_label, ylabel=wrapped(panel.y_label, 26))
     for rank in sorted(bands, reverse=True):
@@ -137,7 +142,7 @@ def _draw_curves(axes: Axes, panel: Panel) -> None:
 
 
 def _look_near(axes: Axes, target: float, values: np.ndarray, every: np.ndarray) -> None:
-    """The first values would flatten the rest."""
+    """Limits the y axis to values near the target, since the first ones would flatten the rest."""
     if len(values) and (reach := 3 * np.median(abs(values - target))):
         ends = min(every.min(), target), max(every.max(), target)
         low, high = np.clip(ends, target - reach, target + reach)
@@ -145,7 +150,7 @@ def _look_near(axes: Axes, target: float, values: np.ndarray, every: np.ndarray)
 
 
 def _look_at_the_bulk(axes: Axes, values: np.ndarray, every: np.ndarray) -> None:
-    """On a logarithmic scale. An explosion leaves the view at its top."""
+    """Sets a logarithmic y axis around most values, and lets an explosion leave at the top."""
     low, bulk, top = np.log10([max(every.min(), 1e-100), np.percentile(values, 95), every.max()])
     high = max(low, min(top, bulk + (bulk - low) / 2))
     margin = (high - low) / 30 or 0.1
@@ -155,7 +160,7 @@ def _look_at_the_bulk(axes: Axes, values: np.ndarray, every: np.ndarray) -> None
 
 
 def _mark_breaks(axes: Axes, bands: Mapping[int, Band], higher_is_better: bool) -> None:
-    """They stand on the chart's worst edge, where no value can be read into them."""
+    """Marks each divergence on the chart's worse edge, where it can't be read as a value."""
     low, high = axes.set_ylim(axes.get_ylim())
     for rank, band in bands.items():
         if band.breaks:

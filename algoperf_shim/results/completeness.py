@@ -1,4 +1,4 @@
-"""Whether a pool has the workloads, studies and trials that a fair score needs."""
+"""Checks that a pool has the workloads, studies and trials that a fair score needs."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,10 @@ _OFFICIAL_STUDIES, _OFFICIAL_TRIALS = 3, 5
 def gaps(
     studies: Studies, submissions: list[str], workloads: list[str], tuning_ruleset: str | None
 ) -> Iterator[Problem]:
-    """Official workloads are held to the leaderboard's counts, and others to the pool's largest."""
+    """Yields a problem for each workload, study or trial that a pool lacks.
+
+    Official workloads are held to the leaderboard's counts, and others to the pool's largest.
+    """
     if OFFICIAL.keys() & workloads and (absent := sorted(OFFICIAL.keys() - workloads)):
         yield Problem("No submission", f"has {', '.join(absent)}; scores leave that out")
     is_v05 = any(map(base_of, workloads))  # It had five studies.
@@ -39,7 +42,7 @@ def gaps(
 
 
 def shortfalls(studies: Studies, submissions: list[str], workloads: list[str]) -> dict[str, str]:
-    """By submission, in a few words: what keeps its results from comparing with the others'."""
+    """Returns, for each incomplete submission, a few words on what it lacks."""
     found = {}
     for name in submissions:
         own = {workload: studies.get((name, workload), {}) for workload in workloads}
@@ -67,6 +70,6 @@ def _trial_gap(trials: list[Trial], official: bool, most: int, ruleset: str | No
     if official and count != _OFFICIAL_TRIALS:
         hint = ". For self-tuning, pass --tuning_ruleset=self" * (count == 1 and not known)
         return f"has {count} of the {_OFFICIAL_TRIALS} trials that external tuning wants{hint}"
-    if official or trials[0].is_of_a_search():  # A search ends when it has found its point.
+    if official or trials[0].is_of_a_search():  # A search has no fixed number of trials.
         return None
     return f"has {count} of {most} trials" if count < most else None

@@ -11,7 +11,7 @@ TOO_FEW_SEEDS = "too few seeds"
 
 
 class Estimate(NamedTuple):
-    """The interval takes two finite values, and is NaN without them."""
+    """An estimate is a mean with its 95% interval, which is NaN without two finite values."""
 
     mean: float = math.nan
     low: float = math.nan
@@ -27,11 +27,13 @@ class Estimate(NamedTuple):
 
 
 def deviation_of(values: Sequence[float]) -> float:
+    """Returns the standard deviation, or NaN unless there are two or more values, all finite."""
     is_known = len(values) > 1 and all(map(math.isfinite, values))
     return statistics.stdev(values) if is_known else math.nan
 
 
 def mean_of(values: Sequence[float], least_variance: float = 0.0) -> Estimate:
+    """Returns the mean with its t interval, for a variance of at least `least_variance`."""
     if not values:
         return Estimate()
     return _estimate(sum(values) / len(values), [values], least_variance)
@@ -65,7 +67,7 @@ def difference_of(
 
 
 def _estimate(mean: float, samples: Sequence[Sequence[float]], least_variance: float) -> Estimate:
-    """`mean` is a sum or difference of the means of independent samples."""
+    """Adds Welch's interval to `mean`, a sum or difference of independent samples' means."""
     parts = []
     for values in samples:
         if math.isnan(deviation := deviation_of(values)):

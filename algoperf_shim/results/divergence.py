@@ -1,4 +1,4 @@
-"""When a run counts as having diverged."""
+"""Decides whether a run has diverged."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -52,10 +52,10 @@ def ends_worse_than_untrained(
 
 
 def validation_loss(evaluation: Mapping[str, float]) -> float | None:
-    """Returns `None` if the workload reports no loss."""
+    """Returns an evaluation's validation loss, or `None` if the workload reports none."""
     return next((evaluation[name] for name in LOSSES if name in evaluation), None)
 
 
 def _tenfold(loss: float) -> float:
-    """A loss near or below 0 must rise by at least 1, since its ratio says nothing."""
+    """Returns ten times a loss, but at least 1 more, since a ratio near 0 says nothing."""
     return loss + max((_GROWTH - 1) * abs(loss), 1)

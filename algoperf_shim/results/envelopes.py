@@ -28,7 +28,7 @@ Quantity = Literal["losses", "metrics"]
 
 
 class BudgetResult(msgspec.Struct, frozen=True, kw_only=True):
-    """What an entry's best configuration reaches with one budget."""
+    """A budget's result is what an entry's best configuration reaches with that budget."""
 
     steps: int
     examples: int
@@ -43,7 +43,7 @@ class BudgetResult(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Envelope(msgspec.Struct, frozen=True, kw_only=True):
-    """The results of one entry on one workload, at three or more ascending budgets."""
+    """An envelope holds one entry's results on one workload, at three or more ascending budgets."""
 
     entry: str
     workload: str
@@ -78,12 +78,12 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def failed_runs(self) -> int:
-        """The number of runs that diverged or crashed."""
+        """Returns the number of runs that diverged or crashed."""
         return int(np.isnan(self.values("losses")).sum())
 
     @property
     def has_own_metric(self) -> bool:
-        """Whether a metric was measured that can rank runs in another order than the loss."""
+        """Returns whether a metric was measured that can rank runs otherwise than the loss."""
         is_missing = np.isnan(self.values("metrics")) & ~np.isnan(self.values("losses"))
         is_measured = not is_missing.any() or not np.isnan(self.values("metrics")).all()
         return is_measured and self.metric.lower() not in _FUNCTIONS_OF_THE_LOSS
@@ -91,7 +91,7 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BudgetRatio:
-    """A speed-up: the rival's budget over the entry's, in examples, at an equal result."""
+    """A speed-up is the rival's budget over the entry's, in examples, at an equal result."""
 
     ratio: float
     # ">" or "<" if `ratio` is only a bound. A mean of bounds of both kinds is "mixed".
@@ -103,10 +103,12 @@ class BudgetRatio:
 
     @property
     def is_open(self) -> bool:
+        """Returns whether the interval is unbounded on either side."""
         return self.low == 0 or self.high == math.inf
 
     @property
     def verdict(self) -> str:
+        """Returns in a word or two what the interval shows."""
         if not self.freedom:
             return "too few seeds"
         if self.low > 1:
@@ -183,7 +185,7 @@ def speedups_by_budget(entry: Envelope, rival: Envelope) -> list[BudgetRatio]:
 
 
 def _runs_of(entry: Envelope, rival: Envelope, *, quantity: Quantity) -> list[_Runs] | None:
-    """A failed run counts as just worse than the worst finished run of either side."""
+    """Returns both sides' runs, where a failure counts as just worse than the worst result."""
     sign = -1 if quantity == "metrics" and entry.higher_is_better else 1
     tables = [sign * side.values(quantity) for side in (entry, rival)]
     finished = np.concatenate([table[~np.isnan(table)] for table in tables])
@@ -355,7 +357,7 @@ def _margin_of_mean(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Matchup:
-    """An entry against a rival, on one workload."""
+    """A matchup compares an entry with a rival on one workload."""
 
     entry: Envelope
     rival: Envelope
@@ -364,14 +366,14 @@ class Matchup:
 
     @property
     def disagrees(self) -> bool:
-        """Whether the intervals by the loss and by the metric have no speed-up in common."""
+        """Returns whether the intervals by the loss and by the metric do not overlap."""
         loss, metric = self.by_loss, self.by_metric
         return metric is not None and (metric.low > loss.high or metric.high < loss.low)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeadToHead:
-    """An entry against a rival, on the workloads that both ran."""
+    """A head-to-head compares an entry with a rival on all workloads that both ran."""
 
     matchups: dict[str, Matchup]  # By workload.
     by_loss: BudgetRatio  # The geometric mean.
@@ -406,7 +408,7 @@ def head_to_head(entry: Sequence[Envelope], rival: Sequence[Envelope]) -> HeadTo
 
 
 class Standings:
-    """Every entry of a race against every other. The baseline is first among the entries."""
+    """The standings compare every entry of a race with every other. The baseline is first."""
 
     def __init__(self, envelopes: Sequence[Envelope], *, baseline: str) -> None:
         self.baseline = baseline
@@ -421,9 +423,11 @@ class Standings:
                 self.pairs[entry, rival] = pair
 
     def envelopes_of(self, entry: str) -> list[Envelope]:
+        """Returns an entry's envelope on each workload."""
         return [envelope for envelope in self.envelopes if envelope.entry == entry]
 
     def over_baseline(self, entry: str, workload: str) -> Matchup | None:
+        """Returns an entry's matchup with the baseline on a workload, if there is one."""
         pair = self.pairs.get((entry, self.baseline))
         return pair.matchups.get(workload) if pair else None
 

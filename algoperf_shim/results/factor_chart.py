@@ -1,4 +1,4 @@
-"""Draws the final loss of several optimizers against a factor on one key."""
+"""Draws the final loss of several optimizers against a factor on one hyperparameter."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ _HOLLOW: dict[str, Any] = {"marker": "o", "markersize": 4, "markerfacecolor": "w
 
 
 def factor_chart(rows: Rows, names: Sequence[str], key: str) -> Figure:
-    """A panel for each workload. A bar is the 95% interval of the mean over the seeds."""
+    """Draws a panel for each workload, with bars for the 95% intervals over the seeds."""
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
     columns = 2 if len(workloads) == 4 else min(len(workloads), 3)
     lines = math.ceil(len(workloads) / columns)
@@ -71,7 +71,7 @@ def _draw(axes: Axes, rows: Rows, rank: int, shift: float) -> None:
 
 
 def _mark_factors(axes: Axes, factors: Sequence[float], characters: int) -> None:
-    """Every factor gets a tick, and a label unless that would touch the one before it."""
+    """Puts a tick at every factor, and a label wherever that does not touch the one before."""
     margin = max((factors[-1] / factors[0]) ** 0.06, 1.2)
     low, high = factors[0] / margin, factors[-1] * margin
     labels, free_from = [], -math.inf

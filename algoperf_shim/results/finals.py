@@ -17,7 +17,7 @@ Runs = dict[object, Trial]  # By seed.
 
 
 class Final(NamedTuple):
-    """Of one submission on one workload. A diverged trial has an infinite loss."""
+    """A row of final results covers one submission on one workload. Divergence is infinite loss."""
 
     workload: str
     submission: str
@@ -45,6 +45,7 @@ class Final(NamedTuple):
 
 
 def finals(scores: Scores, baseline: str | None) -> list[Final]:
+    """Returns the final results of each submission on each workload, at an equal budget."""
     if baseline:
         scores.require(baseline)
     rows = []
@@ -64,7 +65,7 @@ def finals(scores: Scores, baseline: str | None) -> list[Final]:
 
 
 def _by_seed(scores: Scores, submission: str, workload: str) -> Runs:
-    """Of a study's several trials, the one that ends with the best metric counts."""
+    """Returns each seed's trial, which is its study's trial with the best final metric."""
     runs: Runs = {}
     for trials in scores.studies.get((submission, workload), {}).values():
         if ended := [t for t in trials if t.has_final_result() and not t.was_given_up()]:
@@ -93,7 +94,10 @@ def _check_budget(workload: str, trials: Sequence[Trial]) -> None:
 
 
 def _final(scores: Scores, name: str, workload: str, ours: Runs, theirs: Runs | None) -> Final:
-    """`theirs` are the baseline's runs, or `None` if this row is compared with none."""
+    """Returns one submission's row on one workload.
+
+    `theirs` are the baseline's runs, or `None` if this row is compared with none.
+    """
     trials = [trial for study in scores.studies[name, workload].values() for trial in study]
     losses = [trial.final_loss() for trial in ours.values()]
     loss = mean_of(losses)

@@ -9,6 +9,7 @@ from .typeset import Table
 
 
 def finals_table(rows: Sequence[Final], baseline: str | None) -> Table:
+    """Returns the final results as a table, with the differences if there is a baseline."""
     header = ["workload", "submission", "seeds", "tuning trials", "final loss", "deviation"]
     header += ["final metric", "steps to target"]
     if baseline:

@@ -28,6 +28,8 @@ _MOST_CURVES, _MOST_KEYS, _MOST_FAULTY = 12, 12, 2
 
 
 class Section(NamedTuple):
+    """A section holds a report's charts and tables for one workload."""
+
     workload: str
     target: Target
     curves: list[Chart]
@@ -40,6 +42,8 @@ class Section(NamedTuple):
 
 @dataclasses.dataclass
 class Gallery:
+    """A gallery holds the charts and tables of a report."""
+
     logs: Logs
     scores: Scores
     names: list[str]  # The submissions to show, best first.
@@ -65,6 +69,7 @@ class Gallery:
 
     @property
     def legend(self) -> list[str]:
+        """Returns each shown submission's label, best first."""
         return list(map(self._label, self.names))
 
     def _label(self, name: str) -> str:
@@ -88,6 +93,7 @@ class Gallery:
 
     @property
     def profile(self) -> Chart:
+        """Returns the chart of the performance profiles."""
         profiles, scores = self.scores.profiles(), self.scores
         shown = [profiles[name] for name in self.names]
         rows = [
@@ -99,7 +105,7 @@ class Gallery:
         return Chart("profile", "", partial(profile_chart, shown, count, scores.by), rows.copy)
 
     def charts(self) -> Iterator[Chart]:
-        """Those of the page, and one that gathers every workload's validation curves."""
+        """Yields the page's charts, and one that gathers every workload's validation curves."""
         yield self.profile
         if len(self._validation) > 1:
             yield Chart(
@@ -116,7 +122,7 @@ class Gallery:
                 yield from maps
 
     def _stem(self, *parts: str) -> str:
-        """Safe in a shell and in LaTeX, and unique even where file names ignore case."""
+        """Returns a new file stem that is safe in a shell and in LaTeX, and unique in any case."""
         words = (re.sub(r"[^a-z0-9]+", "_", part.lower()).strip("_")[:40] for part in parts)
         stem = wanted = "-".join(word or "x" for word in words)
         count = 1
@@ -145,7 +151,7 @@ class Gallery:
         )
 
     def _best(self, submission: str, workload: str) -> list[Trial]:
-        """Each study's best trial, soonest first."""
+        """Returns each study's best trial, ordered by how soon it reached the target."""
         trials = self.scores.best.get((submission, workload), {}).values()
         return sorted(trials, key=lambda trial: trial.to_target(self.scores.by))
 
@@ -207,7 +213,7 @@ class Gallery:
     def _maps(
         self, workload: str, trials: Sequence[Trial], faults: dict[Path, list[Fault]]
     ) -> dict[str, list[Chart]]:
-        """For each submission: its first trials that went wrong, and its median one."""
+        """Returns the layer charts of each submission's first faulty trials and its median one."""
         maps = {}
         for name in self.names:
             own = [t for t in trials if t.submission == name and step_logs.has_layers(t)]

@@ -1,4 +1,4 @@
-"""Draws the result against one tuned key."""
+"""Draws the result against one tuned hyperparameter."""
 
 import json
 import math
@@ -35,7 +35,10 @@ _MARKS = {
 
 
 def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Target) -> Figure:
-    """`searches` are by rank. One panel shows how soon points arrive, and one how near."""
+    """Draws how soon the configurations reach the target, and how near the misses come.
+
+    `searches` maps each submission's rank to its search.
+    """
     results = [result for search in searches.values() for result in search.results]
     misses = [result for result in results if math.isinf(result.to_target)]
     count = (len(misses) < len(results)) + bool(misses)
@@ -49,7 +52,7 @@ def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Targe
             ordered = sorted(search.results, key=operator.attrgetter(merit))
             x = np.array([place(result.point.get(key)) for result in ordered])
             y = np.array([height(result) for result in ordered])
-            # A line through random points would show the other keys' noise.
+            # A line through random configurations would show the other hyperparameters' noise.
             on_grid = len(search.keys) == 1 or 2 * len(set(x)) <= len(x)
             aside = (turn - (len(searches) - 1) / 2) * min(3, 12 / len(searches)) * on_grid
             kinds = [_label(search, result, target) for result in ordered]
@@ -79,9 +82,10 @@ def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Targe
 def _view(
     results: Sequence[Result], misses: Sequence[Result], target: Target
 ) -> tuple[float, float]:
-    """The range of shortfalls to show: that of the misses, but for those far beyond the rest."""
+    """Returns the range of shortfalls to show, which leaves out misses far beyond the rest."""
     short = [result.shortfall for result in misses if math.isfinite(result.shortfall)]
-    start = 0 if target.is_set else min(short, default=0)  # The best point stands in for a target.
+    # Without a target, the best result takes its place.
+    start = 0 if target.is_set else min(short, default=0)
     behind = [shortfall - start for shortfall in short if shortfall > start]
     reach = start + 10 * statistics.median_low(behind or [0])
     near = [start, *(result.shortfall for result in results if result.shortfall <= reach)]
@@ -104,7 +108,10 @@ def _label(search: Search, result: Result, target: Target) -> str:
 def _plot(
     axes: Axes, rank: int, points: Line, labels: Sequence[str], joined: bool, aside: float
 ) -> None:
-    """`points` come best first, and the best at each value are joined. `aside` is in points."""
+    """Plots one search's marks, and with `joined` a line through the best at each value.
+
+    `points` are ordered best first. `aside` shifts them horizontally, in typographic points.
+    """
     (x, y), kinds = points, np.array(labels)
     axes.update_datalim(np.column_stack(points)[np.isfinite(y)])
     moved = axes.transData + ScaledTranslation(aside / 72, 0, axes.figure.dpi_scale_trans)
@@ -156,7 +163,7 @@ def _lay_out(axes: Axes, values: Sequence[Any]) -> Callable[[Any], float]:
 
 
 def _is_plain(value: Any) -> bool:
-    """A number that an axis can hold."""
+    """Returns whether a value is a number that an axis can show."""
     return type(value) in (int, float) and (value == 0 or 1e-50 < abs(value) < 1e50)
 
 

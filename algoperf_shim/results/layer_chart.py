@@ -18,6 +18,7 @@ _FAULTS = {"gradient": "X", "update": "D"}
 
 
 def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figure:
+    """Draws a heat map of one quantity by parameter and step, and marks the skipped steps."""
     paths = list(dict.fromkeys([*layers.paths, *(fault.path for fault in faults)]))
     height = 0.9 + max(1.1, _ROW * min(len(paths), _LABELS))
     figure = Figure((PAGE, height), layout="constrained")
@@ -61,7 +62,7 @@ def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figur
 
 
 def _thinned(steps: np.ndarray, values: np.ma.MaskedArray) -> tuple[np.ndarray, np.ma.MaskedArray]:
-    """The cells' edges and values. A cell that covers several steps shows their largest value."""
+    """Returns the cells' edges and values. A cell of several steps shows their largest value."""
     half = np.median(np.diff(steps)) / 2 if len(steps) > 1 else 0.5
     edges = np.concatenate([[steps[0] - half], (steps[1:] + steps[:-1]) / 2, [steps[-1] + half]])
     starts = np.arange(len(steps))
@@ -93,7 +94,7 @@ def _mark_faults(axes: Axes, paths: list[str], faults: Sequence[Fault]) -> None:
 
 
 def _label_rows(axes: Axes, paths: list[str], faults: Sequence[Fault]) -> None:
-    """Where not all labels fit, those of the faults come first."""
+    """Labels as many rows as fit, starting with those of the faults."""
     faulty = list(dict.fromkeys(paths.index(fault.path) for fault in faults))
     stride, rows = -(-len(paths) // _LABELS), list[int]()
     for row in [*faulty, *range(len(paths))]:

@@ -31,6 +31,8 @@ _EXPECTED = re.compile(
 
 
 class Evaluation(NamedTuple):
+    """An evaluation holds the target's metric, with the step and the time of its measurement."""
+
     steps: float
     time: float
     value: float
@@ -38,6 +40,8 @@ class Evaluation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
+    """A trial holds what scoring and reports read from one `trial_N` folder."""
+
     submission: str
     study: str
     workload: str
@@ -55,53 +59,60 @@ class Trial:
 
     @property
     def is_timed(self) -> bool:
-        """A trial that used a compile cache or shared a compile has seconds that don't count."""
+        """Returns whether its seconds count, which they don't if it reused compiled programs."""
         return self.facts.get("timed") is not False
 
     @property
     def is_tuned_on_other_code(self) -> bool:
+        """Returns whether its hyperparameters were tuned on another version of the code."""
         return bool(self.facts.get("tuned_on_other_code"))
 
     @property
     def seed(self) -> int | None:
-        """The official runner's seeds pair nothing, since it draws one for each run."""
+        """Returns its seed, or `None` for the official runner, whose seeds are random."""
         return self.facts.get("rng_seed") if "submission_name" in self.facts else None
 
     @property
     def batch_size(self) -> int:
+        """Returns its batch size, or 1 if that is not recorded."""
         return self.facts.get("batch_size") or 1
 
     @property
     def examples(self) -> int:
+        """Returns the number of fresh examples that it trained on."""
         return self.outcome.get("steps", 0) * self.batch_size
 
     @property
     def echoed_batches(self) -> int:
-        """Its steps and its examples do not count these."""
+        """Returns the number of echoed batches, which its steps and examples do not count."""
         return self.outcome.get("echoed_batches", 0)
 
     def hit(self) -> int | None:
-        """The index of the first evaluation that meets the target."""
+        """Returns the index of the first evaluation that meets the target, if any does."""
         return next(
             (i for i, e in enumerate(self.evaluations) if self.target.is_met_by(e.value)), None
         )
 
     def to_target(self, by: str) -> float:
-        """The "time" or "steps" at that evaluation, or infinity."""
+        """Returns the "time" or the "steps" that it took to meet the target, or infinity."""
         return math.inf if (hit := self.hit()) is None else getattr(self.evaluations[hit], by)
 
     def blow_up(self) -> int | None:
-        """The index of the evaluation from which on it has diverged, if it has."""
+        """Returns the index of the evaluation from which on it has diverged, if it has."""
         metrics = [evaluation.value for evaluation in self.evaluations]
         found = diverged_from(losses=self.losses, metrics=metrics)
         is_marked = self.evaluations and self.outcome.get("ending") == DIVERGED
         return 0 if found is None and is_marked else found
 
     def diverged(self) -> bool:
+        """Returns whether it has diverged."""
         return self.blow_up() is not None
 
     def final_loss(self) -> float:
-        """A workload that reports no loss has its metric, negated if that should be high."""
+        """Returns its last validation loss, or infinity if it diverged or crashed.
+
+        A workload that reports no loss gives its metric, negated if higher is better.
+        """
         if not self.evaluations or self.diverged() or self.outcome.get("ending") == "crashed":
             return math.inf
         sign = -1 if self.target.higher_is_better else 1
@@ -109,22 +120,23 @@ class Trial:
         return last if math.isfinite(last) else math.inf
 
     def final_metric(self) -> float:
+        """Returns the target's metric at its last evaluation, or NaN without one."""
         return self.evaluations[-1].value if self.evaluations else math.nan
 
     def has_final_result(self) -> bool:
-        """Whether it ended under our runner, and its evaluations go up to that end."""
+        """Returns whether it ended under our runner, and its evaluations go up to that end."""
         return "ending" in self.outcome and not _is_cut_off(self.evaluations, self.outcome)
 
     def was_given_up(self) -> bool:
-        """Whether `tune` ended it for being behind."""
+        """Returns whether `tune` stopped it early for lagging."""
         return self.outcome.get("ending") == "stopped early"
 
     def is_of_a_search(self) -> bool:
-        """`tune` keeps its plan beside the study's folder."""
+        """Returns whether it belongs to a search, which leaves a search.json above the study."""
         return (self.folder.parents[2] / "search.json").is_file()
 
     def best_value(self) -> float:
-        """Of the target's metric, or NaN if no evaluation has one that can be true."""
+        """Returns the best plausible value of the target's metric, or NaN without one."""
         values = (e.value for e in self.evaluations if not self.target.is_too_good(e.value))
         best = max if self.target.higher_is_better else min
         return best(filter(math.isfinite, values), default=math.nan)
@@ -132,15 +144,19 @@ class Trial:
 
 @dataclasses.dataclass
 class Logs:
+    """The logs hold the trials below a folder, their targets, and the problems in reading them."""
+
     root: Path
     trials: list[Trial] = dataclasses.field(default_factory=list)
     targets: dict[str, Target] = dataclasses.field(default_factory=dict)
     problems: list[Problem] = dataclasses.field(default_factory=list)
 
     def note(self, path: Path, problem: str) -> None:
+        """Records a problem with a file or a folder."""
         self.problems.append(Problem(str(path.relative_to(self.root)), problem))
 
     def read_json(self, path: Path) -> JsonObject:
+        """Returns a file's JSON object, or an empty one if the file is missing or damaged."""
         try:
             with parsing(path):
                 value = json.loads(path.read_bytes())
@@ -154,7 +170,10 @@ class Logs:
 
 
 def read_logs(root: Path) -> Logs:
-    """`root` holds submissions, or is one. Without `study_N` folders there is one study."""
+    """Reads every trial below a folder.
+
+    `root` holds submissions, or is one. Without `study_N` folders there is one study.
+    """
     if not root.is_dir():
         raise ShimError(f"{root} is not a folder. Unpack an archive first, and name the folder.")
     logs, known = Logs(root), known_targets()
@@ -181,7 +200,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _is_expected(path: Path) -> bool:
-    """A folder of saved tables or figures is, too."""
+    """Returns whether a path is an expected file, or a folder of saved tables or figures."""
     if path.is_file() or path.name == "__MACOSX":
         return bool(_EXPECTED.fullmatch(path.name))
     if not path.is_dir() or _TRIAL.match(path.name) or _WORKLOAD.fullmatch(path.name):
@@ -199,12 +218,12 @@ def _folders(logs: Logs, parent: Path) -> Iterator[Path]:
 
 
 def _holds_trials(path: Path) -> bool:
-    """A submission's name may end in _jax too, so the name alone does not tell."""
+    """Returns whether a path is a workload's folder. A submission's name may end in _jax too."""
     return bool(_WORKLOAD.fullmatch(path.name)) and any(path.glob("trial_*"))
 
 
 def _workload_folders(logs: Logs, submission: Path) -> dict[tuple[str, str], list[Path]]:
-    """By study and workload."""
+    """Returns a submission's workload folders, by study and workload."""
     found: dict[tuple[str, str], list[Path]] = {}
     for child in _folders(logs, submission):
         is_study = _STUDY.fullmatch(child.name)
@@ -221,7 +240,7 @@ def _workload_folders(logs: Logs, submission: Path) -> dict[tuple[str, str], lis
 def _add_fullest(
     logs: Logs, name: tuple[str, str, str], folders: list[Path], known: dict[str, Target]
 ) -> None:
-    """Of several folders for one workload and study, that with the most whole trials counts."""
+    """Adds the trials of the one folder, among several for a workload, with the most whole ones."""
     read = {folder: Logs(logs.root, targets=dict(logs.targets)) for folder in folders}
     for folder, part in read.items():
         for trial in sorted(_folders(part, folder), key=lambda path: len(path.name)):
@@ -309,14 +328,14 @@ def _add_trial(
 
 
 def _is_cut_off(evaluations: list[Evaluation], outcome: JsonObject) -> bool:
-    """Our runner evaluates a trial at its last step, so a log that ends sooner has lost rows."""
+    """Returns whether a log has lost rows. Our runner always evaluates at the last step."""
     if outcome.get("ending") in _MAY_END_UNEVALUATED:
         return False
     return (evaluations[-1].steps if evaluations else 0) < outcome.get("steps", 0)
 
 
 def _schedule_steps(step_hint: object, settings: JsonObject) -> int | None:
-    """For the logs of earlier releases, whose outcome does not say where the schedule ends."""
+    """Returns where the schedule ends, for logs of earlier releases that do not record it."""
     factor = settings.get("step_hint_factor") or 1
     if settings.get("schedule") in ("constant", "inverse"):  # These have no last step.
         return None
@@ -326,7 +345,10 @@ def _schedule_steps(step_hint: object, settings: JsonObject) -> int | None:
 
 
 def _interruption(folder: Path, evaluations: list[Evaluation], budget: object) -> str | None:
-    """The official runner ends a trial's measurements with a row that has only the time."""
+    """Returns a warning if a trial of the official runner seems to have been interrupted.
+
+    That runner ends a trial's measurements with a row that has only the time.
+    """
     path = folder / _MEASUREMENTS
     times = read_columns(path, ("score", "total_duration"), lambda problem: None)
     if times.get("score") and "total_duration" in times:
@@ -341,7 +363,7 @@ def _interruption(folder: Path, evaluations: list[Evaluation], budget: object) -
 
 
 def _evaluations(logs: Logs, path: Path, target: Target) -> tuple[list[Evaluation], list[float]]:
-    """With the validation loss at each, if the file has it."""
+    """Returns a log's evaluations, and the validation loss at each if the file has it."""
     if not path.exists():
         return [], []
     wanted = (STEP, "score", target.column)

@@ -14,6 +14,7 @@ def batch_counts(fresh: int, echoed: int) -> str:
 
 
 def legend_label(name: str, is_incomplete: bool, is_tuned_on_other_code: bool) -> str:
+    """Returns a submission's name for a legend, with its caveats in brackets."""
     marks = joined(
         "incomplete" if is_incomplete else "",
         TUNED_ON_OTHER_CODE if is_tuned_on_other_code else "",

@@ -42,6 +42,8 @@ _NO_DATE: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}
 
 
 class Chart(NamedTuple):
+    """A chart holds the functions that draw a figure and that list its numbers."""
+
     name: str  # The stem of its file.
     title: str
     draw: Callable[[], Figure]  # A submission's artists have the id "rank" and its rank.
@@ -49,22 +51,24 @@ class Chart(NamedTuple):
 
 
 def style_of(rank: int) -> tuple[str, _Dash]:
-    """A colour and a dash pattern, by names that matplotlib and CSS both know."""
+    """Returns a rank's colour and dash pattern, by names that matplotlib and CSS both know."""
     turn, colour = divmod(rank, len(_COLOURS))
     return _COLOURS[colour], _DASHES[turn % len(_DASHES)]
 
 
 def shortened(text: str, length: int) -> str:
-    """Names tend to differ at their ends, so the middle is what goes."""
+    """Returns a text cut to a length in its middle, since names tend to differ at their ends."""
     text, head = printable(text), length // 3
     return text if len(text) <= length else f"{text[:head]}…{text[head + 1 - length :]}"
 
 
 def wrapped(text: str, width: int) -> str:
+    """Returns a text shortened and wrapped to about two lines of this width."""
     return textwrap.fill(shortened(text, 2 * width), width)
 
 
 def lacks_glyphs(text: str) -> bool:
+    """Returns whether the charts' font lacks any character of a text."""
     with _styled():
         known = get_font(findfont(FontProperties())).get_charmap()
     return any(ord(character) not in known for character in printable(text))
@@ -72,14 +76,14 @@ def lacks_glyphs(text: str) -> bool:
 
 @contextlib.contextmanager
 def _styled(**settings: Any) -> Iterator[None]:
-    """The user's own matplotlibrc is set aside: with TeX on, a name would be run as code."""
+    """Applies our style and ignores the user's matplotlibrc, whose TeX could run names as code."""
     with matplotlib.style.context(["default", _STYLE | settings]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield
 
 
 def inline(chart: Chart) -> str:
-    """An SVG element. The page supplies the title and the legend."""
+    """Returns a chart as an SVG element, without the title and legend that the page supplies."""
     text = io.StringIO()
     with _styled(**{"svg.fonttype": "none"}):
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -91,7 +95,7 @@ def inline(chart: Chart) -> str:
 
 
 def finished(chart: Chart, names: Sequence[str]) -> Figure:
-    """With a title and a legend. `names` are in rank order."""
+    """Draws a chart with its title and a legend. `names` are in the order of their ranks."""
     with _styled():
         figure = chart.draw()
         if chart.title:
@@ -101,7 +105,7 @@ def finished(chart: Chart, names: Sequence[str]) -> Figure:
 
 
 def standalone(chart: Chart, names: Sequence[str], formats: Sequence[str]) -> dict[str, bytes]:
-    """A file's content for each format."""
+    """Returns the content of a chart's file in each format."""
     files, figure = {}, finished(chart, names)
     with _styled(**{"svg.hashsalt": chart.name}):
         for kind in formats:
@@ -112,7 +116,7 @@ def standalone(chart: Chart, names: Sequence[str], formats: Sequence[str]) -> di
 
 
 def _add_legend(figure: Figure, names: Sequence[str]) -> None:
-    """Below the chart, in as many columns as fit. The figure grows by its height."""
+    """Adds a legend below the chart in as many columns as fit, and grows the figure for it."""
     drawn = {artist.get_gid() for axes in figure.axes for artist in axes.get_children()}
     entries: dict[Artist, str] = {}
     for rank, name in enumerate(names):

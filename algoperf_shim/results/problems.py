@@ -8,15 +8,17 @@ _SHOWN = 3
 
 
 class Problem(NamedTuple):
+    """A problem says what is wrong with a file, a folder or a submission in the logs."""
+
     subject: str
-    text: str  # A colon sets off its particulars.
+    text: str  # Details follow a colon.
 
     def __str__(self) -> str:
         return f"{self.subject} {self.text}."
 
 
 def by_kind(problems: Iterable[Problem]) -> list[list[Problem]]:
-    """Problems are of one kind if they differ only in subject, numbers and particulars."""
+    """Groups the problems that differ only in their subject, numbers and details."""
     kinds: dict[str, list[Problem]] = {}
     for problem in dict.fromkeys(problems):
         kinds.setdefault(re.sub(r"\d[\d,]*|: .*", "", problem.text, flags=re.S), []).append(problem)
@@ -24,6 +26,7 @@ def by_kind(problems: Iterable[Problem]) -> list[list[Problem]]:
 
 
 def in_brief(problems: Iterable[Problem]) -> Iterator[str]:
+    """Yields a sentence for each problem, or a single one for many of the same kind."""
     for kind in by_kind(problems):
         if len(kind) <= _SHOWN:
             yield from map(str, kind)

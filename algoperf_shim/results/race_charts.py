@@ -22,6 +22,8 @@ _BOUND_MARKERS = {"": "o", ">": "^", "<": "v"}
 
 
 class RaceChart(NamedTuple):
+    """A chart of a race comes with its own legend and caption."""
+
     chart: Chart
     legend: list[str]  # The names of its lines, in the order of their colours.
     caption: str
@@ -103,7 +105,7 @@ def _tick_at(axes: Axes, values: np.ndarray) -> None:
 
 
 def _cross_out(axes: Axes, x: np.ndarray, *, rank: int, label: str) -> None:
-    """Crosses stand on the upper edge, where no value can be read into them.
+    """Draws crosses on the upper edge, where they can't be read as values.
 
     Each line's crosses are a little lower than those before, so that none hides another.
     """
@@ -164,7 +166,7 @@ def _draw_budgets(rows: list[Row], *, entries: Sequence[str]) -> Figure:
 
 
 def _leave_out_explosions(axes: Axes, *, losses: np.ndarray) -> None:
-    """One huge loss, or its interval, would flatten the other curves. It leaves at the top."""
+    """Limits the y axis so that one huge loss, or its interval, does not flatten the rest."""
     losses = losses[~np.isnan(losses)]
     if not len(losses):
         return

@@ -82,7 +82,7 @@ def _workload_cell(matchup: Matchup | None, *, by_metric: bool) -> str:
 
 
 def _mean_cell(pair: HeadToHead | None, *, by_metric: bool, workloads: int) -> str:
-    """Says how many workloads the mean covers, if that is fewer than `workloads`."""
+    """Returns a mean speed-up as text, with its number of workloads if below `workloads`."""
     if pair is None:
         return _MISSING
     matchups = pair.matchups.values()
@@ -97,7 +97,7 @@ def _mean_cell(pair: HeadToHead | None, *, by_metric: bool, workloads: int) -> s
 
 
 def _speedups_table(standings: Standings, *, by_metric: bool) -> Table:
-    """Workloads run down the page, since a race tends to have more of them than entries."""
+    """Returns the speed-ups with a row for each workload, of which there tend to be many."""
     baseline, *others = standings.entries
     with_baseline = {envelope.workload for envelope in standings.envelopes_of(baseline)}
     metrics = {e.workload: e.metric if e.has_own_metric else "loss" for e in standings.envelopes}

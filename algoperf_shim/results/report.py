@@ -1,4 +1,4 @@
-"""One self-contained HTML page. The template escapes all but the charts."""
+"""Renders a report as one self-contained HTML page. The template escapes all but the charts."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from .problems import by_kind
 
 
 def render(gallery: Gallery) -> str:
+    """Returns the page of a report."""
     scores, baseline, names = gallery.scores, gallery.baseline, gallery.names
     speedups = summary.speedup_table(scores, baseline, names) if baseline else None
     environment = jinja2.Environment(

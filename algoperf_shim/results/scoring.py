@@ -19,6 +19,8 @@ TAUS = np.linspace(1, 4, 100)
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
+    """The scores hold each study's best trial, from which they compute times and rankings."""
+
     by: str  # "time" or "steps"
     workloads: list[str]
     best: dict[tuple[str, str], dict[str, Trial]]  # By submission and workload, then by study.
@@ -31,9 +33,11 @@ class Scores:
 
     @property
     def unit(self) -> str:
+        """Returns what is counted up to a target: "steps" or "seconds"."""
         return "steps" if self.by == "steps" else "seconds"
 
     def note(self, submission: str) -> str:
+        """Returns the caveats on a submission's trials, or an empty text."""
         own = (studies for (name, _), studies in self.studies.items() if name == submission)
         trials = [trial for studies in own for study in studies.values() for trial in study]
         fresh = sum(trial.outcome.get("steps", 0) for trial in trials)
@@ -44,13 +48,14 @@ class Scores:
         )
 
     def has_target(self, workload: str) -> bool:
+        """Returns whether a workload has a target."""
         found = (studies for (_, name), studies in self.best.items() if name == workload)
         return any(trial.target.is_set for studies in found for trial in studies.values())
 
     def tuning_trials(self, submission: str, workload: str) -> int | None:
-        """How many trials chose its point, or may in a study. Self-tuning's defaults have 0.
+        """Returns how many trials tuned a submission, which is 0 for self-tuning's defaults.
 
-        Trials of another version of its code did not tune this one, so their number is `None`.
+        It returns `None` if that is unknown, or if the trials ran another version of the code.
         """
         studies = self.studies.get((submission, workload), {}).values()
         if any(trial.is_tuned_on_other_code for trials in studies for trial in trials):
@@ -64,14 +69,20 @@ class Scores:
         return None
 
     def by_study(self, submission: str, workload: str) -> dict[str, float]:
+        """Returns each study's time or steps to the target, with infinity for a miss."""
         trials = self.best.get((submission, workload), {})
         return {study: trial.to_target(self.by) for study, trial in trials.items()}
 
     def time(self, submission: str, workload: str) -> float:
+        """Returns the median over the studies of the time or the steps to the target."""
         return statistics.median(self.by_study(submission, workload).values() or [math.inf])
 
     def profiles(self) -> dict[str, np.ndarray]:
-        """For each of `TAUS`, the share of workloads within that factor of the fastest."""
+        """Returns each submission's performance profile.
+
+        For each factor in `TAUS`, that is the fraction of workloads on which it is within that
+        factor of the fastest submission.
+        """
         times = np.array([[self.time(s, w) for w in self.workloads] for s in self.submissions])
         times = _without_variants(dict(zip(self.workloads, times.T, strict=True)))
         # Where nobody reaches a target the ratios are NaN, which is within no factor.
@@ -80,12 +91,13 @@ class Scores:
         return dict(zip(self.submissions, shares, strict=True))
 
     def ranking(self) -> dict[str, float]:
-        """The scores, highest first."""
+        """Returns each submission's score, highest first."""
         span = TAUS[-1] - TAUS[0]
         scores = {s: float(np.trapezoid(p, TAUS) / span) for s, p in self.profiles().items()}
         return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
     def require(self, submission: str) -> None:
+        """Raises `ShimError` if the logs have no such submission."""
         if submission not in self.submissions:
             hint, names = did_you_mean(submission, self.submissions), ", ".join(self.submissions)
             raise ShimError(
@@ -94,9 +106,10 @@ class Scores:
 
 
 def _without_variants(times: dict[str, np.ndarray]) -> np.ndarray:
-    """By the rule of v0.5, a held-out variant only cancels the result on its base workload.
+    """Applies the rule of AlgoPerf v0.5, by which a held-out variant can only cancel a result.
 
-    It does so unless it is reached within four times the best time of those that reach the base.
+    The result on the base workload is cancelled unless the variant is reached within four times the
+    best time of those that reach the base.
     """
     bases = {name: base for name in times if (base := base_of(name)) in times}
     for variant, base in bases.items():
@@ -109,7 +122,9 @@ def _without_variants(times: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def score(logs: Logs, tuning_ruleset: str | None, by: str | None) -> Scores:
-    """Under external tuning, a study takes the trial that needs the fewest evaluations.
+    """Chooses the trial that counts in each study, and returns the scores.
+
+    Under external tuning, a study takes the trial that needs the fewest evaluations.
 
     `tuning_ruleset` is for logs that record none. The others go by their own. `by` is "time" or
     "steps"; `None` means the time if every trial was timed, and else the steps.
@@ -166,7 +181,7 @@ def _measure(trials: list[Trial], by: str | None) -> tuple[str, str]:
 
 
 def _merit(trial: Trial, by: str) -> tuple[float, float]:
-    """Among trials that all miss, the report shows the one that came closest."""
+    """Returns a sort key: the earliest evaluation at the target, or else the nearest miss."""
     if (hit := trial.hit()) is not None:
         return hit, trial.to_target(by)
     shortfall = trial.target.shortfall(trial.best_value())

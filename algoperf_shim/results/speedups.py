@@ -17,6 +17,8 @@ _CONFIDENCE = 0.95
 
 
 class Speedup(NamedTuple):
+    """A speed-up says how many times sooner than the baseline a submission meets its targets."""
+
     ratio: float  # The baseline's median over the submission's.
     low: float  # The range of that ratio over the submission's studies, with 0 for a miss.
     high: float
@@ -29,10 +31,12 @@ class Speedup(NamedTuple):
 
     @property
     def compares(self) -> str:
+        """Returns what the speed-up compares, such as "steps to target"."""
         return f"{self.unit} to target"
 
     @property
     def verdict(self) -> str:
+        """Returns in a few words what the interval shows."""
         if not self.ratio:
             return MISSES
         if self.interval is None:
@@ -42,7 +46,7 @@ class Speedup(NamedTuple):
 
 
 class _Sample(NamedTuple):
-    """Of the logarithms of one submission's times on one workload."""
+    """A sample holds statistics of the logarithms of one submission's times on one workload."""
 
     mean: float
     variance: float  # Of that mean.
@@ -53,7 +57,10 @@ class _Sample(NamedTuple):
 
 
 def speedups(scores: Scores, submission: str, baseline: str) -> dict[str, Speedup]:
-    """By workload, and under `ALL_WORKLOADS`. That is 0 if it misses what the baseline reaches."""
+    """Returns a submission's speed-up on each workload, and their mean as `ALL_WORKLOADS`.
+
+    The mean is 0 if the submission misses a target that the baseline reaches.
+    """
     scores.require(baseline)
     shared = [
         workload
@@ -81,7 +88,7 @@ def speedups(scores: Scores, submission: str, baseline: str) -> dict[str, Speedu
 
 
 def counts_examples(scores: Scores, submission: str, baseline: str, workload: str) -> bool:
-    """Steps of different sizes can't be compared, so they become examples if all are recorded."""
+    """Returns whether to count examples in place of steps, as recorded batch sizes differ."""
     sizes = {
         trial.facts.get("batch_size")
         for name in (submission, baseline)
@@ -153,7 +160,7 @@ def _sample(trials: Sequence[Trial], by: str, in_examples: bool) -> _Sample:
 
 
 def margin_of(parts: Sequence[tuple[float, int]]) -> float:
-    """Half the t interval of a sum of means, each with its variance and degrees of freedom."""
+    """Returns half the t interval of a sum of means, given as (variance, degrees of freedom)."""
     if not (variance := sum(own for own, _ in parts)):
         return 0.0
     freedom = variance**2 / sum(own**2 / degrees for own, degrees in parts)
@@ -161,9 +168,10 @@ def margin_of(parts: Sequence[tuple[float, int]]) -> float:
 
 
 def _interval(theirs: list[_Sample], ours: list[_Sample]) -> tuple[float, float] | None:
-    """For the mean difference over these workloads, as a ratio.
+    """Returns the 95% interval of the mean speed-up over these workloads, if there is one.
 
-    Runs with one seed share their weights and batches, so they are paired. Others take Welch's.
+    Runs with one seed share their initial weights and batches, so they are paired. Others get
+    Welch's interval.
     """
     if any(sample.size < 2 for sample in theirs + ours):
         return None

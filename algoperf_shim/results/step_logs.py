@@ -24,17 +24,22 @@ _FAULT = re.compile(r"fault/(gradient|update)/(.*)", re.IGNORECASE)
 
 
 class Fault(NamedTuple):
+    """A fault names a skipped step and the first parameter that went wrong in it."""
+
     step: float
     kind: str  # "gradient" or "update"
     path: str
 
 
 class Layers(NamedTuple):
+    """These are the norms that a trial logged for each parameter."""
+
     paths: list[str]
     steps: np.ndarray
     values: dict[str, np.ma.MaskedArray]  # By quantity, then path and step. A gap is masked.
 
     def rows(self, quantity: str, submission: str) -> list[dict[str, Any]]:
+        """Returns a row for each logged value of one quantity."""
         return [
             {"submission": submission, "path": self.paths[i], "step": self.steps[j], quantity: x}
             for (i, j), x in np.ma.ndenumerate(self.values[quantity])
@@ -42,7 +47,7 @@ class Layers(NamedTuple):
 
 
 def scalars(logs: Logs, trial: Trial) -> dict[str, Curve]:
-    """By their labels."""
+    """Returns the curves that a trial logged while it trained, by their labels."""
 
     def label(heading: str) -> str | None:
         name = heading.lower()
@@ -65,7 +70,7 @@ def scalars(logs: Logs, trial: Trial) -> dict[str, Curve]:
 
 
 def faults(logs: Logs, trial: Trial) -> list[Fault]:
-    """The skipped steps, in order."""
+    """Returns a trial's skipped steps, in order."""
     _, columns = _measurements(logs, trial, lambda h: h if _FAULT.fullmatch(h) else None)
     found = {
         Fault(step, match[1].lower(), match[2])
@@ -78,11 +83,13 @@ def faults(logs: Logs, trial: Trial) -> list[Fault]:
 
 
 def has_layers(trial: Trial) -> bool:
+    """Returns whether a trial logged the norms of its layers."""
     headings = read_headings(trial.folder / "measurements.csv", lambda problem: None)
     return any(map(_LAYER.fullmatch, headings))
 
 
 def layers(logs: Logs, trial: Trial) -> Layers | None:
+    """Returns the norms that a trial logged for its layers, or `None` if it logged none."""
     steps, columns = _measurements(logs, trial, lambda h: h if _LAYER.fullmatch(h) else None)
     rows = {  # If a resumed run logged a step again, the later row counts.
         step: row
@@ -109,7 +116,7 @@ def layers(logs: Logs, trial: Trial) -> Layers | None:
 
 
 def _naturally(path: str) -> tuple[str, str]:
-    """Dense_2 comes before Dense_10."""
+    """Returns a sort key that puts Dense_2 before Dense_10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), path), path
 
 

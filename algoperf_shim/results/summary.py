@@ -26,13 +26,14 @@ _FOOTNOTES = {
 
 
 def amount(value: float, by: str) -> str:
+    """Returns seconds or steps as text, with a dash for a miss."""
     if not math.isfinite(value):
         return "-"
     return f"{value:,.0f}" if by == "steps" or value >= 1000 else f"{value:.1f}"
 
 
 def marks_of(scores: Scores, name: str, baseline: str | None = None) -> dict[str, str]:
-    """By column, the marks of a row on this submission. A speed-up has the baseline's too."""
+    """Returns the caveats on a submission, and on a baseline if given, by their columns."""
     incomplete, note = scores.incomplete.get(name, ""), scores.note(name)
     if baseline and baseline != name:
         if baseline in scores.incomplete:
@@ -54,6 +55,7 @@ def marked(table: Table, scores: Scores, baseline: str | None = None) -> Table:
 
 
 def leaderboard(scores: Scores, names: Sequence[str]) -> Table:
+    """Returns a table of each submission's score and its times to the targets."""
     rows, ranking = [], scores.ranking()
     for name in names:
         times = {workload: scores.time(name, workload) for workload in scores.workloads}
@@ -67,6 +69,7 @@ def leaderboard(scores: Scores, names: Sequence[str]) -> Table:
 
 
 def spread_table(scores: Scores, names: Sequence[str]) -> Table:
+    """Returns a table of the median, the least and the most time to target over the seeds."""
     rows = []
     for name, workload in itertools.product(names, scores.workloads):
         if times := sorted(scores.by_study(name, workload).values()):
@@ -107,6 +110,8 @@ def _why_no_speedup(scores: Scores, name: str, baseline: str, workload: str) -> 
 
 
 def speedup_table(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
+    """Returns a table of speed-ups, with a row for each submission."""
+
     def text(name: str, column: str, speedup: Speedup | None) -> str:
         if speedup is None:
             is_mean = column == ALL_WORKLOADS
@@ -130,13 +135,13 @@ def speedup_table(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
 
 
 def footnotes(table: Table) -> list[str]:
-    """Those that a `speedup_table` needs."""
+    """Returns the footnotes for the marks in a `speedup_table`."""
     cells = " ".join(cell for row in table.rows for cell in row[1:])
     return [note for mark, note in _FOOTNOTES.items() if mark in cells]
 
 
 def _verdict(speedup: Speedup) -> str:
-    """With the studies that missed, and whose they are."""
+    """Returns a speed-up's verdict, and how many studies of each side missed the target."""
     counts = {"submission": speedup.misses, "baseline": speedup.baseline_misses}
     misses = [
         f"the {side} missed in {count} {'study' if count == 1 else 'studies'}"
@@ -147,7 +152,7 @@ def _verdict(speedup: Speedup) -> str:
 
 
 def speedup_list(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
-    """With a row for each workload, it is narrow enough for a paper."""
+    """Returns a table of speed-ups with a row for each workload, narrow enough for a paper."""
     rows = []
     for name in (name for name in names if name != baseline):
         found = speedups(scores, name, baseline)
@@ -168,6 +173,7 @@ def _named(trial: Trial) -> list[str]:
 
 
 def trial_table(logs: Logs, trials: Sequence[Trial], metric: str) -> Table:
+    """Returns a table of each trial's outcome and hyperparameters."""
     header = ["submission", "study", "trial", "outcome", "seconds to target", "steps to target"]
     rows = []
     for trial in trials:
@@ -203,7 +209,7 @@ def _text(value: object) -> str:
 
 
 def fault_table(trials: Sequence[Trial], faults: Mapping[Path, Sequence[Fault]]) -> Table:
-    """A row for each parameter that made a trial skip steps, the earliest first."""
+    """Returns a table of the parameters that made trials skip steps, the earliest first."""
     rows = []
     for trial in trials:
         steps = collections.defaultdict(list)
@@ -217,6 +223,8 @@ def fault_table(trials: Sequence[Trial], faults: Mapping[Path, Sequence[Fault]])
 
 
 def write_tables(scores: Scores, baseline: str | None, folder: Path) -> None:
+    """Writes the scores, the times to target and any speed-ups as CSV files."""
+
     def write(name: str, rows: list[list[Any]], header: list[str], over: str | None = None) -> None:
         table = marked(Table(header, rows), scores, baseline=over)
         write_csv(folder / name, table.header, table.rows)

@@ -19,7 +19,7 @@ _WHOLE_NUMBER = re.compile(r"-?\d*[.,]\d{6,}")  # So long that losing more digit
 
 
 def read_columns(path: Path, wanted: Sequence[str], note: Note) -> dict[str, list[float]]:
-    """Those of the wanted columns that the file has, with NaN for a blank."""
+    """Returns those of the wanted columns that a CSV log has, with NaN for a blank."""
     names = {name.lower(): name for name in wanted}
     found = read_cells(path, lambda heading: names.get(heading.lower()), note)
     return {n: [math.nan if x is None else x for x in found[n]] for n in wanted if n in found}
@@ -28,7 +28,7 @@ def read_columns(path: Path, wanted: Sequence[str], note: Note) -> dict[str, lis
 def read_cells(
     path: Path, name_of: Callable[[str], str | None], note: Note
 ) -> dict[str, list[float | None]]:
-    """The columns whose headings `name_of` gives a name, with `None` for a blank.
+    """Returns the columns whose headings `name_of` gives a name, with `None` for a blank.
 
     A row that can't be trusted is left out, and `note` is told.
     """
@@ -66,6 +66,7 @@ def _cells(
 
 
 def read_headings(path: Path, note: Note) -> list[str]:
+    """Returns the headings of a CSV log."""
     with parsing(path):
         return next(_rows(path, note)[0], (0, []))[1]
 
@@ -82,7 +83,7 @@ def _number(cell: str, mark: str, is_whole: bool) -> float | None:
 
 
 def _rows(path: Path, note: Note) -> tuple[Iterator[tuple[int, list[str]]], str, bool]:
-    """The numbered rows from the header on, the decimal mark, and whether the last line ends."""
+    """Returns the numbered rows, the decimal mark, and whether the last line is complete."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -105,7 +106,7 @@ def _rows(path: Path, note: Note) -> tuple[Iterator[tuple[int, list[str]]], str,
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A name that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Writes a CSV file, with an apostrophe before text that a spreadsheet would run."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for row in (header, *rows):

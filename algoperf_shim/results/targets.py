@@ -28,38 +28,43 @@ _HIGHER_IS_BETTER = (*_SHARES, "bleu")
 
 @dataclasses.dataclass(frozen=True)
 class Target:
+    """A target is the value that a workload's validation metric must reach."""
+
     metric: str
     value: float
     higher_is_better: bool
 
     @property
     def column(self) -> str:
+        """Returns the metric's column in the logs."""
         return f"validation/{self.metric}"
 
     @property
     def is_set(self) -> bool:
-        """A workload without a target records one that is infinitely good."""
+        """Returns whether there is a target. A workload without one records an infinite value."""
         return math.isfinite(self.value)
 
     @property
     def origin(self) -> float:
-        """The value from which `shortfall` measures: the target, or 0 if there is none."""
+        """Returns the value from which `shortfall` measures: the target, or 0 without one."""
         return self.value if self.is_set else 0.0
 
     def shortfall(self, value: float) -> float:
-        """How far the value is on the worse side of `origin`."""
+        """Returns how far a value is on the worse side of `origin`."""
         return self.origin - value if self.higher_is_better else value - self.origin
 
     def value_at(self, shortfall: float) -> float:
+        """Returns the value that has this shortfall."""
         return self.origin - shortfall if self.higher_is_better else self.origin + shortfall
 
     def is_too_good(self, value: float) -> bool:
-        """Whether the value beats the target by more than any model can."""
+        """Returns whether a value is better than any model can be, as an accuracy above 1 is."""
         if self.metric in _SHARES and self.higher_is_better and self.value <= 1:
             return value > 1.001
         return value == (math.inf if self.higher_is_better else -math.inf)
 
     def is_met_by(self, value: float) -> bool:
+        """Returns whether a value is plausible and meets the target."""
         beats = value >= self.value if self.higher_is_better else value <= self.value
         return beats and not self.is_too_good(value)
 
@@ -111,6 +116,7 @@ def base_of(workload: str) -> str | None:
 
 
 def known_targets() -> dict[str, Target]:
+    """Returns the targets of the official and the built-in workloads, by name."""
     suite = {
         name: Target(entry["metric"], entry["validation_target"], entry["higher_is_better"])
         for name, entry in json.loads(SUITE_FILE.read_text()).items()
@@ -119,7 +125,10 @@ def known_targets() -> dict[str, Target]:
 
 
 def target_from(meta_data: JsonObject) -> Target | None:
-    """From `meta_data_0.json`. The official one leaves the direction to the metric's name."""
+    """Returns the target that a trial's `meta_data_0.json` records, if it records one.
+
+    The official runner does not record the direction, which then follows from the metric's name.
+    """
     metric = meta_data.get("workload.target_metric_name")
     value = meta_data.get("workload.validation_target_value")
     by_name = True if metric in _HIGHER_IS_BETTER else False if metric in _LOWER_IS_BETTER else None

@@ -1,4 +1,4 @@
-"""Which keys differ between a submission's trials on one workload, and what each point gave."""
+"""Finds the hyperparameters that differ between trials, and each configuration's result."""
 
 import collections
 import json
@@ -14,7 +14,7 @@ BATCH_SIZE = "batch_size"
 
 
 class Result(NamedTuple):
-    """Of one point: the medians over its trials, with infinity for a miss."""
+    """A configuration's result holds the medians over its trials, with infinity for a miss."""
 
     point: JsonObject
     to_target: float
@@ -23,19 +23,21 @@ class Result(NamedTuple):
 
 
 class Search(NamedTuple):
+    """A search holds a submission's varied hyperparameters and each configuration's result."""
+
     keys: list[str]
     results: list[Result]  # The best is first.
 
 
 def point_of(logs: Logs, trial: Trial) -> JsonObject:
-    """Its hyperparameters, and its batch size if our runner recorded one."""
+    """Returns a trial's hyperparameters, and its batch size if our runner recorded one."""
     size = logs.read_json(trial.folder / "flags_0.json").get(BATCH_SIZE)
     recorded = {BATCH_SIZE: size} if isinstance(size, int) else {}
     return recorded | logs.read_json(trial.folder / "hparams.json")
 
 
 def searches(logs: Logs, trials: Sequence[Trial], by: str) -> tuple[dict[str, Search], str]:
-    """By submission, for those whose trials differ; and the unit of their results.
+    """Returns the search of each submission whose trials differ, and the unit of the results.
 
     Steps of different sizes can't be compared, so with a swept batch size they become examples.
     """
@@ -73,7 +75,7 @@ def searches(logs: Logs, trials: Sequence[Trial], by: str) -> tuple[dict[str, Se
 
 
 def _identity(value: object) -> str:
-    """0 and 0.0 are one value, and true is not 1."""
+    """Returns a text by which to compare JSON values: 0 equals 0.0, and true differs from 1."""
     return repr(json.loads(json.dumps(value, sort_keys=True), parse_int=float))
 
 
@@ -83,7 +85,7 @@ def _varied(points: list[JsonObject]) -> list[str]:
 
 
 def _shortfall(trial: Trial) -> float:
-    """Infinite for a trial that diverged short of its target, or has no result."""
+    """Returns a trial's shortfall, or infinity if it diverged first or has no result."""
     best = trial.best_value()
     if math.isnan(best) or (trial.diverged() and trial.hit() is None):
         return math.inf

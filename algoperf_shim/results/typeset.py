@@ -38,12 +38,14 @@ _PAGE_LINES = 40
 
 
 class Table(NamedTuple):
+    """A table holds headings and rows of text."""
+
     header: list[str]
     rows: list[list[str]]
 
 
 def printable(text: str) -> str:
-    """One line, without what no font or encoding has."""
+    """Returns a text on one line, with a replacement for each character that can't be printed."""
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
 
 
@@ -52,7 +54,10 @@ def _latex_text(text: str) -> str:
 
 
 def latex(table: Table, note: str = "") -> str:
-    """A tabular that shrinks if it is wider than the text; or several, if a page is too short."""
+    """Returns a table as a LaTeX tabular that shrinks to the text's width, and a note below.
+
+    A table that is too long for a page becomes several tabulars.
+    """
 
     def line(cells: Sequence[str]) -> str:
         return " & ".join(map(_latex_text, cells)) + r" \\"
@@ -90,6 +95,7 @@ def _markdown_text(text: str) -> str:
 
 
 def markdown(table: Table, note: str = "") -> str:
+    """Returns a table as Markdown, with a note below."""
     sides = ["right" if _is_numeric(table, i) else "left" for i in range(len(table.header))]
     header = list(map(_markdown_text, table.header))
     rows = [list(map(_markdown_text, row)) for row in table.rows]

@@ -1,1 +1,1 @@
-"""The timed loop and all that it reads and writes. Internal: use the command line."""
+"""Plans, runs, stores and launches trials. It is internal: use the commands or `api`."""

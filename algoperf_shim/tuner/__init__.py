@@ -1,1 +1,1 @@
-"""The command `tune`: the search that the baseline had, for any submission."""
+"""The hyperparameter searches behind the commands `tune` and `race`."""

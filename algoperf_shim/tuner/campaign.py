@@ -1,4 +1,4 @@
-"""Tunes one submission on several workloads: the plan, its phases, and the files it leaves."""
+"""A sweep tunes one submission on several workloads, and writes the settings files."""
 
 import contextlib
 import dataclasses
@@ -36,11 +36,12 @@ _MARK = "search.json"
 
 @dataclasses.dataclass(frozen=True)
 class Campaign:
-    """The searches of one submission.
+    """A sweep holds the searches of one submission, for each workload and seed.
 
     Attributes:
-        searches: For each workload, one for each seed. Those after the first repeat its finalists.
-        folder: It is chosen by `placed`.
+        searches: For each workload, one search for each seed. Those after the first only run the
+            first one's best configurations again.
+        folder: Where the settings files go. `reserve_folders` fills it in.
     """
 
     label: str
@@ -51,14 +52,20 @@ class Campaign:
 
     @property
     def first_searches(self) -> list[Search]:
+        """Returns the search on the first seed for each workload."""
         return [own[0] for own in self.searches.values()]
 
     @property
     def space(self) -> SearchSpace:
+        """Returns the search space, which all workloads share."""
         return self.first_searches[0].space
 
     def run(self, runner: Runner) -> list[Finding]:
-        """Searches each workload, tries its winner on the others, and its best few again."""
+        """Runs the sweep, and returns a result for each workload.
+
+        It searches each workload, tries every winner on the other workloads, and then runs each
+        workload's best configurations on the further seeds.
+        """
         found = finished(self.first_searches, runner)
         winners = verdict.candidates(self.space, [finding.best.point for finding in found])
         found = finished(
@@ -85,7 +92,7 @@ class Campaign:
         ]
 
     def conclude(self, findings: Sequence[Finding]) -> Point:
-        """Writes the files for `study` and `export`. Returns the best single configuration."""
+        """Writes the settings files, and returns the best configuration for all workloads."""
         table = [finding.searched + finding.transferred for finding in findings]
         shared = verdict.best_for_all(table) if len(findings) > 1 else findings[0].best.point
         clock = {CLOCK_KEY: True} if self.submission.definition else {}
@@ -112,7 +119,7 @@ class Campaign:
         return shared
 
     def _write(self, name: str, content: object) -> None:
-        """What an earlier search of other ranges or workloads found there is kept beside it."""
+        """Writes a JSON file. A different earlier version is kept as a hidden file beside it."""
         path = self.folder / name
         earlier = read_json(path) if path.exists() else content
         if earlier != content:
@@ -128,7 +135,7 @@ def _setting(point: Point, trials: int, steps: int) -> Setting:
 
 
 def finished(searches: Sequence[Search], runner: Runner) -> list[Finding]:
-    """Runs what the searches lack."""
+    """Runs the trials that the searches still lack, and returns each search's result."""
     tasks = [Task(search.subject, search) for search in searches]
     if any(task.status().pending for task in tasks) and (refusals := runner(tasks)):
         raise ShimError("\n".join(refusals))
@@ -153,7 +160,7 @@ def plan(
     shared: Options,
     subjects: Subjects,
 ) -> Campaign:
-    """Checks all that it can, and writes nothing."""
+    """Returns the checked sweep of one submission, without running or writing anything."""
     check_label(label)
     submission, start = subjects.submission(entrant.source), dict[str, object]()
     options = shared.but(
@@ -206,7 +213,7 @@ def plan(
 
 @contextlib.contextmanager
 def placed(campaigns: Sequence[Campaign], root: Path, runner: Runner) -> Iterator[list[Campaign]]:
-    """Gives the campaigns with their folders, which it holds meanwhile."""
+    """Reserves a folder for each sweep, and yields the sweeps with their folders filled in."""
     candidates = []
     for campaign in campaigns:
         folder = root / campaign.label

@@ -14,14 +14,15 @@ from .ranges import identity
 
 LEARNING_RATE = "learning_rate"
 
-_LEARNING_RATE_STEP, _OTHER_STEP = 2, 3  # The factor between neighbours on a logarithmic ladder.
+# The factor between neighbouring values on a logarithmic scale.
+_LEARNING_RATE_STEP, _OTHER_STEP = 2, 3
 _LINEAR_STEPS = 4  # A linear range is cut into so many parts.
 _TOLERANCE = 2e-4  # A smaller relative gain is no reason to move, or a plateau would never end.
 _MOST_FAILED_STARTS = 4
 
 
 class _OutOfTrials(Exception):
-    pass
+    """Ends the descent when the budget of trials is used up."""
 
 
 class _Descent:
@@ -56,7 +57,7 @@ class _Descent:
             self.best = self._result_at(point)
 
     def improve(self, key: str) -> bool:
-        """Returns whether the hyperparameter has moved."""
+        """Moves one hyperparameter while the result improves, and returns whether it moved."""
         axis, before = self._space.axes[key], self.best
         if isinstance(axis, Choice):
             for value in axis.values:
@@ -70,7 +71,7 @@ class _Descent:
         return False
 
     def _neighbour(self, key: str, axis: Range, direction: int) -> float:
-        """Returns the next value on the ladder, with three digits."""
+        """Returns the next value in a direction, rounded to three significant digits."""
         value = self.best.point[key]
         if axis.log and key == LEARNING_RATE:
             value *= _LEARNING_RATE_STEP**direction
@@ -94,10 +95,11 @@ def descend(
     budget: int,
     attempt: Callable[[Point], Result],
 ) -> tuple[list[Result], Result]:
-    """Returns all trials and the winner.
+    """Runs coordinate descent, and returns the results of all trials and the best one.
 
-    Each hyperparameter has one turn, and those that moved have a second one. The learning rate has
-    a turn before and after each of these two rounds, since its best value depends on the others.
+    Every hyperparameter is searched once, and those that moved are searched again. The learning
+    rate is searched before and after each of the two rounds, since its best value depends on the
+    others.
 
     Args:
         space: The ranges. A value may leave one as far as its floor and its ceiling.

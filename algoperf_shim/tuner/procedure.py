@@ -1,4 +1,4 @@
-"""Which points to try, and which trials to give up. It all follows from the results so far."""
+"""The quasi-random search, and the rule by which it prunes trials that lag."""
 
 import itertools
 import math
@@ -13,12 +13,14 @@ from submissions.core.hyperparameters import is_number
 from ..runner.plan.search_space import Point, Range, SearchSpace
 from .ranges import identity
 
-HORIZON = 0.75  # Of the step hint, as for the official targets.
-BROAD, NEAR, MOST = 16, 8, 48  # Trials over the ranges, in each round near the best, and in all.
+HORIZON = 0.75  # A trial's length as a fraction of the step hint, as for the official targets.
+# The trials over the whole space, in each round near the best one, and in all.
+BROAD, NEAR, MOST = 16, 8, 48
 STAGES = 6  # A trial is evaluated after each of so many equal parts.
 
-_REACH = 0.15  # How far a round looks from the best point, as a share of each range.
-_DRAWS = 50  # For each new point, before a space counts as used up.
+# How far a local round looks from the best configuration, as a fraction of each range.
+_REACH = 0.15
+_DRAWS = 50  # The draws for each new configuration, after which the space counts as exhausted.
 _JUDGED_STAGES = range(1, 5)
 _FINISHERS_FIRST = 3
 
@@ -26,28 +28,35 @@ Curve = Mapping[int, float]  # The loss by stage.
 
 
 class Result(NamedTuple):
-    """A trial. Its loss is the validation metric, negated if that should be high."""
+    """The result of a trial. Its loss is the validation metric, negated if higher is better."""
 
     point: Point
-    undone: float  # The share of its steps that it did not take. It is 1 if it failed.
+    undone: float  # The fraction of its steps that it did not take, or 1 if it failed.
     loss: float
 
     @property
     def rank(self) -> tuple[float, float]:
+        """Returns a sort key that puts finished trials first, and then the lowest loss."""
         return self.undone, self.loss
 
 
 class Edge(NamedTuple):
+    """A hyperparameter whose best value is the lowest or the highest that was tried."""
+
     key: str
     side: str  # "lowest" or "highest"
 
 
 def best_of(results: Sequence[Result]) -> Result:
+    """Returns the best result, preferring trials that ran to their end."""
     return min(results, key=lambda result: result.rank)
 
 
 def edges(best: Point, tried: Sequence[Point]) -> list[Edge]:
-    """The keys in which `best` has tried values on one side only. Nothing is sought below 0."""
+    """Returns the hyperparameters whose value in `best` is the lowest or highest tried.
+
+    A value of 0 does not count as the lowest, since no search goes below it.
+    """
     found = []
     for key, value in best.items():
         others = [point[key] for point in tried if is_number(point[key])]
@@ -60,10 +69,10 @@ def edges(best: Point, tried: Sequence[Point]) -> list[Edge]:
 def explore(
     space: SearchSpace, budget: int | None, attempt: Callable[[Point], Result]
 ) -> list[Result]:
-    """Tries quasi-random points, and then rounds near the best one.
+    """Runs a quasi-random search, first over the whole space and then near the best trial.
 
-    Without a budget, rounds go on until every key of the best point has tried values on both
-    sides of it, or has reached its limit.
+    Without a budget, the local rounds go on until each hyperparameter of the best configuration has
+    tried values on both sides of it, or has reached its limit.
     """
     if space.listed is not None:
         return [attempt(point) for point in space.listed[:budget]]
@@ -105,7 +114,10 @@ def _can_go_on(space: SearchSpace, results: Sequence[Result]) -> bool:
 
 
 def is_hopeless(stage: int, loss: float, earlier: Sequence[Curve]) -> bool:
-    """Whether a trial lags both the median of those that got as far, and the best finished one."""
+    """Returns whether a trial is worse at this stage than both the median and the best trial.
+
+    The median is over the earlier trials that got as far, and the best is among the finished ones.
+    """
     finished = [c for c in earlier if math.isfinite(c.get(STAGES, math.inf)) and stage in c]
     if stage not in _JUDGED_STAGES or len(finished) < _FINISHERS_FIRST:
         return False

@@ -49,17 +49,22 @@ _AVERAGE_SPAN = 0.1  # Of the steps so far.
 
 
 class Entry(NamedTuple):
+    """An entry of a race is a run configuration with a label and a tuning mode."""
+
     label: str
     entrant: Entrant
     mode: Mode
 
 
 class Rules(NamedTuple):
+    """The rules of a race give its budgets, its seeds and the trials for each search."""
+
     budgets: Sequence[float] = BUDGETS
     seeds: Sequence[int] = tuple(range(NUM_SEEDS))
     num_tuning_trials: int = MOST
 
     def request(self, more_axes: dict[str, Axis]) -> Request:
+        """Returns the request for an entry's search, with `more_axes` added to its space."""
         return Request(
             method="coordinate",
             num_tuning_trials=self.num_tuning_trials,
@@ -69,6 +74,7 @@ class Rules(NamedTuple):
         )
 
     def steps_on(self, loaded: LoadedWorkload) -> list[int]:
+        """Returns each budget in steps on a workload, and refuses budgets that coincide."""
         steps = self.request({}).budgets_on(loaded.workload)
         if len(set(steps)) < len(steps):
             raise ShimError(
@@ -77,6 +83,7 @@ class Rules(NamedTuple):
         return steps
 
     def as_json(self) -> dict[str, object]:
+        """Returns the rules in the form in which a rival's file records them."""
         return msgspec.json.decode(msgspec.json.encode(self._asdict()))
 
 
@@ -88,6 +95,7 @@ class _Heat(NamedTuple):
 
     @property
     def key(self) -> tuple[str, str]:
+        """Returns the entry's label and the workload's name."""
         return self.entry.label, self.loaded.name
 
 
@@ -167,7 +175,12 @@ def _shipped(heat: _Heat, rules: Rules, shared: Options, subjects: Subjects) -> 
 
 
 def _without_echoing(submission: LoadedSubmission) -> Point:
-    """A repeated batch would make the number of examples depend on the machine's speed."""
+    """Returns the hyperparameters that turn echoing off, if the submission has it on by default.
+
+    Echoed batches would make the number of examples depend on the machine's speed. The step limit
+    of a race turns the default off anyway, but not a value from a settings file, which this
+    overrides.
+    """
     definition = submission.definition
     return {"echo_limit": 0} if definition and definition.settings.echo_limit else {}
 

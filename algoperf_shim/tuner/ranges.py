@@ -1,4 +1,4 @@
-"""What a search may vary, and how far: a user's search space, or ranges around the defaults."""
+"""Builds a search space from a user's file, or from ranges around a submission's defaults."""
 
 import itertools
 import math
@@ -24,7 +24,8 @@ from ..runner.plan.search_space import (
     read_search_space,
 )
 
-BATCH_SIZE = "batch size"  # As a key of a point. No hyperparameter has a space in its name.
+# Its name in a configuration. No hyperparameter's name has a space, so it can't clash.
+BATCH_SIZE = "batch size"
 MOST_TRIALS = 10_000
 
 _USUAL = ("learning_rate", "weight_decay", "warmup_factor")
@@ -49,7 +50,11 @@ def space_of(
     budget: int,
     own: Container[str] = (),
 ) -> SearchSpace:
-    """A space with no more combinations than the budget has trials is a grid too."""
+    """Returns the search space for `content`, with the overrides and batch sizes applied.
+
+    A space of discrete choices becomes a grid if `grid` is set, or if the budget of trials covers
+    every combination.
+    """
     sizes = {BATCH_SIZE: batch_sizes} if batch_sizes else {}
     if isinstance(content, list):
         _check_count(len(content) * max(len(batch_sizes), 1), len(content[0]))
@@ -82,6 +87,7 @@ def _distinct(points: list[Point]) -> list[Point]:
 
 
 def identity(point: Point) -> str:
+    """Returns a text that is equal for equal configurations, whatever their order."""
     return repr(sorted(point.items()))
 
 
@@ -95,7 +101,10 @@ def _check_count(trials: int, keys: int) -> None:
 
 
 def from_file(path: Path, left_out: Sequence[str] = ()) -> list[Point] | dict[str, Axis]:
-    """The search never leaves a user's ranges, and the order of their keys means nothing to it."""
+    """Reads a user's search space, without the hyperparameters in `left_out`.
+
+    The ranges are sorted by name, so that their order in the file does not change the search.
+    """
 
     def axis(rule: Axis) -> Axis:
         return Choice([rule.low]) if isinstance(rule, Range) and rule.low == rule.high else rule
@@ -112,7 +121,11 @@ def around_defaults(
     total_steps: int,
     start: Point | None = None,
 ) -> dict[str, Axis]:
-    """The rate, the decay, the warm-up and each key that declares a search, with their ranges."""
+    """Returns search ranges around a submission's defaults.
+
+    They cover the learning rate, the weight decay, the warm-up, and each hyperparameter that
+    declares `search=`.
+    """
     settings = submission.check(start or {}, "The tuned point")
     assert settings is not None
     fields = fields_of(type(settings))
@@ -147,7 +160,7 @@ def around_defaults(
 
 
 def left_alone(submission: LoadedSubmission, space: SearchSpace) -> list[str]:
-    """The algorithm's own numbers that the search does not vary."""
+    """Returns the algorithm's numeric hyperparameters that the search does not vary."""
     if submission.definition is None:
         return []
     listed = space.listed or [{}]
@@ -158,12 +171,12 @@ def left_alone(submission: LoadedSubmission, space: SearchSpace) -> list[str]:
 
 
 def _range_for(key: str, default: float) -> tuple[float, float]:
-    """The baseline's own range, unless the default shows that the key has another scale."""
+    """Returns the baseline's range, or one around the default if that lies outside it."""
     low, high = _BASELINE_RANGES.get(key, (0, 0))
     if high and (low < default < high or not default or key == "warmup_factor"):
         return low, high
     if key == "learning_rate":
-        return default / 3, default * 30  # Short runs want higher rates.
+        return default / 3, default * 30  # Short runs do best with higher learning rates.
     if key == "weight_decay":
         return default / 30, default * 6
     return default / 3, min(6 * default, max(0.5, default))

@@ -27,23 +27,24 @@ Method = Literal["quasi_random", "coordinate"]
 _FINALISTS = 5
 # Their best values depend on the length of a run (arXiv 2509.02046, section 3.3).
 _MAY_MOVE_WITH_THE_BUDGET = (coordinates.LEARNING_RATE, "weight_decay", "warmup_factor")
-_TRIALS_PER_KEY = 4  # About what coordinate descent takes.
+_TRIALS_PER_KEY = 4  # About as many trials as coordinate descent takes for one hyperparameter.
 
 
 def hparams_of(point: Point) -> Point:
+    """Returns a configuration's hyperparameters, which leaves out its batch size."""
     return {key: value for key, value in point.items() if key != BATCH_SIZE}
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """What a search judges a trial by: a column of its evaluations."""
+    """An objective names the column of a trial's evaluations by which a search ranks it."""
 
     metric: str
     higher_is_better: bool
     by_loss: bool = False  # If the workload reports a validation loss, that is taken instead.
 
     def curve(self, folder: Path) -> dict[float, float]:
-        """Returns, by step, values of which the lowest is the best. A failure is infinite."""
+        """Returns a trial's value by step, where lower is better and a failure is infinite."""
         own = f"validation/{self.metric}"
         wanted = (*("validation/loss", "validation/ctc_loss") * self.by_loss, own)
         log = read_columns(folder / "eval_measurements.csv", (STEP, *wanted), lambda problem: None)
@@ -52,6 +53,7 @@ class Objective:
         return dict(zip(log.get(STEP, ()), values, strict=False))
 
     def signed(self, metric: float | None) -> float:
+        """Returns the metric signed so that lower is better, or infinity if it is undefined."""
         return _or_infinite(-metric if metric and self.higher_is_better else metric)
 
 
@@ -61,12 +63,12 @@ def _or_infinite(value: float | None) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """What a search has found.
+    """The result of a search holds its trials and their winner.
 
     Attributes:
         searched: Its own trials.
         winner: The best of those, on the search's seed.
-        transferred: The trials of other workloads' winners, which don't count to its own best.
+        transferred: The trials of other workloads' winners, which can't win this search.
         repeats: For each further seed, the trials of the finalists.
         smaller: What was found at the next smaller budget.
     """
@@ -80,12 +82,13 @@ class Finding:
 
     @property
     def finalists(self) -> list[Result]:
+        """Returns the best few trials that ran to their end, best first."""
         finished = (result for result in self.searched if not result.undone)
         return sorted(finished, key=lambda result: result.loss)[:_FINALISTS]
 
     @property
     def best(self) -> Result:
-        """With several seeds, its loss is their mean."""
+        """Returns the best trial. With several seeds, it is chosen by the mean loss over them."""
         if not self.repeats:
             return self.winner
         rows = zip(self.finalists, *self.repeats, strict=True)
@@ -93,21 +96,23 @@ class Finding:
 
     @property
     def trials(self) -> int:
+        """Returns the number of trials spent on this search, over all seeds."""
         return len(self.searched) + sum(map(len, self.repeats))
 
     @property
     def by_budget(self) -> list["Finding"]:
-        """The findings at all budgets up to its own."""
+        """Returns the results at every budget up to this one, smallest first."""
         return [*(self.smaller.by_budget if self.smaller else ()), self]
 
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """It is the procedure of a task.
+    """A search picks the trials for one workload and seed, and is the `Procedure` of a task.
 
     Attributes:
-        name: The workload's.
-        options: With the submission's own batch size, and a trial's steps at that as the hint.
+        name: The workload's name.
+        options: The trials' options. They hold the submission's own batch size, and the steps of a
+            trial at that size as `step_hint`.
         start: Where coordinate descent starts, unless it goes on from a smaller budget.
         smaller_steps: Smaller budgets that are searched first, in ascending order.
         transferred: Other workloads' winners. They run to their end, after the search.
@@ -125,12 +130,13 @@ class Search:
     smaller_steps: Sequence[int] = ()
     transferred: Sequence[Point] = ()
     title: str = ""
-    folder: Path = Path()  # It is chosen once the command holds the store.
+    folder: Path = Path()  # `sweep.reserve_folders` fills it in.
     _planned: dict[str, Planned] = dataclasses.field(default_factory=dict, init=False)
     _curves: dict[Path, Curve] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def steps(self) -> int:
+        """Returns the steps of one trial at the submission's own batch size."""
         assert self.options.step_hint
         return self.options.step_hint
 
@@ -143,6 +149,7 @@ class Search:
         return dataclasses.replace(self, options=options, smaller_steps=rest, transferred=())
 
     def follow(self, result_of: ResultOf) -> Finding:
+        """Runs the search, asking `result_of` for each trial, and returns its result."""
         smaller = self._smaller.follow(result_of) if self._smaller else None
         curves: list[Curve] = []
 
@@ -167,7 +174,11 @@ class Search:
         return Finding(self, searched, winner, transferred=others, smaller=smaller)
 
     def _keys_after(self, smaller: Finding | None) -> list[str]:
-        """All are searched at the first budget. From the third on, only those that have moved."""
+        """Returns the hyperparameters to search, given the result at the next smaller budget.
+
+        The first budget searches all. The second searches those that tend to depend on the budget.
+        Later ones search the learning rate and whatever moved between the last two.
+        """
         keys = self.space.varied
         if smaller is None or coordinates.LEARNING_RATE not in keys:
             return keys
@@ -177,6 +188,7 @@ class Search:
         return [k for k in keys if k == coordinates.LEARNING_RATE or before[k] != after[k]]
 
     def expected(self, ended: Sequence[Ended]) -> Effort:
+        """Estimates the trials and steps of the whole search, given the trials that have ended."""
         earlier = [x for x in ended if x.trial.options.step_hint in self.smaller_steps]
         done = len(ended) - len(earlier)
         smaller = (
@@ -200,6 +212,7 @@ class Search:
         return -result.loss if is_negated else result.loss
 
     def trial_at(self, point: Point) -> Planned:
+        """Returns the planned trial for a configuration."""
         if (name := identity(point)) not in self._planned:
             options = self.options.but(
                 batch_size=point.get(BATCH_SIZE),
@@ -213,7 +226,7 @@ class Search:
         return self._planned[name]
 
     def _with_pruning(self, point: Point, rivals: Sequence[Curve]) -> Planned:
-        """A trial ends early if it diverges, or lags far behind the `rivals`."""
+        """Returns a trial that stops if it diverges or lags far behind the earlier curves."""
 
         def reason_to_stop(
             step: int, metric: float | None, loss: float | None = None
@@ -249,7 +262,7 @@ class Search:
         return rescaled(self.steps, size, point.get(BATCH_SIZE, size))
 
     def _period(self, point: Point) -> int:
-        """Coordinate descent prunes no trial, so it needs the last evaluation alone."""
+        """Returns the steps between evaluations. Coordinate descent needs only the last one."""
         return math.ceil(self._steps_at(point) / (1 if self.method == "coordinate" else STAGES))
 
     def _stage(self, point: Point, step: float) -> int:

@@ -25,12 +25,12 @@ _FIRST_WARMUP = 0.05
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """How to search.
+    """A request says how to search, before the search space is known.
 
     Attributes:
-        horizons: The trials' lengths, as ascending fractions of the step hint.
+        step_fractions: The trials' lengths, as ascending fractions of the step hint.
         by_loss: Whether the validation loss decides, and not the workload's metric.
-        more_axes: They join the ranges around a submission's defaults.
+        more_axes: Further axes, which are added to the ranges around a submission's defaults.
     """
 
     method: Method = "quasi_random"
@@ -44,7 +44,7 @@ class Request:
     more_axes: dict[str, Axis] = dataclasses.field(default_factory=dict)
 
     def budgets_on(self, workload: spec.Workload) -> list[int]:
-        """Returns each horizon in steps. Only the first is rounded down, so their ratios hold."""
+        """Returns each trial length in steps, rounding only the first down to keep the ratios."""
         first = max(int(self.horizons[0] * workload.step_hint), 1)
         return [round(first * horizon / self.horizons[0]) for horizon in self.horizons]
 
@@ -56,7 +56,10 @@ def checked_space(
     submission: LoadedSubmission,
     workloads: Sequence[spec.Workload],
 ) -> SearchSpace:
-    """`start` has the values of the hyperparameters that the space does not name."""
+    """Returns the search space for a request, after checking a sample of its configurations.
+
+    `start` has the values of the hyperparameters that the space does not name.
+    """
     check_keys(options.hparams, "--hparam")
     own = submission.field_names
     path = Path(options.tuning_search_space) if options.tuning_search_space else None
@@ -105,7 +108,11 @@ def defaults_in(
     workload: spec.Workload,
     total_steps: int,
 ) -> Point:
-    """Returns the submission's own values where the space allows them, and else its middle."""
+    """Returns the configuration from which coordinate descent starts.
+
+    Each hyperparameter has the submission's default if the space allows it, and else the middle of
+    its range.
+    """
     if space.listed is not None:
         return space.listed[0]
     point = space.at([0.5] * len(space.varied))

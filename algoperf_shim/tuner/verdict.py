@@ -1,4 +1,4 @@
-"""Compares points across workloads, by their places, since the metrics have no common scale."""
+"""Selects configurations for several workloads by rank, since their metrics differ in scale."""
 
 import bisect
 import collections
@@ -16,7 +16,7 @@ Table = Sequence[Sequence[Result]]  # Each workload's trials.
 
 
 def candidates(space: SearchSpace, bests: Sequence[Point]) -> list[Point]:
-    """For the best single point: each workload's best, and the middle of those."""
+    """Returns the configurations to try on every workload: each one's best, and their mean."""
     middle = [] if space.listed is not None or len(bests) == 1 else [_middle(space, bests)]
     return list({identity(point): point for point in (*bests, *middle)}.values())
 
@@ -34,7 +34,10 @@ def _middle(space: SearchSpace, points: Sequence[Point]) -> Point:
 
 
 def _places(table: Table) -> tuple[dict[str, Point], dict[str, list[float]]]:
-    """For each point and workload: the share of trials that beat it, or 1 without a result."""
+    """Returns the configurations by identity, and each one's rank on each workload.
+
+    A rank is the fraction of the workload's trials that did better, or 1 without a result.
+    """
     points = {identity(r.point): r.point for results in table for r in results}
     places: dict[str, list[float]] = collections.defaultdict(lambda: [1.0] * len(table))
     for column, results in enumerate(table):
@@ -47,17 +50,17 @@ def _places(table: Table) -> tuple[dict[str, Point], dict[str, list[float]]]:
 
 
 def best_for_all(table: Table) -> Point:
-    """Of those that finished on the most workloads, the point with the best mean place."""
+    """Returns the configuration of best mean rank, among those that finished most often."""
     points, places = _places(table)
     finishes = collections.Counter(identity(r.point) for rs in table for r in rs if not r.undone)
     return points[min(places, key=lambda p: (-finishes[p], sum(places[p]), max(places[p])))]
 
 
 def covering(table: Table, first: Point) -> list[Point]:
-    """Up to five points, at the batch size of `first`, so that one of them suits each workload.
+    """Returns up to five configurations, starting with `first`, that cover the workloads.
 
-    Each next point is the one that most improves the workloads' best places. Once those can't
-    improve, it improves their second best, and so on.
+    All have the batch size of `first`. Each next one is that which most improves the workloads'
+    best ranks. Once those can't improve, it improves their second best, and so on.
     """
     points, places = _places(table)
     chosen = [identity(first)]

@@ -78,7 +78,7 @@ def workload_name(reference: str) -> str:
 
 
 def load_workload(reference: str) -> tuple[str, spec.Workload]:
-    """Returns the name and a new object."""
+    """Returns the name and a new object for a workload's reference."""
     if built_in.is_builtin(reference):
         name, options = built_in.parsed(reference)
         workload = built_in.without_data(name, options)
@@ -98,7 +98,7 @@ def prepare_data(workload: spec.Workload, data_dir: PathLike | None) -> str:
 
 
 def example_batch(workload: spec.Workload, batch_size: int, data_dir: PathLike | None) -> Batch:
-    """A batch to trace with. Ours need no data for that."""
+    """Returns a batch to trace with. The built-in workloads need no data for that."""
     if hasattr(workload, "example_batch"):
         return workload.example_batch(batch_size)
     rng = jax.random.PRNGKey(0)

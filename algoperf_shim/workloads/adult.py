@@ -20,6 +20,8 @@ _TABLE_ROWS, _WIDTH = 512, 16
 
 
 class Dlrm(nn.Module):
+    """This is a small DLRM, with dot products between all pairs of features."""
+
     @nn.compact
     def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: float) -> jax.Array:
         dense, ids = jnp.split(batch["inputs"], [len(_NUMERIC)], axis=1)
@@ -35,7 +37,7 @@ class Dlrm(nn.Module):
 
 
 def _rows(text: bytes) -> list[tuple[str, ...]]:
-    """The test file starts with a stray line, and its labels end in a full stop."""
+    """Parses the rows, without the test file's stray first line and its labels' full stops."""
     lines = (line.removesuffix(".").split(", ") for line in text.decode().splitlines())
     return [tuple(fields) for fields in lines if len(fields) == 15]
 
@@ -89,6 +91,7 @@ class Workload(SuiteWorkload, name="adult"):
         return cut(examples, self.num_train_examples, self.num_validation_examples)
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         inputs = np.zeros((batch_size, len(_NUMERIC) + len(_CATEGORICAL)), np.float32)
         return {"inputs": inputs, "targets": np.zeros(batch_size, np.float32)}
 

@@ -13,7 +13,7 @@ _RATE, _WINDOW, _HOP = 8000, 256, 160
 
 
 def recordings_of(archive: bytes) -> bytes:
-    """The recordings in one fixed order and form, however they were zipped."""
+    """Returns an archive's recordings in one fixed order and form, however they were zipped."""
     with zipfile.ZipFile(io.BytesIO(archive)) as file:
         paths = {PurePosixPath(member): member for member in file.namelist()}
         wanted = {p.name: member for p, member in paths.items() if p.match("recordings/[0-9]*.wav")}
@@ -22,7 +22,7 @@ def recordings_of(archive: bytes) -> bytes:
 
 
 def read_recordings(content: bytes) -> dict[str, np.ndarray]:
-    """The samples by file name, from the result of `recordings_of`."""
+    """Returns the samples by file name, from the result of `recordings_of`."""
     stream, recordings = io.BytesIO(content), {}
     while header := stream.readline():
         name, size = header.split()
@@ -33,14 +33,14 @@ def read_recordings(content: bytes) -> dict[str, np.ndarray]:
 
 @functools.cache
 def _mel_filters() -> np.ndarray:
-    """Triangles, evenly spaced in log(1 + f / 700)."""
+    """Returns triangular filters, evenly spaced in log(1 + f / 700)."""
     mels = np.log1p(np.fft.rfftfreq(_WINDOW, 1 / _RATE) / 700)
     centres, spacing = np.linspace(0, mels[-1], BANDS + 2, retstep=True)
     return np.maximum(1 - abs(mels[:, None] - centres[1:-1]) / spacing, 0)
 
 
 def log_mel(samples: np.ndarray) -> np.ndarray:
-    """Frames of 20 ms by bands, standardised over the clip."""
+    """Returns a log-mel spectrogram with frames of 20 ms, standardised over the clip."""
     frames = np.lib.stride_tricks.sliding_window_view(samples, _WINDOW)[::_HOP]
     energy = np.log1p(abs(np.fft.rfft(frames * np.hanning(_WINDOW))) ** 2 @ _mel_filters())
     return (energy - energy.mean()) / energy.std()

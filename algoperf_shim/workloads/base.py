@@ -50,7 +50,9 @@ def _unshared(value: object) -> object:
 
 
 class SmallWorkload(spec.Workload):
-    """A classifier, unless `_losses` and `_measure` are replaced.
+    """This is the base of the small workloads: a classifier, unless a subclass changes it.
+
+    To change it, replace `_losses` and `_measure`.
 
     The model is called as `model(batch, train, update_batch_norm, dropout_rate)`. A method
     `_augment(examples, rng)`, if there is one, varies the examples of each training batch.
@@ -132,13 +134,14 @@ class SmallWorkload(spec.Workload):
 
     @abc.abstractmethod
     def example_batch(self, batch_size: int) -> Batch:
-        """Zeros with a batch's shapes and dtypes, for tracing without the data."""
+        """Returns zeros with a batch's shapes and dtypes, for tracing without the data."""
 
     def _collate(self, examples: Split) -> Batch:
         """Turns stacked examples into a batch."""
         return examples
 
     def splits(self, data_dir: str | None) -> dict[str, Split]:
+        """Returns the splits by name, and loads them at the first call for a folder."""
         if data_dir not in self._splits:
             defined, before = self.__getstate__(), dict(vars(self))
             splits = self._load(*(file.read(data_dir) for file in self.files))
@@ -174,6 +177,7 @@ class SmallWorkload(spec.Workload):
         return self.model.init(rng, self.example_batch(1), False, False, 0.0)
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
+        """Returns the initial parameters and model state."""
         variables = dict(
             (self._init_variables if isinstance(rng, jax.core.Tracer) else self._init)(rng)
         )
@@ -183,6 +187,7 @@ class SmallWorkload(spec.Workload):
         return params, variables or None
 
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        """Returns whether a top-level key of the parameters names the output layer."""
         return param_key == self.output_layer
 
     def model_fn(
@@ -195,6 +200,7 @@ class SmallWorkload(spec.Workload):
         update_batch_norm: bool,
         dropout_rate: float | None = None,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
+        """Runs the model, and returns its outputs and its new state."""
         logits, new_state = self.model.apply(
             {"params": params, **(model_state or {})},
             augmented_and_preprocessed_input_batch,
@@ -213,6 +219,7 @@ class SmallWorkload(spec.Workload):
         mask_batch: spec.Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, spec.Tensor]:
+        """Returns a batch's summed loss, its count of valid examples and each one's loss."""
         return _summed(self._losses(label_batch, logits_batch, label_smoothing), mask_batch)
 
     def _losses(self, labels: jax.Array, logits: jax.Array, label_smoothing: float) -> jax.Array:
@@ -222,12 +229,12 @@ class SmallWorkload(spec.Workload):
     def _measure(
         self, logits: spec.Tensor, batch: Batch, params: spec.ParameterContainer
     ) -> dict[str, jax.Array]:
-        """What `_summarize` needs of one batch besides the loss; by default, sums."""
+        """Returns the sums over one batch that `_summarize` needs besides the loss."""
         correct = logits.argmax(-1) == batch["targets"]
         return {"accuracy": _summed(correct, batch["weights"])["summed"]}
 
     def _summarize(self, measured: dict[str, np.ndarray]) -> dict[str, float]:
-        """The metrics of a split, from its batches' measures stacked along a new first axis."""
+        """Returns a split's metrics, from its batches' measures stacked along a new first axis."""
         count = measured.pop("count").sum(dtype=float)
         return {name: float(sums.sum(dtype=float) / count) for name, sums in measured.items()}
 
@@ -269,8 +276,10 @@ class SmallWorkload(spec.Workload):
         return value >= target if self.higher_is_better else value <= target
 
     def has_reached_validation_target(self, eval_result: dict[str, float]) -> bool:
+        """Returns whether an evaluation meets the validation target."""
         value = eval_result[f"validation/{self.target_metric_name}"]
         return self._meets(value, self.validation_target_value)
 
     def has_reached_test_target(self, eval_result: dict[str, float]) -> bool:
+        """Returns whether an evaluation meets the test target."""
         return self._meets(eval_result[f"test/{self.target_metric_name}"], self.test_target_value)

@@ -13,20 +13,22 @@ Batch = dict[str, Any]
 
 
 def size_of(split: Split) -> int:
+    """Returns the number of examples in a split."""
     return len(jax.tree.leaves(split)[0])
 
 
 def take(split: Split, index: np.ndarray | slice) -> Split:
+    """Returns the examples of a split at these indices."""
     return jax.tree.map(lambda column: column[index], split)
 
 
 def shuffled(split: Split) -> Split:
-    """Always in the same order, for cutting splits from a sorted file."""
+    """Returns a split in one fixed random order, for cutting splits from a sorted file."""
     return take(split, np.random.RandomState(0).permutation(size_of(split)))
 
 
 def cut(examples: Split, train: int, validation: int, test: int | None = None) -> dict[str, Split]:
-    """Three splits of these sizes, in order. By default the test split is all that is left."""
+    """Cuts examples into three splits of these sizes. By default the test split is the rest."""
     held_out = take(examples, slice(train, None))
     return {
         "train": take(examples, slice(train)),
@@ -36,7 +38,7 @@ def cut(examples: Split, train: int, validation: int, test: int | None = None) -
 
 
 class ShuffledQueue(Iterator[Batch]):
-    """Endless batches, reshuffled each epoch. A batch depends on the seed and its index alone.
+    """Yields endless batches, reshuffled each epoch, that depend on the seed and index alone.
 
     Each process reads only its own rows, unless `collate` is `packing` examples into shared arrays.
     """
@@ -57,6 +59,7 @@ class ShuffledQueue(Iterator[Batch]):
         self._epoch, self._order = -1, np.empty(0, int)
 
     def seek(self, batches: int) -> None:
+        """Moves to the position after so many batches."""
         self._position = batches * self._batch_size
 
     def __next__(self) -> Batch:
@@ -82,7 +85,7 @@ class ShuffledQueue(Iterator[Batch]):
 
 
 def in_order(split: Split, batch_size: int) -> Iterator[Split]:
-    """One pass. The last batch is filled up with repeats of weight zero."""
+    """Yields one pass of batches. The last is padded with examples of weight zero."""
     size = size_of(split)
     for start in range(0, size, batch_size):
         index = np.arange(start, start + batch_size)

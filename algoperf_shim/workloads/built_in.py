@@ -22,6 +22,7 @@ GROUPS = {"suite": list(SUITE), **official_small.GROUPS, **dictionary.GROUPS, **
 
 
 def builtin_class(name: str) -> type[SmallWorkload]:
+    """Returns the class of a built-in workload."""
     return _CASES.get(name) or importlib.import_module(f"{__package__}.{name}").Workload
 
 
@@ -71,6 +72,7 @@ def without_data(name: str, options: Mapping[str, object]) -> SmallWorkload:
 
 
 def unknown_workload(reference: object) -> ShimError:
+    """Returns the error for a reference that names no workload, with the likely fix."""
     text = str(reference)
     name = text.partition(":")[0]
     if name in GROUPS:
@@ -92,6 +94,7 @@ def unknown_workload(reference: object) -> ShimError:
 
 
 def is_builtin(reference: str) -> bool:
+    """Returns whether a reference names a built-in workload."""
     return reference.partition(":")[0] in NAMES
 
 

@@ -17,22 +17,27 @@ from .metrics import bleu, ngram_counts
 from .suite import SuiteWorkload
 
 LENGTH = 12  # With the end mark. Longer words, 5% of all, are left out.
-_END, _VOCABULARY, _WIDTH = 1, 68, 64  # 0 pads; letters and sounds share the table, as in wmt.
+# 0 is padding. Letters and sounds share the embedding, as in wmt.
+_END, _VOCABULARY, _WIDTH = 1, 68, 64
 
 
 _Cache = Mapping[str, Any]  # Flax's variables, with the keys and values decoded so far.
 
 
 class Translator(nn.Module):
+    """This is a transformer with one encoder block, one decoder block and a tied embedding."""
+
     decode: bool = False  # One position at a call, with a cache.
 
     def setup(self) -> None:
+        """Creates the layers."""
         self.shared_embedding = nn.Embed(_VOCABULARY, _WIDTH)
         self.position = nn.Embed(LENGTH, _WIDTH)
         self.encoder, self.encoder_layernorm = TransformerBlock(2), nn.LayerNorm()
         self.decoder, self.decoder_layernorm = TransformerBlock(2, self.decode), nn.LayerNorm()
 
     def encode(self, letters: jax.Array, train: bool, rate: float) -> tuple[jax.Array, jax.Array]:
+        """Returns the encoded letters and their attention mask."""
         x = self.shared_embedding(letters) + self.position(jnp.arange(LENGTH))[None]
         mask = (letters > 0)[:, None, None]
         return self.encoder_layernorm(self.encoder(x, mask, train, rate)), mask
@@ -45,6 +50,7 @@ class Translator(nn.Module):
         train: bool,
         rate: float,
     ) -> jax.Array:
+        """Returns the logits that follow `sounds`, whose first position is `start`."""
         x = self.shared_embedding(sounds) + self.position(start + jnp.arange(sounds.shape[1]))[None]
         mask = None if self.decode else jnp.tri(LENGTH, dtype=bool)[None, None]
         x = self.decoder(x, mask, train, rate, *memory)
@@ -57,7 +63,7 @@ class Translator(nn.Module):
 
 
 def translate(params: spec.ParameterContainer, letters: jax.Array) -> jax.Array:
-    """Greedy decoding."""
+    """Returns the sounds for these letters, by greedy decoding."""
     model = Translator(decode=True)
     memory = model.apply({"params": params}, letters, False, 0.0, method="encode")
 
@@ -124,7 +130,7 @@ class Workload(SuiteWorkload, name="cmudict"):
         return cut(shuffled(examples), *sizes)
 
     def _collate(self, examples: Split) -> Batch:
-        """wmt packs several sentences into a row and numbers them. Here a row holds one word."""
+        """Adds wmt's segment numbers and positions, though a row here holds only one word."""
         batch = dict(examples)
         for side in ("inputs", "targets"):
             batch[f"{side}_segmentation"] = real = (examples[side] > 0).astype(np.int32)
@@ -132,6 +138,7 @@ class Workload(SuiteWorkload, name="cmudict"):
         return batch
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         tokens = np.ones((batch_size, LENGTH), np.int32)
         return self._collate({"inputs": tokens, "targets": tokens, "weights": tokens.astype("f")})
 

@@ -22,7 +22,7 @@ _PAUSES = (1, 2, 4)
 
 
 def unpacked(data: bytes) -> bytes:
-    """A browser may have unpacked the file already, and two gzips of one content can differ."""
+    """Returns a file's content, which a browser may or may not have unpacked from gzip."""
     return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
 
 
@@ -33,7 +33,9 @@ def plain_text(data: bytes) -> bytes:
 
 @dataclasses.dataclass(frozen=True)
 class DataFile:
-    """`sha256` is that of the content: what `content` makes of the file's bytes.
+    """A data file has a download address and a checksum of its content.
+
+    `sha256` is taken of what the function `content` makes of the file's bytes.
 
     A file without a `url` is never downloaded. It comes from the Debian package `package`.
     """
@@ -47,7 +49,7 @@ class DataFile:
     package: str | None = None
 
     def read(self, data_dir: str | None) -> bytes:
-        """With a `data_dir`, nothing is downloaded."""
+        """Returns the verified content. It is downloaded if need be, but not with a `data_dir`."""
         root = Path(data_dir).expanduser() if data_dir else None
         folders = [root / self.folder, root] if root else []
         folders += [Path(self.system_dir)] if self.system_dir else []

@@ -10,6 +10,8 @@ from .layers import Dropout
 
 
 class Mlp(nn.Module):
+    """This is a ReLU network with two hidden layers."""
+
     @nn.compact
     def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: float) -> jax.Array:
         x = batch["inputs"].reshape(len(batch["inputs"]), -1)
@@ -42,6 +44,7 @@ class Workload(SmallWorkload):
         return cut(examples, self.num_train_examples, self.num_validation_examples)
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         return {
             "inputs": np.zeros((batch_size, 8, 8, 1), np.float32),
             "targets": np.zeros(batch_size, np.int32),

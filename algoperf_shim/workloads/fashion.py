@@ -22,6 +22,8 @@ _DEBIAN = "/usr/share/datasets/fashion-mnist"  # Its package dataset-fashion-mni
 
 
 class ResNet(nn.Module):
+    """This is a ResNet of three blocks with batch norm."""
+
     width: int = 16
 
     @nn.compact

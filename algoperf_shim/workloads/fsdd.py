@@ -23,6 +23,8 @@ _STRIDE = 2
 
 
 class SpeechModel(nn.Module):
+    """This model has two strided convolutions with batch norm, and a residual LSTM."""
+
     @nn.compact
     def __call__(
         self, batch: Batch, train: bool, update_batch_norm: bool, dropout_rate: float
@@ -90,6 +92,7 @@ class Workload(SuiteWorkload, name="fsdd"):
         return {name: _utterances(clips, takes, size) for (name, takes), size in pairs}
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         features, words = (
             np.zeros((batch_size, FRAMES, BANDS), np.float32),
             np.ones((batch_size, WORDS), np.float32),
@@ -103,7 +106,7 @@ class Workload(SuiteWorkload, name="fsdd"):
         mask_batch: spec.Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, spec.Tensor]:
-        """As in the official workload, the mean is over words, and there is no smoothing."""
+        """Returns the CTC loss, counted by words and without smoothing, as the official one is."""
         tokens, paddings = label_batch
         mask = jnp.ones(len(tokens)) if mask_batch is None else mask_batch
         each = optax.ctc_loss(*logits_batch, tokens.astype(jnp.int32), paddings) * mask

@@ -19,7 +19,7 @@ _NODES, _EDGES, _SLACK = 21, 44, 8
 
 
 class GraphsTuple(NamedTuple):
-    """The fields of jraph's. Nodes and edges beyond the counted ones are padding."""
+    """This has the fields of jraph's graphs. Nodes and edges beyond the counted are padding."""
 
     nodes: Tensor
     edges: Tensor
@@ -31,6 +31,7 @@ class GraphsTuple(NamedTuple):
 
 
 def empty_graphs(count: int) -> GraphsTuple:
+    """Returns a packed graph of padding alone, with room for so many molecules."""
     nodes, edges = _NODES * (count + _SLACK), _EDGES * (count + _SLACK)
     return GraphsTuple(
         np.zeros((nodes, NODE_FEATURES), np.float32),
@@ -44,24 +45,26 @@ def empty_graphs(count: int) -> GraphsTuple:
 
 
 def owners_of(graph: GraphsTuple) -> jax.Array:
-    """Each node's graph. A padding node's is beyond the last one, so a segment sum drops it."""
+    """Returns each node's graph. Padding gets an index past the last, which segment sums drop."""
     nodes = jnp.arange(len(graph.nodes))
     return jnp.searchsorted(jnp.cumsum(graph.n_node), nodes, "right", method="compare_all")
 
 
 def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """`arange(start, start + size)` for each pair, end to end."""
+    """Returns `arange(start, start + size)` for each pair, end to end."""
     return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
 
 
 @dataclasses.dataclass(frozen=True)
 class Molecules:
+    """This holds all molecules as one graph, and where each one starts in it."""
+
     all: GraphsTuple  # End to end, with each edge's nodes numbered within its molecule.
     first_node: np.ndarray
     first_edge: np.ndarray
 
     def pack(self, index: np.ndarray) -> tuple[GraphsTuple, np.ndarray]:
-        """The chosen molecules as one padded graph, and which of them fit."""
+        """Returns the chosen molecules as one padded graph, and which of them fit."""
         packed, n_node, n_edge = (
             empty_graphs(len(index)),
             self.all.n_node[index],
@@ -82,6 +85,7 @@ class Molecules:
 
 
 def read_molecules(smiles: Sequence[str]) -> Molecules:
+    """Parses SMILES strings into graphs, with RDKit."""
     try:
         from rdkit import Chem
     except ImportError:
@@ -111,7 +115,7 @@ def read_molecules(smiles: Sequence[str]) -> Molecules:
 
 
 def _atom(atom: Any) -> tuple[int, ...]:
-    """The positions of the ones among an atom's features."""
+    """Returns the positions of the ones among an atom's features."""
     number = atom.GetAtomicNum()
     return (
         _ELEMENTS.index(number) if number in _ELEMENTS else 9,

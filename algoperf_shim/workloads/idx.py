@@ -15,12 +15,13 @@ _NAMES = (
 
 
 def idx_files(folder: str, base_url: str, *checksums: str) -> tuple[DataFile, ...]:
+    """Returns the four IDX files of a data set, given their checksums."""
     pairs = zip(_NAMES, checksums, strict=True)
     return tuple(DataFile(folder, name, f"{base_url}/{name}", sha256) for name, sha256 in pairs)
 
 
 class IdxData(SmallWorkload):
-    """Validation is the end of the training file, and the test split the start of the test file."""
+    """This workload reads IDX files, and validates on the end of the training file."""
 
     num_test_examples: int
 
@@ -38,6 +39,7 @@ class IdxData(SmallWorkload):
         )
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         return {
             "inputs": np.zeros((batch_size, 28, 28, 1), np.float32),
             "targets": np.zeros(batch_size, np.int32),

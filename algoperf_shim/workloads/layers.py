@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 
 class Dropout(nn.Module):
-    """Unlike flax's, it takes a traced rate, as the official models' does."""
+    """This dropout takes a traced rate, as the official models' does and flax's does not."""
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool, rate: float) -> jax.Array:
@@ -17,7 +17,7 @@ class Dropout(nn.Module):
 
 
 class TransformerBlock(nn.Module):
-    """Pre-norm self-attention, cross-attention if there is a memory, and an MLP."""
+    """This block has pre-norm self-attention, cross-attention if there is a memory, and an MLP."""
 
     heads: int
     decode: bool = False  # Self-attention caches its keys and values.

@@ -9,7 +9,7 @@ _BLEU_ORDER = 4
 
 
 def ssim(x: jax.Array, y: jax.Array, data_range: jax.Array) -> jax.Array:
-    """Structural similarity of each pair of images (Wang et al. 2004), in uniform 7 × 7 windows."""
+    """Returns each image pair's structural similarity (Wang et al. 2004), in 7 × 7 windows."""
 
     def mean(images: jax.Array) -> jax.Array:
         for window in ((1, _SSIM_WINDOW, 1), (1, 1, _SSIM_WINDOW)):
@@ -27,7 +27,7 @@ def ssim(x: jax.Array, y: jax.Array, data_range: jax.Array) -> jax.Array:
 
 
 def ngram_counts(guess: jax.Array, truth: jax.Array) -> jax.Array:
-    """For each row and each order up to 4: clipped matches, n-grams guessed, and n-grams true.
+    """Counts the clipped matches, guessed n-grams and true n-grams, by row and order up to 4.
 
     Rows are tokens above 0, then zeros.
     """
@@ -47,7 +47,7 @@ def ngram_counts(guess: jax.Array, truth: jax.Array) -> jax.Array:
 
 
 def bleu(counts: np.ndarray) -> float:
-    """Corpus BLEU from 0 to 100 (Papineni et al. 2002), from `ngram_counts` summed over rows."""
+    """Returns corpus BLEU from 0 to 100 (Papineni et al. 2002), from summed `ngram_counts`."""
     matches, guessed, true = np.asarray(counts, float).T
     if not matches.all():
         return 0.0
@@ -55,6 +55,7 @@ def bleu(counts: np.ndarray) -> float:
 
 
 def edit_distance(guess: list[int], truth: list[int]) -> int:
+    """Returns the Levenshtein distance between two sequences."""
     row = list(range(len(truth) + 1))
     for i, token in enumerate(guess, 1):
         above, row = row, [i]

@@ -8,6 +8,8 @@ from .idx import IdxData, idx_files
 
 
 class SigmoidMlp(nn.Module):
+    """This is the official development model, with one sigmoid layer of 128 units."""
+
     @nn.compact
     def __call__(self, batch: Batch, *_: object) -> jax.Array:
         hidden = nn.sigmoid(nn.Dense(128)(batch["inputs"].reshape(-1, 784)))

@@ -14,7 +14,8 @@ from .suite import SuiteWorkload
 
 SIZE = 32
 _SHRINK = 3  # A pixel is the mean of 3 × 3 voxels, so a crop covers about half of the head's width.
-_CENTRE, _KEPT = 2, 0.2  # All frequencies up to the first are measured, and this share of the rest.
+# All frequencies up to the first are measured, and this fraction of the rest.
+_CENTRE, _KEPT = 2, 0.2
 # Axial slabs. Neighbouring slices look alike, so five are left out between any two splits.
 SLABS = {
     "train": [*range(5, 45), *range(63, 97), *range(115, 130), *range(144, 160)],
@@ -24,6 +25,8 @@ SLABS = {
 
 
 class ConvBlock(nn.Module):
+    """This block has two convolutions with instance norm, and dropout."""
+
     features: int
 
     @nn.compact
@@ -35,6 +38,8 @@ class ConvBlock(nn.Module):
 
 
 class UNet(nn.Module):
+    """This is a U-Net that halves the resolution twice."""
+
     @nn.compact
     def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: float) -> jax.Array:
         x, skips = batch["inputs"][..., None], []
@@ -53,7 +58,7 @@ class UNet(nn.Module):
 
 
 def _undersampled(volume: np.ndarray, slices: list[int], count: int) -> Split:
-    """Random crops, each with its own random columns of k-space removed."""
+    """Returns random crops, each with its own random columns of k-space removed."""
     rng, span = np.random.RandomState(slices[0]), SIZE * _SHRINK
     corners = rng.randint(np.subtract(volume.shape[1:], span), size=(count, 2))
     crops = np.stack(
@@ -109,6 +114,7 @@ class Workload(SuiteWorkload, name="mri"):
         return {name: shuffled(_undersampled(volume, slabs, size)) for (name, slabs), size in pairs}
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         images, ones = (
             np.zeros((batch_size, SIZE, SIZE), np.float32),
             np.ones(batch_size, np.float32),

@@ -16,6 +16,7 @@ def name_of(workload: spec.Workload) -> str:
 
 
 def check_name(name: object) -> None:
+    """Raises `ShimError` unless a workload's name can name a folder."""
     if not (isinstance(name, str) and re.fullmatch(r"\w([\w.-]{0,58}\w)?", name)):
         raise ShimError(
             f"name is {name!r}, which cannot name a folder. Give up to 60 letters, digits and "

@@ -18,6 +18,8 @@ CONTEXT = 32
 
 
 class Decoder(nn.Module):
+    """This is a pre-norm transformer decoder with learned positions."""
+
     width: int = 64
     depth: int = 2
     heads: int = 2
@@ -72,5 +74,6 @@ class Workload(SuiteWorkload, name="shakespeare"):
         return {**means, "ppl": math.exp(min(means["loss"], 100))}
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         tokens = np.zeros((batch_size, CONTEXT), np.int32)
         return {"inputs": tokens, "targets": tokens, "weights": np.ones(tokens.shape, np.float32)}

@@ -26,7 +26,7 @@ def set_targets(cls: Any, name: str) -> Any:
 
 
 def cases_of(*modules: ModuleType) -> dict[str, Any]:
-    """Their public classes, each under its name in lower case, and with its targets."""
+    """Returns these modules' public classes by their names in snake case, with targets set."""
     own = (
         x for m in modules for x in vars(m).values() if getattr(x, "__module__", 0) == m.__name__
     )
@@ -35,7 +35,10 @@ def cases_of(*modules: ModuleType) -> dict[str, Any]:
 
 
 class SuiteWorkload(SmallWorkload):
-    """Declared as `class Workload(SuiteWorkload, name=...)`, with its key in `targets.json`."""
+    """This is the base of the suite's workloads, which take their targets from `targets.json`.
+
+    A subclass gives its name in that file as `class Workload(SuiteWorkload, name=...)`.
+    """
 
     baseline: dict[str, float]  # NAdamW's hyperparameters, tuned for this workload.
     max_allowed_runtime_sec = 60
@@ -45,5 +48,5 @@ class SuiteWorkload(SmallWorkload):
             set_targets(cls, name)
 
     def has_reached_test_target(self, eval_result: dict[str, float]) -> bool:
-        """A score counts validation alone, so no trial waits for a small, noisy test split."""
+        """Returns true, so that no trial waits for a small, noisy test split that is not scored."""
         return True

@@ -19,6 +19,8 @@ TASKS, _WIDTH = 12, 48
 
 
 class GraphNetwork(nn.Module):
+    """This network has three rounds of message passing, and then pools each graph's nodes."""
+
     @nn.compact
     def __call__(self, batch: Batch, train: bool, _: bool, dropout_rate: float) -> jax.Array:
         graph = batch["inputs"]
@@ -74,6 +76,7 @@ class Workload(SuiteWorkload, name="tox21"):
         return {**examples, "inputs": graphs, "weights": examples["weights"] * fits[:, None]}
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         labels = np.zeros((batch_size, TASKS), np.float32)
         return {"inputs": empty_graphs(batch_size), "targets": labels, "weights": labels + 1}
 

@@ -30,6 +30,7 @@ def _architecture_of(cls: type[Resizable]) -> type[Resizable]:
 
 
 def options_of(cls: type[SmallWorkload]) -> tuple[str, ...]:
+    """Returns the names of the options that a workload takes."""
     if not issubclass(cls, Resizable):
         return ()
     return (*_SIZES, "text") if _architecture_of(cls) is SmallLm else _SIZES

@@ -26,6 +26,7 @@ DONE, FAILED, UNFINISHED = 0, 1, 3
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Returns the checked arguments."""
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.gpu",
         description=__doc__,
@@ -52,6 +53,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def make_part(number: int, args: argparse.Namespace) -> Part:
+    """Returns the part of this number."""
     if number == 1:
         return agreement.part(args.submissions or builtin_names(), tiny=args.tiny)
     if number == 2:
@@ -62,6 +64,7 @@ def make_part(number: int, args: argparse.Namespace) -> Part:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the parts that are left, and returns the exit status."""
     args = parse(argv)
     try:
         parts = [make_part(number, args) for number in args.parts]

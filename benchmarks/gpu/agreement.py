@@ -79,6 +79,7 @@ def _full_rank_workload(width: int) -> SmallWorkload:
 
 
 def part(submissions: Sequence[str], *, tiny: bool) -> Part:
+    """Returns part 1, with a case for each submission."""
     cases = {name: functools.partial(_compare, name, tiny=tiny) for name in submissions}
     return Part(title="1. Agreement with the CPU", cases=cases)
 
@@ -99,7 +100,7 @@ def _train(name: str, precision: str, *, tiny: bool) -> tuple[_Log, Any]:
 
 
 def _losses_on_cpu(name: str, *, tiny: bool) -> dict[str, list[float]]:
-    """The plugin uses all of JAX's default devices, so the CPU needs a process of its own."""
+    """Returns a submission's losses from a new process that sees only the CPU."""
     done = subprocess.run(
         [sys.executable, "-m", __name__, name, "tiny" if tiny else "full"],
         cwd=Path(__file__).resolve().parents[2],

@@ -16,6 +16,7 @@ _STEPS_PER_ROUND = 5  # The host then runs ahead of the device, as it does in tr
 
 
 def part(*, tiny: bool) -> Part:
+    """Returns part 3, which has one case."""
     width, depth, context = (16, 1, 16) if tiny else (1024, 4, 512)
     case = functools.partial(_time_steps, width=width, depth=depth, context=context)
     return Part(title="3. Low precision", cases={f"width {width}, depth {depth}": case})

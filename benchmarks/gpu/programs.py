@@ -9,7 +9,7 @@ import jax
 
 @contextlib.contextmanager
 def as_on_accelerator() -> Iterator[None]:
-    """A trial that is made in this block runs the gradient and the update as two programs."""
+    """Makes the trials created in the block take the form that they have on an accelerator."""
     if jax.default_backend() != "cpu":
         yield
         return

@@ -19,14 +19,14 @@ PROBLEM = "Problem"  # Only a row that failed has this column.
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A table. Each case is measured in one go, and gives some of its rows."""
+    """A part is one table. Each of its cases is measured in one go, and gives some of its rows."""
 
     title: str
     cases: Mapping[str, Callable[[], list[Row]]]
 
 
 class Results:
-    """The rows so far. They are kept in `results.json`, and shown in `results.md`."""
+    """Keeps the rows so far in `results.json`, and shows them in `results.md`."""
 
     def __init__(self, folder: Path, *, tiny: bool) -> None:
         self._path = folder / "results.json"

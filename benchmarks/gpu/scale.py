@@ -31,6 +31,7 @@ _TINY = _Size(width=32, depth=1, batch_size=8, most_steps=16, tuning_trials=4)
 
 
 def part(text: Path, *, experiment_dir: Path, tiny: bool) -> Part:
+    """Returns part 4, with as many steps as one pass over the text allows."""
     size = _TINY if tiny else _FULL
     bytes_per_step = size.batch_size * (CONTEXT + 1) / _TRAINING_FRACTION
     steps = min(int(text.stat().st_size / bytes_per_step), size.most_steps)
@@ -41,7 +42,7 @@ def part(text: Path, *, experiment_dir: Path, tiny: bool) -> Part:
 
 
 def _race(text: Path, *, size: _Size, steps: int, experiment_dir: Path) -> list[Row]:
-    """The race keeps its own trials, and resumes from them."""
+    """Runs or resumes the race, and returns sprint's rows."""
     from algoperf_shim import api  # Parts 1 to 3 must run without the libraries that it needs.
 
     decoder = workloads.builtin(

@@ -16,6 +16,7 @@ SUBMISSIONS = ("nadamw", "muon", "soap", "kl_soap", "sprint")
 
 
 def part(submissions: Sequence[str], *, tiny: bool) -> Part:
+    """Returns part 2, with a case for each submission and official workload."""
     workloads = official_facts()
     if tiny:
         one_layer = {"layer/kernel": ["WEIGHT", 32, 32]}

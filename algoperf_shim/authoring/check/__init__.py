@@ -35,12 +35,15 @@ _NEEDED = ("functions", "learning", "repeatability", "workload_training")
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """A result holds the findings of one check."""
+
     name: str
     findings: list[Finding]
     skipped: str = ""  # Why, if the check could say nothing.
 
     @property
     def failed(self) -> bool:
+        """Returns whether any finding is a failure."""
         return any(finding.is_failure for finding in self.findings)
 
 

@@ -24,6 +24,7 @@ _FIX = (
 
 
 def devices(plain: Plain) -> Findings:
+    """Checks that training gives the same weights on another number of devices."""
     count = _SEVERAL if jax.device_count() == 1 else 1
     task = pickle.dumps((plain.subject.submission.source, plain.subject.point, plain.steps))
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +48,7 @@ def devices(plain: Plain) -> Findings:
 
 
 def serve() -> None:
-    """The other process. It answers with the weights, or with what went wrong."""
+    """Trains in the second process, and writes the weights or the error to the result file."""
     source, point, steps = pickle.load(sys.stdin.buffer)
     submission = load_submission(source)
     try:

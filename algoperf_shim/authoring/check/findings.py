@@ -14,6 +14,8 @@ from ...runner.plan.tuning import self_tuning_point
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """A finding names a problem and its fix."""
+
     problem: str
     fix: str
     is_failure: bool = True  # Or else a warning.
@@ -28,15 +30,16 @@ class Skipped(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """A submission, with its search space unless it is self-tuning."""
+    """The subject of the checks is a submission, with its search space unless it self-tunes."""
 
     submission: LoadedSubmission
     search_space: Path | None
-    tuned: Point = dataclasses.field(default_factory=dict)  # A settings file's point.
+    # The hyperparameters from a settings file.
+    tuned: Point = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def point(self) -> Point | None:
-        """The one that the checks train with."""
+        """Returns the configuration that the checks train with."""
         if self.search_space is None:
             return self_tuning_point(self.submission, self.tuned) if self.tuned else None
         try:
@@ -47,7 +50,7 @@ class Subject:
         return point
 
     def describe(self, error: BaseException) -> str:
-        """The error in one line, with the last place that it passed in the submission's folder."""
+        """Returns an error in one line, with its last place in the submission's folder."""
         folder = Path(str(self.submission.module.__file__)).parent
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if Path(frame.filename).parent == folder]

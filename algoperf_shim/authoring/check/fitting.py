@@ -6,10 +6,12 @@ from ...cost.memory import SPARE_BYTES, memory_of, official_trial
 from .findings import Finding, Findings, Skipped
 from .training import Plain
 
-_MOST_COPIES = 8  # Of the weights, that an update or a further pass is taken to add.
+# The most copies of the weights that an update or a further pass is assumed to add.
+_MOST_COPIES = 8
 
 
 def memory(plain: Plain) -> Findings:
+    """Checks that the submission leaves enough memory free on every official workload."""
     subject = plain.subject
     if subject.submission.definition is None:
         raise Skipped("only a submission on the shared step can be traced at the official shapes")

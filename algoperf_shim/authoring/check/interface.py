@@ -28,6 +28,7 @@ _BY_KEYWORD = {
 
 
 def functions(subject: Subject) -> Findings:
+    """Checks that the API functions exist, and take the arguments that the runner passes."""
     if changes := changes_needed(subject.submission.path):
         yield Finding("It seems to be written for the API before v1.0.", changes, is_failure=False)
     for name, listed in (_BY_POSITION | _BY_KEYWORD).items():
@@ -51,6 +52,7 @@ def functions(subject: Subject) -> Findings:
 
 
 def batch_sizes(subject: Subject) -> Findings:
+    """Checks that every official workload has a batch size that divides among four GPUs."""
     if not hasattr(subject.submission.module, "get_batch_size"):
         raise Skipped("there is no get_batch_size")
     missing, uneven = [], []
@@ -72,6 +74,7 @@ def batch_sizes(subject: Subject) -> Findings:
 
 
 def search_space(subject: Subject) -> Findings:
+    """Checks that the search space is valid, and that the official runner reads it correctly."""
     if (path := subject.search_space) is None:
         raise Skipped("self-tuning has none")
     try:

@@ -24,7 +24,7 @@ _STEPS, _SAVED_AT = 8, 4
 
 
 class OnWorkload:
-    """A short run, which `workload_training` makes and the other checks read."""
+    """Holds a short run on the user's workload, which all checks of that workload share."""
 
     def __init__(self, subject: Subject, source: Source, data_dir: PathLike | None) -> None:
         self.subject, (name, self.workload) = subject, load_workload(source)
@@ -32,10 +32,12 @@ class OnWorkload:
         self.batch_size = subject.submission.batch_size(name, self.workload)
 
     def new_trial(self) -> Calls:
+        """Returns a trial with fresh weights, from the same seed each time."""
         module, point = self.subject.submission.module, self.subject.point
         return Calls(module, self.workload, point, _key(0), _key(1))
 
     def queue(self, start: int) -> Iterator[Batch]:
+        """Returns the training batches from this index on."""
         queue = self.workload._build_input_queue(_key(2), "train", self.data_dir, self.batch_size)
         return itertools.islice(queue, start, None)
 
@@ -50,6 +52,7 @@ class OnWorkload:
         return compiled
 
     def run(self) -> None:
+        """Trains, and keeps the state halfway and the weights at the end."""
         self.trial = trial = self.new_trial()
         self.start, self.first_state = _flat(trial.params), _flat(trial.model_state)
         queue = self.queue(0)
@@ -77,6 +80,7 @@ def _is_key(leaf: jax.Array) -> bool:
 
 
 def workload_training(run: OnWorkload) -> Findings:
+    """Makes the short run, and checks that it trains and does not recompile."""
     run.run()
     if not np.isfinite(run.weights).all() or np.array_equal(run.weights, run.start):
         yield Finding(
@@ -98,6 +102,7 @@ def workload_training(run: OnWorkload) -> Findings:
 
 
 def workload_evaluation(run: OnWorkload) -> Findings:
+    """Checks that an evaluation is finite and repeatable, and reports the target's metric."""
     workload, trial = run.workload, run.trial
     first, second = (
         workload.eval_model(
@@ -127,6 +132,7 @@ def workload_evaluation(run: OnWorkload) -> Findings:
 
 
 def workload_checkpoints(run: OnWorkload) -> Findings:
+    """Checks that a trial that resumes from a checkpoint ends with the same weights."""
     trial = run.new_trial()
     with tempfile.TemporaryDirectory() as folder:
         checkpoint.save(Path(folder), _SAVED_AT, run.saved, {})

@@ -1,4 +1,4 @@
-"""A tiny workload that notes how it is called, and a trial on it."""
+"""The probe is a tiny workload that records how it is called."""
 
 import collections
 import itertools
@@ -28,13 +28,16 @@ class _Model(nn.Module):
     ) -> jax.Array:
         x = nn.Conv(3, (2, 2), padding="VALID", use_bias=False)(batch["inputs"])
         x = jnp.tanh(nn.BatchNorm(not update_batch_norm, momentum=0.9)(x)).reshape(len(x), -1)
-        # Dropout without chance, so that a run does not depend on how keys reach the devices.
+        # A deterministic stand-in for dropout, so that a run is the same on any number of devices.
         x = jnp.tanh(nn.Dense(12)(x)) * (1 - rate if train else 1)
         return nn.Dense(_CLASSES)(x)
 
 
 def batch_at(step: int) -> Batch:
-    """Most masked rows lie at the end, so that a mean of the devices' means comes out wrong."""
+    """Returns the probe's batch for a step.
+
+    Its masked rows lie at the end, so that a mean of the devices' means comes out wrong.
+    """
     rng = np.random.default_rng(step)
     return {
         "inputs": rng.normal(size=(_ROWS, 3, 3, 3)).astype(np.float32),
@@ -44,7 +47,10 @@ def batch_at(step: int) -> Batch:
 
 
 class Probe(SmallWorkload):
-    """It has the step hint and the budget of the shortest official workload."""
+    """The probe is a tiny workload that records the arguments that a submission passes to it.
+
+    It has the step hint and the time budget of the shortest official workload.
+    """
 
     model, output_layer = _Model(), "Dense_1"
     step_hint, max_allowed_runtime_sec = 10_666, 8915
@@ -61,6 +67,7 @@ class Probe(SmallWorkload):
         return dict.fromkeys(("train", "validation", "test"), batch_at(0))
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         return {name: values[:batch_size] for name, values in batch_at(0).items()}
 
     def _note(self, key: str, value: float) -> None:
@@ -76,6 +83,8 @@ class Probe(SmallWorkload):
         update_batch_norm: bool,
         dropout_rate: float | None = None,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
+        """Runs the model, and records the dropout rate and the batch-norm mode of each gradient."""
+
         @jax.custom_jvp
         def watched(logits: jax.Array) -> jax.Array:
             return logits
@@ -99,7 +108,7 @@ class Probe(SmallWorkload):
 
 
 class ProbeTrial(Calls):
-    """Every trial has the same start, batches and keys."""
+    """Runs a trial on the probe, always with the same initial weights, batches and keys."""
 
     def __init__(self, module: ModuleType, probe: Probe, point: Point | None) -> None:
         super().__init__(module, probe, point, *jax.random.split(jax.random.PRNGKey(0)))
@@ -107,6 +116,7 @@ class ProbeTrial(Calls):
         self.queue: Iterator[Batch] = map(batch_at, itertools.count())
 
     def train(self, steps: int, evaluate_after: Collection[int] = ()) -> "ProbeTrial":
+        """Takes so many steps, prepares to evaluate after those listed, and returns itself."""
         for _ in range(steps):
             batch = self.data_selection(self.queue, self.step, self._key())
             self.update_params(batch, self.step, self._key(), Progress().train_state)
@@ -117,6 +127,7 @@ class ProbeTrial(Calls):
         return self
 
     def evaluated(self) -> "ProbeTrial":
+        """Prepares the weights for an evaluation, and returns itself."""
         self.prepare_for_eval(self.step, self._key())
         return self
 
@@ -125,4 +136,5 @@ class ProbeTrial(Calls):
 
 
 def flat(tree: object) -> np.ndarray:
+    """Returns all leaves of a tree as one float64 vector."""
     return np.asarray(ravel_pytree(jax.device_get(tree))[0], np.float64)

@@ -25,14 +25,14 @@ def _flaw(leaf: object) -> str:
 
 
 def _flaws(state: object, path: str) -> list[str]:
-    """`state` is in flax's form, where every container that it can save has become a dict."""
+    """Lists the leaves that flax can't save, in a state that `to_state_dict` has converted."""
     if isinstance(state, dict):
         return [flaw for key, part in state.items() for flaw in _flaws(part, f"{path}/{key}")]
     return [f"{_flaw(state)} at {path}"] if state is not None and _flaw(state) else []
 
 
 def _imported_anew(module: ModuleType) -> ModuleType:
-    """As after a restart, its globals have their first values."""
+    """Imports a module again, so that its globals have their first values as after a restart."""
     spec = module.__spec__
     if spec is None or spec.loader is None:  # The submission is a Python object, without a file.
         return module
@@ -42,6 +42,7 @@ def _imported_anew(module: ModuleType) -> ModuleType:
 
 
 def checkpoints(plain: Plain) -> Findings:
+    """Checks that a trial survives the official runner's saving and restoring."""
     whole = plain.new_trial().train(_SAVED_AT).evaluated()
     if flaws := _flaws(serialization.to_state_dict(whole.optimizer_state[0]), "state"):
         yield Finding(

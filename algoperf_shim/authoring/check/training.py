@@ -1,4 +1,4 @@
-"""The checks that train the submission on the probe, and compare runs with a plain one."""
+"""The checks that train the submission on the probe, and compare runs with a reference run."""
 
 import itertools
 from types import ModuleType
@@ -14,18 +14,20 @@ from ...workloads.batches import Batch
 from .findings import Finding, Findings, Subject
 from .probe import Probe, ProbeTrial, batch_at, flat
 
-_ROUNDING = 0.01  # Of the way that the weights have come. Less than this is never a finding.
+# A difference below this fraction of the distance that the weights moved is never a finding.
+_ROUNDING = 0.01
 _STEPS, _PATIENT_STEPS = 12, 300
 _REGULARISERS = {"dropout_rate": "workload.model_fn", "label_smoothing": "workload.loss_fn"}
 
 
 class Plain:
-    """A run with no evaluation before its end, and what was seen on the way."""
+    """The reference run trains on the probe without evaluating, and records what happens."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.probe, self.tolerance = subject, Probe(), _ROUNDING
 
     def run(self, steps: int) -> None:
+        """Trains for so many steps, and records the weights, the statistics and the compiles."""
         self.steps, trial = steps, self.new_trial()
         self.start, self.first_statistics = flat(trial.params), flat(trial.model_state)
         self.compiled, self.form = [], jax.device_get((trial.params, trial.model_state))
@@ -38,17 +40,21 @@ class Plain:
         jax.effects_barrier()
 
     def new_trial(self, **changes: float) -> ProbeTrial:
+        """Returns a fresh trial on the probe, with some hyperparameters changed."""
         point = None if self.subject.point is None else {**self.subject.point, **changes}
         return ProbeTrial(self.subject.submission.module, self.probe, point)
 
     def gap(self, weights: np.ndarray, expected: np.ndarray | None = None) -> float:
-        """From `expected`, or else this run's result, as a share of the way that this run came."""
+        """Returns ‖weights − expected‖ / ‖this run's final weights − its initial weights‖.
+
+        `expected` defaults to this run's final weights.
+        """
         distance = np.linalg.norm(weights - (self.weights if expected is None else expected))
         return float(np.nan_to_num(distance / np.linalg.norm(self.weights - self.start), nan=1))
 
 
 def learning(plain: Plain) -> Findings:
-    """Makes the plain run, which the checks that follow read."""
+    """Makes the reference run, and checks that the weights move downhill and stay finite."""
     plain.run(_STEPS)
     if np.array_equal(plain.weights, plain.start):  # It may update them only now and then.
         plain.run(_PATIENT_STEPS)
@@ -70,7 +76,7 @@ def learning(plain: Plain) -> Findings:
 
 
 def _climbs(plain: Plain) -> bool:
-    """A warm-up hardly moves the loss, but the direction of the way so far shows all the same."""
+    """Returns whether the weights moved along the gradient. The loss can't tell in a warm-up."""
     probe, (params, state) = Probe(), plain.form
 
     @jax.jit
@@ -87,7 +93,10 @@ def _climbs(plain: Plain) -> bool:
 
 
 def repeatability(plain: Plain) -> Findings:
-    """Also finds how much rounding matters to this algorithm, for the checks that follow."""
+    """Checks that the same seed gives the same weights.
+
+    It also measures how much rounding changes the result, and sets the later checks' tolerance.
+    """
     if (
         gap := plain.gap(flat(plain.new_trial().train(plain.steps).evaluated().params))
     ) > _ROUNDING:
@@ -102,6 +111,7 @@ def repeatability(plain: Plain) -> Findings:
 
 
 def recompiling(plain: Plain) -> Findings:
+    """Checks that later steps compile nothing."""
     late = plain.compiled[plain.steps // 2 :]
     if sum(map(bool, late)) > len(late) // 2:
         name = next(names[0] for names in late if names)
@@ -113,6 +123,7 @@ def recompiling(plain: Plain) -> Findings:
 
 
 def regularisation(plain: Plain) -> Findings:
+    """Checks that the dropout rate and the label smoothing reach the workload."""
     subject = plain.subject
     for key, function in _REGULARISERS.items():
         fix, declared = f"Pass {key} to {function}.", _declared(subject, key)
@@ -127,7 +138,10 @@ def regularisation(plain: Plain) -> Findings:
 
 
 def _declared(subject: Subject, key: str) -> object:
-    """Self-tuning entries keep their values in a constant, or in a mapping or object of them."""
+    """Returns whether, or to what, the submission sets a regulariser.
+
+    A self-tuning entry may keep the value in a constant, or in a mapping or an object of them.
+    """
     if subject.point is not None:
         return key in subject.point
     if settings := subject.submission.check(None, "SELF_TUNING"):
@@ -142,6 +156,7 @@ def _declared(subject: Subject, key: str) -> object:
 
 
 def batch_norm(plain: Plain) -> Findings:
+    """Checks that batch norm trains on the batch, and that its statistics are updated."""
     if plain.probe.gradient_modes == {False}:
         yield Finding(
             "Gradients are taken with update_batch_norm=False, so batch norm trains on its running "
@@ -164,6 +179,7 @@ def batch_norm(plain: Plain) -> Findings:
 
 
 def evaluation(plain: Plain) -> Findings:
+    """Checks that evaluations along the way do not change the result."""
     trial = plain.new_trial().train(plain.steps, evaluate_after=(1, 5, 9)).evaluated()
     if (gap := plain.gap(flat(trial.params))) > plain.tolerance:
         yield Finding(
@@ -174,6 +190,7 @@ def evaluation(plain: Plain) -> Findings:
 
 
 def masked_batch(plain: Plain) -> Findings:
+    """Checks that a batch without any valid example leaves the weights finite."""
     trial, empty = plain.new_trial().train(3), batch_at(0)
     empty["weights"][:] = 0
     trial.queue = itertools.chain([empty], trial.queue)

@@ -1,1 +1,1 @@
-"""Many trials, and where they run."""
+"""Runs many trials, in this process, in worker processes or on Slurm."""

@@ -21,7 +21,7 @@ class ProcessLost(ShimError):
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """This process's place in a job."""
+    """This gives a process's place in a distributed job."""
 
     coordinator_address: str
     num_processes: int
@@ -32,7 +32,10 @@ class Place:
 def find_place(
     address: str | None, count: int | None, index: int | None, environment: Mapping[str, str]
 ) -> Place | None:
-    """Flags come first. Under an `srun` of several tasks, Slurm gives the rest."""
+    """Returns this process's place in a distributed job, or `None` if it runs alone.
+
+    The flags take precedence. Under an `srun` of several tasks, Slurm's variables give the rest.
+    """
     if count == 1:
         return None
     if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
@@ -57,7 +60,10 @@ def find_place(
 
 
 def _coordinator_host(nodes: str) -> str:
-    """The coordinator has no authentication, so a job on one node keeps it off the network."""
+    """Returns the first node of a Slurm job, or the loopback address if it has only one.
+
+    The coordinator has no authentication, so a job on one node keeps it off the network.
+    """
     first = first_host(nodes)
     return "127.0.0.1" if first == re.sub(r"[][]", "", nodes) else first
 
@@ -65,7 +71,7 @@ def _coordinator_host(nodes: str) -> str:
 def _own_gpus(
     address: str, count: int, index: int, environment: Mapping[str, str]
 ) -> list[int] | None:
-    """Returns `None` if this process may open every GPU that it sees."""
+    """Returns the GPUs that this process should open, or `None` for all that it sees."""
     if "JAX_LOCAL_DEVICE_IDS" in environment:
         return None
     gpus = len(visible_gpus(environment))
@@ -88,13 +94,16 @@ def tasks_by_node(counts: str) -> list[int]:
 
 
 def first_host(nodes: str) -> str:
-    """Of a Slurm list, such as `rack[1-2]-gpu[03,07-09],spare`."""
+    """Returns the first host of a Slurm node list, such as `rack[1-2]-gpu[03,07-09],spare`."""
     return re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).split(",")[0]
 
 
 @contextlib.contextmanager
 def joined(place: Place | None) -> Iterator[None]:
-    """Must be entered before anything asks JAX for its devices."""
+    """Joins the distributed job for the length of the block.
+
+    It must be entered before anything asks JAX for its devices.
+    """
     if place is None:
         yield
         return

@@ -18,7 +18,7 @@ _TRIALS_FOR_AN_ESTIMATE = 5  # The first trial's time is mostly its compile.
 def show_progress(
     tasks: Sequence[Task], later_steps: int = 0, each_trial: bool = True
 ) -> Iterator[Callable[[list[Task]], None]]:
-    """Gives the function to call with the running tasks at each poll.
+    """Shows a progress bar, and yields the function that updates it from the running tasks.
 
     Args:
         tasks: All tasks, finished or not.
@@ -49,7 +49,8 @@ def show_progress(
                 for new in [x for x in task.status().ended if x.folder not in ended]:
                     ended[new.folder] = new
                     if (new.folder / "outcome.json").stat().st_mtime < start_of_command:
-                        stored.append(new.trial)  # It came up only after a trial that had to run.
+                        # It was stored earlier, and the search has only now asked for it.
+                        stored.append(new.trial)
                         continue
                     efforts[task] = task.expected()
                     total, left = sum(effort.trials for effort in efforts.values()), time_left()
@@ -67,6 +68,7 @@ def show_progress(
 
 
 def announce(text: str) -> None:
+    """Prints a message above the progress bar."""
     _CONSOLE.print(text, soft_wrap=True)
 
 

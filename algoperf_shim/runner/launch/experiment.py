@@ -40,17 +40,23 @@ OnTrial = Callable[[Job, int], OnStep]
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
+    """An experiment holds the configuration and the outcome of each trial of one `run`."""
+
     job: Job
     folder: Path
     trials: dict[int, tuple[Point | None, Outcome]]
 
 
 def silent(job: Job, number: int) -> OnStep:
+    """Returns a step callback that does nothing."""
     return lambda step, result: None
 
 
 def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
-    """Checks all that it can before it writes anything. It fills in the undecided options."""
+    """Runs or resumes the trials that `options` describe, and returns their outcomes.
+
+    It checks all that it can before it writes anything, and fills in the options that are `None`.
+    """
     if options.use_wandb:
         require_wandb()
     subjects = Subjects()
@@ -146,7 +152,7 @@ def replayed(checkpoint: Path, options: Options) -> Iterator[Options]:
 
 
 def _refuse_edits(folder: Path, version: Version, max_global_steps: int | None) -> None:
-    """A trial that has steps left may go on with edited code. One that is over may not."""
+    """Refuses stored results of another workload version, or finished ones of other code."""
     for trial in store.stored_in(folder):
         if not (trial.is_result and trial.outcome and trial.identity and trial.identity.version):
             continue
@@ -162,7 +168,7 @@ def _refuse_edits(folder: Path, version: Version, max_global_steps: int | None) 
 def _plan(
     options: Options, submission: LoadedSubmission
 ) -> tuple[tuple[str, str], Options, Path, dict[int, Point | None]]:
-    """What is run, with which options, where, and with which hyperparameters."""
+    """Returns the names, the completed options, the folder and each trial's configuration."""
     names = submission.name, workload_name(options.workload)
     folder = workload_folder(options, *names)
     if options.resume_last_run:
@@ -175,7 +181,7 @@ def _plan(
 
 
 def _folder_to_resume(folder: Path, options: Options, submission: LoadedSubmission) -> Path:
-    """An earlier release named the workload `FILE.py:NAME` by its file alone."""
+    """Returns the folder to resume. Earlier releases named `FILE.py:NAME` by its file alone."""
     file, colon, _ = str(options.workload).partition(".py:")
     if folder.exists() or not colon:
         return folder
@@ -197,6 +203,7 @@ def crash_recorded(folder: Path, identity: Identity) -> Iterator[None]:
 
 
 def record_crash(folder: Path, identity: Identity, reason: str) -> None:
+    """Writes a crash as the trial's outcome, and its identity if it has none yet."""
     folder.mkdir(parents=True, exist_ok=True)
     if store.read_identity(folder) is None:
         identity.write(folder)
@@ -204,7 +211,10 @@ def record_crash(folder: Path, identity: Identity, reason: str) -> None:
 
 
 def _write_identity(folder: Path, new: Identity, origin: Origin) -> None:
-    """A trial that goes on under another version is of neither. One that had none gets none."""
+    """Writes a trial's identity. One that resumes on edited code records both versions.
+
+    A trial of an earlier release, whose version is unknown, keeps an unknown version.
+    """
     if (old := store.read_identity(folder)) is None or not records.times_started(folder):
         origin.write(folder)
         new.write(folder)
@@ -227,7 +237,10 @@ def run_trial(
     on_step: OnStep,
     replace: bool = False,
 ) -> Outcome:
-    """With `replace`, the experiment that `folder` is part of is removed after the first step."""
+    """Runs or resumes one trial in `folder`, and writes and returns its outcome.
+
+    With `replace`, the experiment that `folder` is part of is removed after the first step.
+    """
 
     def begin() -> None:
         if replace:
@@ -253,7 +266,8 @@ def run_trial(
                 hosts.on_first(begin)
             dashboard = Dashboard(job, point, options) if options.use_wandb else None
             outcome = loop.run(after_step, dashboard and stack.enter_context(dashboard))
-    except HyperparameterError as error:  # Some show only beside a batch.
+    # Some hyperparameters can be checked only against the first batch.
+    except HyperparameterError as error:
         raise ShimError(str(error)) from None
     except Exception as error:
         is_its_own = not (has_stepped or isinstance(error, (ShimError, OSError)))

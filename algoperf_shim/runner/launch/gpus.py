@@ -12,7 +12,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[str]:
-    """Returns their names as CUDA_VISIBLE_DEVICES takes them, or nothing if there is no GPU."""
+    """Returns the GPUs' names as CUDA_VISIBLE_DEVICES takes them, or an empty list."""
     if _VISIBLE in environment:
         names = (name.strip() for name in environment[_VISIBLE].split(","))
         return [name for name in names if name not in ("", "-1")]

@@ -86,7 +86,10 @@ class _LocalHandle:
 
 
 class LocalLauncher:
-    """Tasks that run side by side get cores and GPUs of their own, so their clocks compare."""
+    """Runs each task in a process on this machine.
+
+    Tasks that run side by side get cores and GPUs of their own, so that their times compare.
+    """
 
     poll_seconds = 0.1
 
@@ -107,6 +110,7 @@ class LocalLauncher:
         self._context.set_forkserver_preload(_PRELOADED)
 
     def start(self, task: Task, slot: int) -> Handle:
+        """Starts a task's process on the cores and GPUs of a slot."""
         cores = [self._cores[i] for i in equal_share(len(self._cores), self.slots, slot)]
         variables = worker_variables(self._gpus, self.slots, slot)
         return _LocalHandle(self._context, task, cores, variables)
@@ -129,11 +133,15 @@ class _Finished(NamedTuple):
 
 
 class InProcess:
-    """A debugger sees the trials, but one that takes its process down takes the command too."""
+    """Runs each task in the calling process.
+
+    A debugger then sees the trials, but a trial that kills its process ends the whole command.
+    """
 
     slots, poll_seconds = 1, 0.0
 
     def start(self, task: Task, slot: int) -> Handle:
+        """Runs the task to its end, and returns a handle that is already done."""
         return _Finished(work(task))
 
 
@@ -143,7 +151,7 @@ def _unwatched(tasks: Sequence[Task]) -> contextlib.AbstractContextManager[OnPol
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """Runs tasks, and returns why any gave up."""
+    """Calling a runner runs tasks, and returns a message for each one that gave up."""
 
     launcher: Launcher
     stuck_after_sec: float | None
@@ -151,6 +159,7 @@ class Runner:
 
     @property
     def slots(self) -> int:
+        """Returns how many tasks may run at once."""
         return self.launcher.slots
 
     def __call__(self, tasks: Sequence[Task]) -> list[str]:
@@ -160,7 +169,7 @@ class Runner:
 
 @dataclasses.dataclass(kw_only=True)
 class Launch(Declared):
-    """Where trials run."""
+    """These options say where a command's trials run."""
 
     launcher: Literal["local", "slurm"] = option("local", "Where the trials run.")
     jobs: int | None = option(
@@ -184,6 +193,7 @@ class Launch(Declared):
     )
 
     def runner(self, root: Path) -> Runner:
+        """Returns the runner for these options. Slurm's logs go into a folder below `root`."""
         if self.jobs != 0 and jax.config.jax_platforms != "cpu":
             # Planning opens the GPUs, whose memory the workers need.
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

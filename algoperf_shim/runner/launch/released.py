@@ -29,7 +29,7 @@ RunTasks = Callable[[Sequence[Task]], list[str]]
 
 
 class Candidate(NamedTuple):
-    """What a command would run under a label."""
+    """A candidate is the submission and workload that a command would run under a label."""
 
     label: str
     loaded: LoadedWorkload
@@ -38,7 +38,10 @@ class Candidate(NamedTuple):
 
 
 def adopt(root: Path, candidates: Iterable[Candidate], run_tasks: RunTasks) -> dict[str, set[str]]:
-    """Returns, for each workload, the names under which earlier releases ran the same one."""
+    """Checks the trials of earlier releases in `root`, and gives today's identity to equal ones.
+
+    It returns, for each workload, the names under which earlier releases ran it.
+    """
     groups: dict[tuple[str, str], list[Stored]] = collections.defaultdict(list)
     for trial in store.stored_in(root, ALL_WORKLOADS):
         if _is_released(trial.folder):
@@ -71,7 +74,10 @@ def _is_released(folder: Path) -> bool:
 
 
 def _ran_on(loaded: LoadedWorkload, name: str, trial: Stored) -> bool:
-    """An earlier release named `FILE.py:NAME` by its file alone."""
+    """Returns whether a stored trial of an earlier release ran on this workload.
+
+    Such a release named `FILE.py:NAME` by its file alone.
+    """
     reference = read_json(trial.folder / "flags_0.json").get("workload")
     path = trial.folder / "meta_data_0.json"
     facts = read_json(path) if path.exists() else {}
@@ -124,7 +130,7 @@ def _replay(candidate: Candidate, trials: Sequence[Stored]) -> list[Task]:
 
 
 def _agree(released: Stored, replayed: Path) -> bool:
-    """Whether the validation results are the same at the last step, and wherever both have one."""
+    """Returns whether two trials end at one step, and agree at each step that both evaluated."""
     metric = read_json(released.folder / "meta_data_0.json")["workload.target_metric_name"]
     for column in dict.fromkeys((f"validation/{metric}", "validation/loss")):
         logs = (

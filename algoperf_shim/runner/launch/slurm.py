@@ -27,7 +27,9 @@ _SHORT |= {"c": "cpus_per_task", "G": "gpus", "q": "qos", "C": "constraint", "w"
 
 @functools.lru_cache(maxsize=1)
 def _states(tick: int) -> dict[str, str] | None:
-    """One query serves all jobs during a tick. It gives `None` if Slurm does not answer.
+    """Returns each Slurm job's state, or `None` if Slurm does not answer.
+
+    The result is cached for one value of `tick`, so that one query serves all jobs.
 
     Without Slurm's accounting, submitit never notices that a job died, but squeue does.
     """
@@ -37,7 +39,10 @@ def _states(tick: int) -> dict[str, str] | None:
 
 
 def _work(task: Task) -> Complaint:
-    """A job that Slurm ends just ends. Its task goes on from the last checkpoint in another."""
+    """Runs a task in a Slurm job, which ends at once if Slurm tells it to.
+
+    The task then goes on from its last checkpoint in a new job.
+    """
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     collect_garbage_rarely()
@@ -80,7 +85,10 @@ class _SlurmHandle:
 
 
 class SlurmLauncher:
-    """The nodes must see this Python environment, the data and the study's folder."""
+    """Runs each task as a Slurm job.
+
+    The nodes must see this Python environment, the data and the study's folder.
+    """
 
     poll_seconds = 2.0
 
@@ -126,6 +134,7 @@ class SlurmLauncher:
         return process.stdin
 
     def start(self, task: Task, slot: int) -> Handle:
+        """Submits a task's job, and registers it with the clean-up process."""
         from submitit.core.utils import FailedJobError
 
         clean_up_input = self._clean_up_input
@@ -138,7 +147,7 @@ class SlurmLauncher:
 
 
 def _parameters(sbatch: Sequence[str]) -> dict[str, str | bool]:
-    """Under submitit's spelling, so that each replaces ours of that name."""
+    """Parses the --sbatch options into submitit's spelling, so that they replace our defaults."""
     found: dict[str, str | bool] = {}
     for option in sbatch:
         name, _, value = option.lstrip("-").partition("=")

@@ -28,7 +28,7 @@ from .tasks import Ended, Listed, Planned, Results, Task
 
 
 class Cell(NamedTuple):
-    """The trials of one label, workload and seed. Their folder is chosen later."""
+    """A cell holds the trials of one label, workload and seed. Their folder is chosen later."""
 
     label: str
     loaded: LoadedWorkload
@@ -38,6 +38,8 @@ class Cell(NamedTuple):
 
 
 class CellResult(NamedTuple):
+    """The result of a cell holds its place and the trials that have ended."""
+
     cell: Cell
     place: Place
     ended: list[Ended]
@@ -51,9 +53,9 @@ def plan(
     shared: Options,
     subjects: Subjects | None = None,
 ) -> list[Cell]:
-    """Checks every submission and hyperparameter, and writes nothing.
+    """Returns the checked cells of a study, without running or writing anything.
 
-    Submissions take turns, so that a machine's drift in speed falls on all of them alike.
+    The submissions alternate, so that a drift in the machine's speed affects all alike.
     """
     if not entrants:
         raise ShimError("There is nothing to run. Name at least one submission.")
@@ -86,7 +88,7 @@ def plan(
 
 
 def in_examples(options: Options, name: str, workload: spec.Workload) -> Options:
-    """At another batch size, the horizon and the evaluations keep their place in the data."""
+    """Returns the options with steps rescaled, so that any batch size reads as many examples."""
     usual = load_submission(options.submission_path).batch_size(name, workload)
     if not (size := options.batch_size):
         return options.but(batch_size=usual)
@@ -98,7 +100,7 @@ def in_examples(options: Options, name: str, workload: spec.Workload) -> Options
 
 
 def run(cells: Sequence[Cell], root: Path, runner: Runner) -> tuple[list[CellResult], list[str]]:
-    """Runs what the folder lacks. Also returns why any task gave up."""
+    """Runs the trials that `root` lacks, and returns the results and any tasks' errors."""
     candidates = {
         (cell.label, cell.loaded.name): Candidate(
             cell.label, cell.loaded, cell.subject, cell.options
@@ -141,7 +143,7 @@ def _placed(cell: Cell, place: Place, root: Path) -> Cell:
 
 
 def _copy_twins(trials: Sequence[Planned], root: Path) -> None:
-    """Takes a trial that has finished under another label from there."""
+    """Copies the result of each trial that has already finished under another label."""
     twins: dict[Identity | None, list[store.Stored]] = collections.defaultdict(list)
     for stored in store.stored_in(root, ALL_WORKLOADS):
         twins[stored.identity] += [stored] * stored.is_result
@@ -156,7 +158,7 @@ def _copy_twins(trials: Sequence[Planned], root: Path) -> None:
 
 
 def _tasks(cells: Sequence[Cell], slots: int) -> list[Task]:
-    """Trials whose time is not scored share processes, and so what was compiled in those."""
+    """Groups cells into tasks. Untimed trials share a process, and so its compiled programs."""
     groups: dict[object, list[Cell]] = collections.defaultdict(list)
     for number, cell in enumerate(cells):
         shared = cell.subject.submission, cell.subject.workload

@@ -16,6 +16,8 @@ from ..store.versions import Code, Version, WorkloadVersion, code_of, workload_v
 
 
 class LoadedWorkload(NamedTuple):
+    """A loaded workload comes with its name, its source and its version."""
+
     name: str
     source: Source
     workload: spec.Workload
@@ -23,12 +25,13 @@ class LoadedWorkload(NamedTuple):
 
 
 def load_afresh(source: Source, data_dir: PathLike | None) -> LoadedWorkload:
+    """Loads a workload, and runs its file again if it has one."""
     _forget_file_of(source)
     return _loaded(source, data_dir)
 
 
 def _forget_file_of(source: Source) -> None:
-    """A user's file runs again for each command, since the data that it reads may have changed."""
+    """Makes a workload's file run again at its next load, since its data may have changed."""
     if isinstance(source, str) and (path := workloads.file_of(source)):
         forget_file(path)
 
@@ -59,7 +62,10 @@ def load_workloads(given: Any, data_dir: PathLike | None) -> dict[str, LoadedWor
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """A submission and a workload, as they were when the command began. It goes to a worker."""
+    """A subject records the versions of a submission and a workload when a command began.
+
+    It is sent to the workers, which check that they run the same versions.
+    """
 
     submission: Source
     workload: Source
@@ -70,9 +76,11 @@ class Subject:
 
     @property
     def version(self) -> Version:
+        """Returns the digests of the user's code, the plugin and the workload."""
         return Version(self.code.users, self.code.ours, self.workload_version.digest)
 
     def is_unchanged(self, data_digest: str) -> bool:
+        """Returns whether the code on disk and the data are still those of this subject."""
         is_on_disk = self.code.is_on_disk() and self.workload_version.code.is_on_disk()
         return is_on_disk and data_digest == self.workload_version.data
 
@@ -84,6 +92,7 @@ class Subjects:
         self._known: dict[Source, tuple[LoadedSubmission, Code, Origin]] = {}
 
     def submission(self, source: Source) -> LoadedSubmission:
+        """Returns the loaded submission, and records its version at the first call."""
         if source not in self._known:
             submission = load_submission(source)
             code = code_of(submission)
@@ -91,6 +100,7 @@ class Subjects:
         return self._known[source][0]
 
     def of(self, source: Source, loaded: LoadedWorkload) -> Subject:
+        """Returns the subject for a submission on a workload."""
         self.submission(source)
         submission, code, origin = self._known[source]
         return Subject(

@@ -30,7 +30,7 @@ _NO_TIME_LIMIT = 1e9  # Seconds. Where no time is scored, a busy machine must no
 
 @dataclasses.dataclass(frozen=True)
 class Planned:
-    """A trial whose result is wanted.
+    """A planned trial holds all that is needed to run it, or to find its stored result.
 
     Attributes:
         folder: The workload's folder, in which the trial gets a number when it starts.
@@ -49,6 +49,7 @@ class Planned:
     repeat: int = 0
 
     def is_served_by(self, stored: Stored) -> bool:
+        """Returns whether a stored trial has the result that this one would give."""
         if stored.identity != self.identity or stored.outcome is None:
             return False
         if stored.outcome.ending == STOPPED_EARLY:
@@ -58,6 +59,8 @@ class Planned:
 
 
 class Ended(NamedTuple):
+    """An ended trial comes with its folder and its outcome."""
+
     trial: Planned
     folder: Path
     outcome: Outcome
@@ -67,16 +70,21 @@ ResultOf = Callable[[Planned], Ended]
 
 
 class Effort(NamedTuple):
+    """An effort counts trials and their steps."""
+
     trials: int
     steps: int
 
 
 def effort_of(trials: Iterable[Planned]) -> Effort:
+    """Returns the number of these trials and the sum of their step limits."""
     steps = [trial.options.max_global_steps or 0 for trial in trials]
     return Effort(len(steps), sum(steps))
 
 
 class Procedure(Protocol):
+    """A procedure chooses the trials of a task. It is a fixed list or a search."""
+
     def follow(self, result_of: ResultOf) -> object:
         """Asks for the trials in turn. Which ones it asks for depends on the results alone."""
 
@@ -85,14 +93,16 @@ class Procedure(Protocol):
 
 
 class Listed(NamedTuple):
-    """The procedure of a study, whose trials are known beforehand."""
+    """This is the procedure of a study, whose trials are known beforehand."""
 
     trials: Sequence[Planned]
 
     def follow(self, result_of: ResultOf) -> list[Ended]:
+        """Asks for each trial in turn, and returns their results."""
         return [result_of(trial) for trial in self.trials]
 
     def expected(self, ended: Sequence[Ended]) -> Effort:
+        """Returns the effort of all the listed trials."""
         return effort_of(self.trials)
 
 
@@ -110,9 +120,11 @@ class Results:
         return Results, ()
 
     def find(self, trial: Planned) -> Ended | None:
+        """Returns the stored result of a trial, or `None` if it has none."""
         return self._among_read(trial) or self._among_read(trial, refresh=True)
 
     def result_of(self, trial: Planned) -> Ended:
+        """Returns the stored result of a trial, or raises `NotEnded`."""
         if (found := self.find(trial)) is None:
             raise NotEnded(trial)
         return found
@@ -135,11 +147,15 @@ class Results:
 
 
 class Status(NamedTuple):
+    """A task's status lists the trials that have ended, and the next one."""
+
     ended: list[Ended]
     pending: Planned | None  # The trial that is running or would run next.
 
 
 class Task:
+    """A task runs the trials that a procedure chooses, for one submission and workload."""
+
     def __init__(self, subject: Subject, procedure: Procedure) -> None:
         self.subject, self.procedure, self.results = subject, procedure, Results()
         self._status: Status | None = None
@@ -148,7 +164,10 @@ class Task:
         return Task, (self.subject, self.procedure)
 
     def status(self) -> Status:
-        """It follows the procedure again only once the pending trial has ended."""
+        """Returns the ended trials and the next one, by replaying the procedure on the store.
+
+        The answer is cached until the pending trial has ended.
+        """
         known = self._status
         if known and not (known.pending and self.results.find(known.pending)):
             return known
@@ -168,18 +187,22 @@ class Task:
         return self._status
 
     def expected(self) -> Effort:
+        """Estimates the trials and steps of the whole task."""
         ended, pending = self.status()
         return self.procedure.expected(ended) if pending else effort_of(x.trial for x in ended)
 
     def record_death(self, reason: str) -> None:
-        """Blames the trial that was running, so that the rest can go on."""
+        """Records the running trial as crashed after its process died, so that the rest go on."""
         if trial := self.status().pending:
             with claim(trial.folder, resume=True, overwrite=False, wait=True):
                 if self.results.find(trial) is None:
                     record_crash(_folder_for(trial), trial.identity, reason)
 
     def run(self, on_step: Callable[[Path], OnStep]) -> None:
-        """Runs the trials that have no result. `on_step` gets each one's workload's folder."""
+        """Runs the trials that have no result.
+
+        `on_step` is called with the workload's folder, and returns the callback for each step.
+        """
         subject = self.subject
         submission = load_submission(subject.submission)
         name, workload = load_workload(subject.workload)
@@ -226,7 +249,7 @@ class Task:
 
 
 def _folder_for(trial: Planned) -> Path:
-    """Returns that of the same trial if it has steps left, and else a new one."""
+    """Returns the folder of the same trial if that has steps left, and else a new one."""
     limit = trial.options.max_global_steps
     for stored in store.stored_in(trial.folder):
         has_steps_left = stored.outcome is None or not store.is_finished(stored.outcome, limit)

@@ -1,4 +1,4 @@
-"""Sees tasks through to their end, each in a process of its own, whatever happens to that."""
+"""Runs tasks in worker processes, and restarts those that die, hang or are preempted."""
 
 import collections
 import concurrent.futures
@@ -26,29 +26,37 @@ Complaint = ShimError | OSError | None
 
 
 class Interrupted(Exception):
-    """The cluster ended a job that had done no wrong. The argument says if its time was up."""
+    """The cluster ended a job from outside. The argument is true if its time limit was reached."""
 
 
 class Handle(Protocol):
-    def done(self) -> bool: ...
+    """A handle controls the process of one started task."""
 
-    def is_queued(self) -> bool: ...
+    def done(self) -> bool:
+        """Returns whether the process has ended."""
+
+    def is_queued(self) -> bool:
+        """Returns whether the process is still waiting to start."""
 
     def result(self) -> Complaint:
-        """That of `work`. Raises `ChildProcessError` if the process died, or `Interrupted`."""
+        """Returns what `work` returned, or raises `ChildProcessError` or `Interrupted`."""
 
-    def cancel(self) -> None: ...
+    def cancel(self) -> None:
+        """Ends the process."""
 
 
 class Launcher(Protocol):
+    """A launcher starts up to `slots` tasks at once, which are polled every `poll_seconds`."""
+
     slots: int
     poll_seconds: float
 
-    def start(self, task: Task, slot: int) -> Handle: ...
+    def start(self, task: Task, slot: int) -> Handle:
+        """Starts a task in one of the slots."""
 
 
 def work(task: Task) -> Complaint:
-    """What a worker's process does."""
+    """Runs a task in a worker, and returns the error that made it give up, if any."""
     if not logging.getLogger().handlers:  # Planning has shown the warnings.
         logging.getLogger().addHandler(logging.NullHandler())
     last_beat = 0.0
@@ -73,7 +81,7 @@ def _saved_work(task: Task) -> set[Path]:
 
 
 def _sign_of_life(task: Task) -> tuple[int, int | None]:
-    """It changes whenever the task takes steps or ends a trial."""
+    """Returns a value that changes whenever the task takes steps or ends a trial."""
     ended, pending = task.status()
     return len(ended), last_sign_of_life(pending.folder) if pending else None
 
@@ -111,7 +119,10 @@ def run_tasks(
     on_poll: Callable[[list[Task]], None],
     stuck_after_sec: float | None = None,
 ) -> list[str]:
-    """Returns why tasks gave up. `on_poll` gets those that are running, or just were."""
+    """Runs the tasks to their end, and returns a message for each one that gave up.
+
+    At each poll, `on_poll` gets the tasks that are running or have just ended.
+    """
     waiting = collections.deque(task for task in tasks if task.status().pending)
     running: dict[int, _Worker] = {}
     refusals = []

@@ -1,1 +1,1 @@
-"""What to run: submissions, their settings and their search spaces."""
+"""Turns options, submissions and search spaces into the trials to run."""

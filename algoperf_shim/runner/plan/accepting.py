@@ -42,6 +42,7 @@ def several(given: Any) -> list[tuple[str | None, Any]]:
 
 
 def submission_source(given: object) -> Source:
+    """Returns the name, path or wrapped object from which any process can load a submission."""
     if isinstance(given, Given):
         return given
     if isinstance(given, str | os.PathLike):
@@ -93,7 +94,10 @@ def _snake_case(name: str) -> str:
 
 
 def workload_source(given: object, name: str | None = None) -> Source:
-    """With a `name`, the workload goes by that."""
+    """Returns the name, path or wrapped object from which any process can load a workload.
+
+    `name`, if given, replaces the workload's own name.
+    """
     if isinstance(given, Given):
         return given
     if isinstance(given, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""Who takes part in a command, each under a label and with settings of its own."""
+"""Run configurations: the submissions of a command, each with its own hyperparameters."""
 
 import dataclasses
 import functools
@@ -28,34 +28,39 @@ from .tuning import self_tuning_point, suited
 
 @dataclasses.dataclass(frozen=True)
 class Entrant:
-    """A submission, perhaps with a configuration."""
+    """A run configuration is a submission with the settings that a command runs it with."""
 
     source: Source
     preset: Preset | None = None
-    is_baseline: bool = False  # Its configuration then comes with each workload.
+    is_baseline: bool = False  # If true, each workload supplies its own tuned configuration.
     hparams: Point = dataclasses.field(default_factory=dict)
     batch_size: int | None = None
-    scaled: tuple[str, float] | None = None  # A key, and a factor on the value that it would have.
+    # A hyperparameter's name, and a factor on the value that it would otherwise have.
+    scaled: tuple[str, float] | None = None
 
     @property
     def is_configured(self) -> bool:
+        """Returns whether it has tuned hyperparameters, from a settings file or as the baseline."""
         return self.is_baseline or self.preset is not None
 
     @property
     def label(self) -> str:
+        """Returns its default label, which is its settings file's name or its submission's."""
         if self.is_configured:
             return str(self.preset.name) if self.preset else BASELINE
         return load_submission(self.source).name
 
     def preset_for(self, name: str | None, workload: spec.Workload | None) -> Preset | None:
+        """Returns its tuned settings for a workload, or `None` if it has none."""
         return baseline_for(name, workload) if self.is_baseline else self.preset
 
     def check_workloads(self, names: Collection[str]) -> None:
+        """Refuses the workloads that its settings file has no configuration for."""
         if self.preset:
             self.preset.check_workloads(names)
 
     def options(self, shared: Options, name: str, workload: spec.Workload) -> Options:
-        """Returns its options on a workload. What is configured runs one self-tuning trial."""
+        """Returns its options on a workload. If it is tuned, they ask for one self-tuning trial."""
         hparams = overridden(shared.hparams, self.hparams, load_submission(self.source).field_names)
         options = shared.but(
             submission_path=self.source, hparams=hparams, batch_size=self.batch_size
@@ -73,7 +78,10 @@ class Entrant:
 
 
 def entrant_of(given: Any) -> Entrant:
-    """Takes a submission in any form, a settings file, a tuned rival or the result of `tune`."""
+    """Returns the run configuration for a submission, a settings file or a result of `tune`.
+
+    It also takes the names of the tuned baseline and rivals, such as `tuned_muon`.
+    """
     if isinstance(entrant := getattr(given, "entrant", given), Entrant):
         return entrant
     source = submission_source(given)
@@ -91,7 +99,10 @@ def entrant_of(given: Any) -> Entrant:
 def entrants_of(
     submissions: Any, overrides: Point, batch_sizes: Mapping[str, int | None]
 ) -> dict[str, Entrant]:
-    """By label. Each gets the keys of `overrides` that begin with `LABEL:`, and its batch size."""
+    """Returns the run configurations by label.
+
+    Each gets the overrides that are named `LABEL:NAME`, and the batch size for its label.
+    """
     entrants = _labelled(submissions)
     points: dict[str, Point] = {}
     for key, value in overrides.items():
@@ -107,11 +118,12 @@ def entrants_of(
 
 
 def without_labels(overrides: Point) -> Point:
-    """Returns the hyperparameters that apply to every entrant."""
+    """Returns the overrides without a label, which apply to every submission."""
     return {key: value for key, value in overrides.items() if ":" not in key}
 
 
 def check_labels_exist(asked: Collection[str], labels: Collection[str]) -> None:
+    """Raises `ShimError` if one of the labels asked for is not among `labels`."""
     for label in sorted(set(asked) - set(labels)):
         raise ShimError(
             f"No submission has the label {label!r}.{did_you_mean(label, labels)} The labels are "
@@ -120,12 +132,13 @@ def check_labels_exist(asked: Collection[str], labels: Collection[str]) -> None:
 
 
 def check_label(label: str) -> None:
+    """Raises `ShimError` if a label can't be the name of a folder."""
     if not label or Path(label).name != label or label.startswith("."):
         raise ShimError(f"The label {label!r} can't name a folder. Use a plain name.")
 
 
 def _labelled(submissions: Any) -> dict[str, Entrant]:
-    """A text may be `LABEL=SUBMISSION`, or `all` for every built-in submission."""
+    """Returns the run configurations by label, expanding `LABEL=SUBMISSION` and `all`."""
     items = []
     for label, item in several(submissions):
         if label is None and isinstance(item, str) and item == "all":
@@ -147,7 +160,10 @@ def _labelled(submissions: Any) -> dict[str, Entrant]:
 
 
 def resolved(options: Options, name: str, workload: spec.Workload) -> Settings | None:
-    """What a self-tuning trial would take its first step with, if it runs on the shared step."""
+    """Returns the settings of a self-tuning trial's first step, with every default filled in.
+
+    It returns `None` for a submission that is not built on `Submission`.
+    """
     submission = load_submission(options.submission_path)
     if submission.definition is None:
         return None
@@ -178,7 +194,7 @@ def _first_weights(workload: spec.Workload) -> spec.ModelInitState:
 
 
 def _value_in_use(options: Options, name: str, workload: spec.Workload, field: str) -> Any:
-    """Most values follow from the number of steps alone, so the model need not be made."""
+    """Returns the value that a hyperparameter resolves to, making the model only if needed."""
     submission = load_submission(options.submission_path)
     given = submission.check(_self_tuning_point(options, workload), "--hparam")
     assert given is not None
@@ -191,7 +207,10 @@ def _value_in_use(options: Options, name: str, workload: spec.Workload, field: s
 def _scaled(
     options: Options, title: str, workload: spec.Workload, key: str, factor: float
 ) -> Options:
-    """For a decay rate such as a momentum's, the factor is on its distance from 1."""
+    """Returns the options with one hyperparameter multiplied by a factor.
+
+    For a β, such as a momentum's, the factor multiplies 1 − β.
+    """
     submission = load_submission(options.submission_path)
     name, point = field_name(key, submission.field_names), options.hparams
 

@@ -17,6 +17,8 @@ Pruner = Callable[[int, dict[str, float]], str | None]
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """A job holds the loaded submission and workload, and the settings that all trials share."""
+
     submission: LoadedSubmission
     workload_name: str
     workload: spec.Workload
@@ -37,10 +39,12 @@ class Job:
 
     @property
     def budget(self) -> float:
+        """Returns a trial's time budget in seconds."""
         return budget_of(self.workload, self.tuning_ruleset)
 
 
 def budget_of(workload: spec.Workload, ruleset: str | None) -> float:
+    """Returns a workload's time budget in seconds under a ruleset."""
     return (SELF_TUNING_BUDGET if ruleset == "self" else 1) * workload.max_allowed_runtime_sec
 
 
@@ -53,11 +57,12 @@ def set_fact(workload: spec.Workload, name: str, value: float) -> None:
 
 
 def rescaled(steps: float, batch_size: int, new_batch_size: int) -> int:
-    """The steps that read as many examples at the new size."""
+    """Returns the number of steps that reads as many examples at the new batch size."""
     return max(int(steps * batch_size / new_batch_size), 1)
 
 
 def check_batch_size(size: int, workload: spec.Workload) -> None:
+    """Refuses a batch size that is far larger than the workload's training set."""
     if size > max(10 * workload.num_train_examples, 2**16):
         raise ShimError(
             f"The batch size is {size:,}, and the workload has {workload.num_train_examples:,} "

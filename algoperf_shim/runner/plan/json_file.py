@@ -16,6 +16,7 @@ _RULES = (
 
 
 def read_user_json(path: Path) -> object:
+    """Returns a JSON file's content, or raises a `ShimError` that says how to correct it."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

@@ -35,6 +35,8 @@ _FALLBACK_BATCH_SIZE = 64
 
 @dataclasses.dataclass(frozen=True)
 class LoadedSubmission:
+    """A loaded submission holds the module with the API functions, and its search space."""
+
     name: str
     module: ModuleType
     search_space: Path | None  # The file that comes with it, if any.
@@ -42,21 +44,25 @@ class LoadedSubmission:
 
     @property
     def path(self) -> Path:
-        """For an object, that of the file or the notebook's cell that defines it."""
+        """Returns the file or notebook cell that defines the submission."""
         return Path(str(self.module.__file__))
 
     @property
     def definition(self) -> Submission[Any] | None:
-        """The `Submission` behind the module's functions, if it is built on the shared step."""
+        """Returns the `Submission` behind the module's functions, or `None` if there is none."""
         owner = getattr(getattr(self.module, "init_optimizer_state", None), "__self__", None)
         return owner if isinstance(owner, Submission) else None
 
     @functools.cached_property
     def field_names(self) -> set[str]:
+        """Returns the names of the declared hyperparameters."""
         return set(fields_of(self.definition.settings)) if self.definition else set()
 
     def check(self, point: Point | None, source: str) -> Settings | None:
-        """Refuses bad hyperparameters before anything is trained, where the keys are known."""
+        """Returns the settings for a configuration, or raises a `ShimError` that names `source`.
+
+        It returns `None` for a submission that declares no hyperparameters.
+        """
         if self.definition is None:
             return None
         try:
@@ -65,13 +71,14 @@ class LoadedSubmission:
             raise ShimError(f"{source}: {error}") from None
 
     def own_batch_size(self, workload_name: str) -> int | None:
-        """What the module answers, or `None` if it does not know the workload."""
+        """Returns the submission's batch size, or `None` if it does not know the workload."""
         try:
             return self.module.get_batch_size(workload_name)
         except (ValueError, KeyError):
             return None
 
     def batch_size(self, workload_name: str, workload: spec.Workload) -> int:
+        """Returns the workload's chosen batch size, else the submission's, else a default."""
         chosen = getattr(workload, "chosen_batch_size", None)
         if (size := chosen or self.own_batch_size(workload_name)) is None:
             size = getattr(workload, "default_batch_size", _FALLBACK_BATCH_SIZE)
@@ -79,6 +86,7 @@ class LoadedSubmission:
         return size
 
     def eval_batch_size(self, workload_name: str, workload: spec.Workload) -> int:
+        """Returns the submission's batch size for evaluation, or else the workload's."""
         if hasattr(self.module, "get_eval_batch_size"):
             try:
                 return self.module.get_eval_batch_size(workload_name)
@@ -88,6 +96,7 @@ class LoadedSubmission:
 
 
 def check_divisible(size: int, what: str, fix: str) -> None:
+    """Raises `ShimError` if a size is no multiple of the number of devices."""
     if size % jax.device_count():
         raise ShimError(
             f"The {what} ({size}) must divide by the {jax.device_count()} devices. {fix}"
@@ -95,22 +104,24 @@ def check_divisible(size: int, what: str, fix: str) -> None:
 
 
 def builtin_names() -> list[str]:
+    """Returns the names of the built-in submissions."""
     modules = pkgutil.iter_modules([str(PLUGIN)])
     return sorted(m.name for m in modules if not m.ispkg and not m.name.startswith("_"))
 
 
 def hparams_dir() -> Path:
-    """Inside the package when it came from a wheel, beside it in a checkout."""
+    """Returns the folder of the built-in search spaces, in a wheel or in a checkout."""
     package = Path(__file__).resolve().parents[2]
     return package / "hparams" if (package / "hparams").is_dir() else package.parent / "hparams"
 
 
 def workload_name(source: Source) -> str:
+    """Returns the name that folders and tables use for a workload."""
     return source.name if isinstance(source, Given) else workloads.workload_name(source)
 
 
 def load_workload(source: Source) -> tuple[str, spec.Workload]:
-    """A trial may change a workload's facts, such as its step hint, so an object is copied."""
+    """Returns a workload's name and a new object, which a trial is free to change."""
     if isinstance(source, Given):
         return source.name, copy.copy(source.value)
     _refuse_description(source)
@@ -118,6 +129,7 @@ def load_workload(source: Source) -> tuple[str, spec.Workload]:
 
 
 def load_submission(source: Source) -> LoadedSubmission:
+    """Loads a submission, and checks that it defines the required API functions."""
     loaded = find_submission(source)
     if isinstance(source, Given):
         return loaded
@@ -130,7 +142,7 @@ def load_submission(source: Source) -> LoadedSubmission:
 
 
 def find_submission(source: Source) -> LoadedSubmission:
-    """Takes an object, a file, optax's name, or one of ours from any folder."""
+    """Loads a submission from an object, a file, an optax name or a built-in name."""
     if isinstance(source, Given):
         return _load_object(source)
     _refuse_description(source)

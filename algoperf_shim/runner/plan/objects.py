@@ -13,7 +13,10 @@ from ...fingerprint import Fingerprint
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Given:
-    """It reaches a worker with the user's code inside, as that code was in this process."""
+    """Wraps a submission or workload that was given as a Python object.
+
+    Its pickle holds the user's code as it is in this process, so that a worker runs the same.
+    """
 
     name: str
     value: Any
@@ -26,6 +29,7 @@ class Given:
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
+        """Returns the digest of the object's code and values."""
         return Fingerprint(self.value)
 
     @functools.cached_property
@@ -55,5 +59,5 @@ Source = str | Given  # What loads a submission or a workload, in any process.
 
 
 def is_description(reference: str) -> bool:
-    """Whether a log or a settings file has this text in place of an object."""
+    """Returns whether a reference is the text that a log holds in place of a Python object."""
     return reference.startswith("<the Python object ")

@@ -36,7 +36,7 @@ def optax_optimizers() -> dict[str, object]:
 
 
 def _is_optimizer(signature: inspect.Signature) -> bool:
-    """A wrapper also takes a learning rate, but it takes another optimizer first."""
+    """Returns whether a function takes a learning rate and, unlike a wrapper, no optimizer."""
     names = list(signature.parameters)
     return "learning_rate" in names and not any("optimizer" in name for name in names)
 

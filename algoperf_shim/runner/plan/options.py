@@ -18,7 +18,7 @@ MOST_TRIALS = 10_000
 
 @dataclasses.dataclass(kw_only=True)
 class TrialOptions(Declared):
-    """What every command that trains takes."""
+    """Every command that trains takes these options."""
 
     hparams: dict[str, Any] = option(
         None,
@@ -59,7 +59,7 @@ class TrialOptions(Declared):
 
 @dataclasses.dataclass(kw_only=True)
 class SpaceOptions(Declared):
-    """Which configurations of a search space run."""
+    """These options choose which configurations of a search space run."""
 
     tuning_search_space: PathLike | None = option(
         None,
@@ -77,6 +77,8 @@ class SpaceOptions(Declared):
 
 @dataclasses.dataclass(kw_only=True)
 class NameOptions(Declared):
+    """This option names an experiment."""
+
     experiment_name: str | None = option(
         None,
         "The experiment's name. The default is the submission's, with a number if that is taken.",
@@ -85,7 +87,7 @@ class NameOptions(Declared):
 
 @dataclasses.dataclass(kw_only=True)
 class BudgetOptions(Declared):
-    """How long a trial is, and how it is measured."""
+    """These options set how long a trial is, and when it is evaluated."""
 
     max_global_steps: int | None = option(
         None, "End each trial at this step, wherever its schedule is by then.", above=0
@@ -104,7 +106,7 @@ class BudgetOptions(Declared):
 
 @dataclasses.dataclass(kw_only=True)
 class ScoringOptions(Declared):
-    """The rules under which a trial is scored."""
+    """These options set the rules under which a trial is scored."""
 
     tuning_ruleset: Ruleset | None = option(
         None,
@@ -123,6 +125,8 @@ class ScoringOptions(Declared):
 
 @dataclasses.dataclass(kw_only=True)
 class RunOptions(TrialOptions, SpaceOptions, NameOptions, BudgetOptions, ScoringOptions):
+    """These are the options of the command `run`."""
+
     framework: Literal["jax"] = option("jax", "The shim runs JAX only.")
     hparam_start_index: int | None = option(
         None,
@@ -156,7 +160,7 @@ class RunOptions(TrialOptions, SpaceOptions, NameOptions, BudgetOptions, Scoring
 
 @dataclasses.dataclass(kw_only=True)
 class Options(RunOptions):
-    """All that one trial runs with, besides its configuration."""
+    """These options hold all that one trial runs with, besides its configuration."""
 
     submission_path: Source = option("nadamw", "The submission.", flag=False)
     workload: Source = option("digits", "The workload.", flag=False)
@@ -167,7 +171,7 @@ class Options(RunOptions):
 
     @classmethod
     def of(cls, arguments: Declared, **changes: Any) -> Self:
-        """Takes from a command's arguments those that a trial has too."""
+        """Returns the trial options among a command's arguments, with `changes` applied."""
         own = options_in(RunOptions)
         shared = {name: value for name, value in vars(arguments).items() if name in own}
         return cls(**(shared | changes))

@@ -21,12 +21,15 @@ from .search_space import Point, check_keys, overridden
 
 BASELINE = "tuned_nadamw"
 TUNING_SEED = 100  # Studies count from 0, so theirs are fresh.
-CLOCK_KEY = "finish_by_clock"  # Tuning has no clock, so an entry keeps its protection.
+# Tuning turns it off, and an exported entry must get its default back.
+CLOCK_KEY = "finish_by_clock"
 
 _LOG = logging.getLogger(__name__)
 
 
 class Setting(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
+    """Tuned settings hold hyperparameters and a batch size, and the effort that found them."""
+
     hparams: dict[str, Any] | None = None
     batch_size: Annotated[int, msgspec.Meta(gt=0)] | None = None
     tuning_trials: int | None = None  # How many trials chose it, and the most steps that one took.
@@ -34,7 +37,10 @@ class Setting(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, kw
 
 
 class Preset(Setting, kw_only=True):
-    """Its own setting is for a workload that `workloads` lacks, and lies under the others."""
+    """A settings file names a submission, with settings for all workloads and for single ones.
+
+    The inherited fields hold the shared settings, which those in `workloads` override.
+    """
 
     submission_path: str
     name: str | None = None
@@ -55,7 +61,7 @@ class Preset(Setting, kw_only=True):
         )
 
     def under(self, options: Options, workload: str | None) -> Options:
-        """Returns the options of its one trial on a workload. What `options` give stays on top."""
+        """Returns the options for a trial on a workload. Values in `options` take precedence."""
         submission = load_submission(options.submission_path)
         own = self.setting_on(submission, workload)
         if self.tuning_seed is not None and self.tuning_seed == options.rng_seed:
@@ -95,7 +101,7 @@ class Preset(Setting, kw_only=True):
             )
 
     def for_entry(self, options: Options) -> Options:
-        """An entry has one point, or one search space, for all workloads."""
+        """Returns the options for an exported entry, which has one setting for all workloads."""
         if any(s.hparams not in (None, self.hparams) for s in (self.workloads or {}).values()):
             raise ShimError(
                 f"{self.name} has a point for each workload, which an entry can't have. Take the "
@@ -120,7 +126,7 @@ class Preset(Setting, kw_only=True):
 
 
 def _untuned(submission: LoadedSubmission) -> Point:
-    """The plain defaults of the keys that self-tuning would set, such as dropout."""
+    """Returns the plain defaults of the hyperparameters that self-tuning sets, such as dropout."""
     if submission.definition is None:
         return {}
     settings = submission.definition.settings
@@ -166,7 +172,10 @@ def tuned_rival(rival: str) -> Preset:
 
 
 def read_preset(reference: str) -> Preset:
-    """Paths in the file start from its folder."""
+    """Reads and checks a settings file.
+
+    Paths in the file start from its folder.
+    """
     path = Path(reference).expanduser()
     content = read_user_json(path)
     if not (isinstance(content, dict) and content.get("submission_path")):

@@ -18,7 +18,7 @@ from .json_file import read_user_json
 Point = dict[str, Any]
 
 _LOG = logging.getLogger(__name__)
-MOST_VALUES = 1_000_000  # Over all sampled points.
+MOST_VALUES = 1_000_000  # The most hyperparameter values, over all sampled configurations.
 _RANGE = ("min", "max", "scaling")
 _WORDS = (*_RANGE, "feasible_points")
 _FORMS = '{"min": 0.1, "max": 1, "scaling": "log"} or {"feasible_points": [0.1, 1]}'
@@ -26,18 +26,25 @@ _FORMS = '{"min": 0.1, "max": 1, "scaling": "log"} or {"feasible_points": [0.1, 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
+    """A choice is an axis of a search space with a list of values."""
+
     values: list[object]
 
     def at(self, u: float) -> object:
+        """Returns the value at a position `u` in [0, 1)."""
         return self.values[int(u * len(self.values))]
 
     def as_json(self) -> dict[str, object]:
+        """Returns the axis in the official JSON format."""
         return {"feasible_points": self.values}
 
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """`tune` starts between `low` and `high`, and may go on to `floor` and `ceiling`."""
+    """A range is a continuous axis of a search space.
+
+    `tune` starts between `low` and `high`, and may go on as far as `floor` and `ceiling`.
+    """
 
     low: float
     high: float
@@ -46,39 +53,49 @@ class Range:
     ceiling: float = math.inf
 
     def at(self, u: float) -> float:
+        """Returns the value at a position `u`, where 0 is `low` and 1 is `high`."""
         low, high = (math.log(self.low), math.log(self.high)) if self.log else (self.low, self.high)
         value = (1 - u) * low + u * high
         return min(max(math.exp(value) if self.log else value, self.floor), self.ceiling)
 
     def rounded(self, value: float) -> float:
-        """To the three or so digits that tell it from its neighbours, and into the limits."""
+        """Rounds a value to about three significant digits, within the floor and the ceiling."""
         scale = min(value, self.high - self.low) if self.log else self.high / 10 - self.low / 10
         digits = 2 - math.floor(math.log10(scale)) if scale > 0 else sys.float_info.max_10_exp
         return min(max(round(value, digits), self.floor), self.ceiling)
 
     def as_json(self) -> dict[str, object]:
+        """Returns the axis in the official JSON format."""
         return {"min": self.low, "max": self.high, "scaling": "log" if self.log else "linear"}
 
 
 @dataclasses.dataclass(frozen=True)
 class SearchSpace:
+    """A search space is a list of configurations, or an axis for each hyperparameter."""
+
     content: list[Point] | dict[str, Choice | Range]
     quirks: Sequence[str] = ()  # What the official runner would misread, each with its fix.
 
     @property
     def listed(self) -> list[Point] | None:
+        """Returns the list of configurations, or `None` if the space has axes."""
         return self.content if isinstance(self.content, list) else None
 
     @property
     def axes(self) -> dict[str, Choice | Range]:
+        """Returns each hyperparameter's axis, or an empty dict if the space is a list."""
         return {} if isinstance(self.content, list) else self.content
 
     @property
     def varied(self) -> list[str]:
+        """Returns the hyperparameters whose axis has more than one value."""
         return [k for k, a in self.axes.items() if isinstance(a, Range) or len(a.values) > 1]
 
     def at(self, unit: Sequence[float]) -> Point:
-        """Takes a coordinate for each varied key, and rounds. One beyond 0 to 1 goes further."""
+        """Returns the rounded configuration at a position, given for each varied axis.
+
+        A coordinate outside [0, 1] extends a range as far as its floor or its ceiling.
+        """
         point, places = dict[str, Any](), dict(zip(self.varied, unit, strict=True))
         for key, axis in self.axes.items():
             u = float(places.get(key, 0))
@@ -90,13 +107,13 @@ class SearchSpace:
         return point
 
     def points(self, count: int, seed: int) -> list[Point]:
-        """Up to `count` points. A larger count keeps the earlier points and adds to them."""
+        """Returns up to `count` configurations. A larger count adds to those of a smaller one."""
         if isinstance(self.content, list):
             return self.content[:count]
         return _sample(self.content, count, seed)
 
     def official_form(self, overrides: Point, own: Container[str] = ()) -> object:
-        """As JSON that has no quirks."""
+        """Returns the space with its overrides, as JSON that the official runner can read."""
         if isinstance(self.content, list):
             return [overridden(point, overrides, own) for point in self.content]
         fixed = {key: Choice([value]) for key, value in overrides.items()}
@@ -104,6 +121,7 @@ class SearchSpace:
 
 
 def read_search_space(path: Path) -> SearchSpace:
+    """Reads and checks a search-space file, noting what the official runner would misread."""
     space, quirks = read_user_json(path), list[str]()
 
     def note(what: str, fix: str) -> None:
@@ -121,6 +139,7 @@ def read_search_space(path: Path) -> SearchSpace:
 
 
 def load_points(path: Path, count: int, seed: int) -> list[Point]:
+    """Returns up to `count` configurations from a search-space file, and warns of its quirks."""
     space = read_search_space(path)
     for quirk in space.quirks:
         _LOG.warning("%s", quirk)
@@ -128,9 +147,11 @@ def load_points(path: Path, count: int, seed: int) -> list[Point]:
 
 
 def overridden(point: Point, overrides: Mapping[str, object], own: Container[str] = ()) -> Point:
-    """An override replaces its key under any spelling: `beta1` displaces `one_minus_beta1`.
+    """Returns a configuration with the overrides applied.
 
-    The names in `own` are the submission's fields, and none is a spelling of another.
+    An override replaces its hyperparameter under any spelling, so `beta1` displaces
+    `one_minus_beta1`. `own` holds the submission's declared names, which are never taken for
+    spellings of one another.
     """
     kept = {k: v for k, v in point.items() if not any(same_setting(k, o, own) for o in overrides)}
     return {**kept, **overrides}
@@ -149,6 +170,7 @@ def as_namedtuple(point: Point | None, self_tuning: bool = False) -> tuple[objec
 
 
 def check_keys(point: Mapping[str, object], source: str) -> None:
+    """Refuses names that can't be the fields of a named tuple, as the official runner needs."""
     for key in point:
         if not key.isidentifier() or keyword.iskeyword(key) or key.startswith("_"):
             raise ShimError(
@@ -230,7 +252,7 @@ def _sample(dimensions: dict[str, Choice | Range], count: int, seed: int) -> lis
         )
     from scipy.stats import qmc
 
-    # Fixed keys and the order of the keys have no effect on the samples.
+    # Fixed hyperparameters, and the order of the others, have no effect on the samples.
     varying = sorted(SearchSpace(dimensions).varied)
     if len(varying) > 100:
         raise ShimError(f"The search space varies {len(varying)} keys; the limit is 100.")

@@ -17,13 +17,13 @@ _EXTERNAL_ONLY = ("tuning_search_space", "hparam_start_index", "hparam_end_index
 
 
 def default_ruleset(options: Options, submission: LoadedSubmission) -> Ruleset:
-    """External wherever there is something to pass."""
+    """Returns "external" if there is a search space or an override, and else "self"."""
     tunable = options.tuning_search_space or submission.search_space or options.hparams
     return "external" if tunable else "self"
 
 
 def self_tuning_point(submission: LoadedSubmission, overrides: Point) -> Point:
-    """The keys that self-tuning sets, where they are known, under those of `--hparam`."""
+    """Returns the hyperparameters that self-tuning sets, with the overrides applied."""
     own = submission.definition.settings.SELF_TUNING if submission.definition else {}
     point = overridden(own, overrides, submission.field_names)
     submission.check(point, "--hparam")
@@ -31,6 +31,7 @@ def self_tuning_point(submission: LoadedSubmission, overrides: Point) -> Point:
 
 
 def search_space_of(options: Options, submission: LoadedSubmission) -> Path | None:
+    """Returns the path of the search space that was given, or else of the submission's own."""
     path = options.tuning_search_space or submission.search_space
     return Path(path).expanduser() if path else None
 
@@ -38,7 +39,10 @@ def search_space_of(options: Options, submission: LoadedSubmission) -> Path | No
 def suited(
     point: Point | None, options: Options, submission: LoadedSubmission, workload: spec.Workload
 ) -> Point | None:
-    """Leaves out a regulariser of ours that the workload can't take, and refuses a user's own."""
+    """Returns a configuration without the dropout or label smoothing that a workload lacks.
+
+    Only our own defaults are dropped. Label smoothing that the user asked for is refused.
+    """
     smooths = getattr(workload, "smooths_labels", True)
     takes = {"dropout_rate": takes_dropout_rate(workload), "label_smoothing": smooths}
     lacking = {key for key, is_taken in takes.items() if not is_taken}
@@ -72,7 +76,7 @@ def under_step_limit(
 
 
 def trial_points(options: Options, submission: LoadedSubmission) -> dict[int, Point | None]:
-    """The hyperparameters by trial number, from 1, all checked."""
+    """Returns each trial's checked configuration, by its number from 1."""
     overrides = dict(options.hparams)
     check_keys(overrides, "--hparam")
     ignored = submission.definition.settings.IGNORED if submission.definition else {}

@@ -1,1 +1,1 @@
-"""What is stored: folders, logs, checkpoints, and what each trial ran."""
+"""Stores and reads trials: their folders, logs, checkpoints and identities."""

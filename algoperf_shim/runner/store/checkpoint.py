@@ -50,6 +50,8 @@ class Damaged(ShimError):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint holds a trial's progress and the leaves of its state."""
+
     path: Path
     progress: JsonObject
     leaves: Leaves
@@ -58,6 +60,7 @@ class Checkpoint:
 def save(
     folder: Path, step: int, trees: Trees, progress: JsonObject, keep_all: bool = False
 ) -> None:
+    """Writes a checkpoint atomically, and removes all but the last two unless `keep_all`."""
     entries = []
     with atomic_write(folder / f"checkpoint_{step}.zip") as file, zipfile.ZipFile(file, "w") as zf:
         for number, (path, leaf) in enumerate(leaves_by_path(trees).items()):
@@ -77,7 +80,7 @@ def save(
 
 
 def load_latest(folder: Path) -> Checkpoint | None:
-    """The newest checkpoint that is whole, or `None` if the folder has none at all."""
+    """Returns the newest undamaged checkpoint, or `None` if the folder has none at all."""
     damaged: list[Path] = []
     for _, path in _saved(folder):
         try:
@@ -98,7 +101,7 @@ def load_latest(folder: Path) -> Checkpoint | None:
 
 
 def load(path: Path) -> Checkpoint:
-    """Raises `Damaged` for bad content, and a plain `ShimError` for any other failure."""
+    """Reads a checkpoint. It raises `Damaged` for bad content, and else a plain `ShimError`."""
     with loading(path):
         progress, stored = _unpacked(path.read_bytes(), path)
         # Each array's bytes are freed as soon as it is decoded.
@@ -143,7 +146,7 @@ def _unpacked(
 
 
 def _saved(folder: Path) -> list[tuple[int, Path]]:
-    """Newest first."""
+    """Returns the step and the path of each checkpoint in a folder, newest first."""
     matches = ((re.fullmatch(r"checkpoint_(\d+)\.zip", p.name), p) for p in folder.iterdir())
     return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
 

@@ -12,6 +12,7 @@ from ..plan.search_space import Point
 
 
 def require_wandb() -> None:
+    """Raises `ShimError` if Weights & Biases is not installed."""
     if importlib.util.find_spec("wandb") is None:
         raise ShimError(
             "--use_wandb needs the extra `wandb`. In the project's folder, run: "
@@ -20,7 +21,7 @@ def require_wandb() -> None:
 
 
 class Dashboard(contextlib.ExitStack):
-    """One W&B run, which ends with the `with` block. W&B's own variables say where it goes."""
+    """Logs a trial as one Weights & Biases run, which ends with the `with` block."""
 
     def __init__(self, job: Job, point: Point | None, options: Options) -> None:
         super().__init__()
@@ -28,6 +29,7 @@ class Dashboard(contextlib.ExitStack):
         self._config = {**options.as_flags(), "batch_size": job.batch_size, **(point or {})}
 
     def start(self, folder: Path) -> None:
+        """Starts the run, with its files in the trial's folder."""
         import wandb
 
         name = "/".join(filter(None, (self._config["experiment_name"], *folder.parts[-2:])))
@@ -47,4 +49,5 @@ class Dashboard(contextlib.ExitStack):
         self.push(lambda kind, *_: self._run.finish(exit_code=int(kind is not None)))
 
     def log(self, values: JsonObject) -> None:
+        """Sends one row of measurements."""
         self._run.log(dict(values))  # It adds keys to what it is given.

@@ -14,7 +14,7 @@ _PREFIX = "events.out.tfevents"
 
 
 class EventFile:
-    """It takes the place of any earlier one."""
+    """Writes a trial's TensorBoard events, and replaces any earlier event file in its folder."""
 
     def __init__(self, folder: Path) -> None:
         for old in folder.glob(f"{_PREFIX}.*"):
@@ -37,9 +37,11 @@ class EventFile:
             self._writer.write(event.SerializeToString())
 
     def flush(self) -> None:
+        """Writes the buffered events to disk."""
         with naming(self._path):
             self._writer.flush()
 
     def close(self) -> None:
+        """Closes the file."""
         with contextlib.suppress(OSError):  # A full disk has been reported, and the CSV has it all.
             self._writer.close()

@@ -17,7 +17,7 @@ _DISCARDED = ".discarded"  # It marks a folder whose contents were being removed
 
 
 def workload_folder(options: Options, submission_name: str, workload_name: str) -> Path:
-    """`EXPERIMENT_DIR/NAME/WORKLOAD_jax`.
+    """Returns the folder `EXPERIMENT_DIR/NAME/WORKLOAD_jax` for a run.
 
     Without a name, runs are numbered: `nadamw`, `nadamw_2`, and so on. Resuming and overwriting
     then mean the last of them.
@@ -80,6 +80,7 @@ def discard(folder: Path) -> None:
 
 
 def is_discarded(folder: Path) -> bool:
+    """Returns whether the removal of a folder's contents was begun and not finished."""
     return (folder / _DISCARDED).exists()
 
 
@@ -88,12 +89,13 @@ def _contents(folder: Path) -> list[Path]:
 
 
 def show_life(folder: Path) -> None:
-    """Tells whoever watches a claimed folder, from any machine, that its process gets on."""
+    """Touches a claimed folder's lock, to show a watcher on any machine that work goes on."""
     with contextlib.suppress(OSError):
         os.utime(folder / _LOCK)
 
 
 def last_sign_of_life(folder: Path) -> int | None:
+    """Returns when `write_heartbeat` last touched the folder, in nanoseconds, or `None`."""
     try:
         return (folder / _LOCK).stat().st_mtime_ns
     except OSError:

@@ -37,14 +37,17 @@ BUDGET = (
 
 
 def _text(value: object) -> str:
-    """0 and 0.0 are one value, and the order of keys means nothing."""
+    """Returns canonical JSON, in which 0 equals 0.0 and the keys are sorted."""
     plain = json.dumps(value, default=lambda other: re.sub(" at 0x[0-9a-f]+", "", repr(other)))
     return json.dumps(json.loads(plain, parse_int=float), sort_keys=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """The parts are canonical JSON, so that equal trials have equal identities."""
+    """An identity holds all that determines a trial's result.
+
+    The parts are canonical JSON, so that equal trials have equal identities.
+    """
 
     version: Version | None  # It is not known for a trial of an earlier release.
     seed: int
@@ -52,7 +55,7 @@ class Identity:
     settings: str  # With every default filled in, for a submission on the shared step.
 
     def write(self, folder: Path) -> None:
-        """What an earlier release wrote there is kept inside."""
+        """Writes `identity.json`. An earlier release's content is kept under the key "earlier"."""
         before = read_json(folder / _FILE) if (folder / _FILE).exists() else {}
         earlier = before.get("earlier") if "format_version" in before else before
         content = {
@@ -68,19 +71,20 @@ class Identity:
 def identity_of(
     version: Version, submission: LoadedSubmission, options: Options, point: Point | None
 ) -> Identity:
-    """`options` have their batch size filled in."""
+    """Returns the identity of a trial. `options` must have their batch size filled in."""
     values = self_tuning_point(submission, {}) if point is None else point
     if settings := submission.check(values, "--hparam"):
         values = {name: getattr(settings, name) for name in fields_of(type(settings))}
     budget: JsonObject = {name: getattr(options, name) for name in BUDGET}
     budget |= {"stop_at_target": options.stop_at_target is not False, "timed": bool(options.timed)}
-    if (point or {}).get("echo_limit"):  # Under a step limit, the same value as a default is off.
+    # Under a step limit echoing is on only if asked for, even where it is the default.
+    if (point or {}).get("echo_limit"):
         budget["asks_for_echoing"] = True
     return Identity(version, options.rng_seed or 0, _text(budget), _text(values))
 
 
 def read_identity(folder: Path) -> Identity | None:
-    """Returns `None` for a trial that has not begun."""
+    """Returns the identity of the trial in a folder, or `None` if it has not begun."""
     found = read_json(folder / _FILE) if (folder / _FILE).exists() else {}
     if "format_version" in found:
         version = Version(**found["version"])
@@ -91,6 +95,7 @@ def read_identity(folder: Path) -> Identity | None:
 
 
 def read_outcome(folder: Path) -> Outcome | None:
+    """Returns the outcome of the trial in a folder, or `None` if it has not ended."""
     try:
         return Outcome(**read_json(folder / "outcome.json"))
     except FileNotFoundError:
@@ -98,18 +103,22 @@ def read_outcome(folder: Path) -> Outcome | None:
 
 
 def write_outcome(folder: Path, outcome: Outcome) -> None:
+    """Writes a trial's `outcome.json`."""
     write_json(folder / "outcome.json", dataclasses.asdict(outcome))
 
 
 def is_finished(outcome: Outcome, max_global_steps: int | None) -> bool:
-    """A trial that a step limit or its schedule ended goes on under a higher limit."""
+    """Returns whether a trial has nothing left to do under a step limit.
+
+    One that a lower limit or its schedule ended goes on under a higher limit.
+    """
     if outcome.ending == SCHEDULE_OVER:
         return outcome.steps >= (max_global_steps or 0)
     return outcome.ending != STEP_LIMIT or outcome.steps >= (max_global_steps or math.inf)
 
 
 class Stored(NamedTuple):
-    """A trial's folder, with what it holds."""
+    """A stored trial holds a folder's path, and the identity and the outcome in it."""
 
     folder: Path
     identity: Identity | None
@@ -117,25 +126,29 @@ class Stored(NamedTuple):
 
     @property
     def number(self) -> int:
+        """Returns the N of the folder `trial_N`."""
         return int(self.folder.name.removeprefix("trial_"))
 
     @property
     def is_result(self) -> bool:
+        """Returns whether the trial has ended without a crash."""
         return bool(self.identity and self.outcome and self.outcome.ending != CRASHED)
 
 
 def read_stored(folder: Path) -> Stored:
+    """Reads the identity and the outcome of the trial in a folder."""
     return Stored(folder, read_identity(folder), read_outcome(folder))
 
 
 def trial_folders(folder: Path, pattern: str = "") -> list[Path]:
-    """Those in a workload's folder, or in the folders below `folder` that match the pattern."""
+    """Returns the trial folders in `folder`, or in its subfolders that match `pattern`."""
     paths = (p for p in folder.glob(f"{pattern}trial_*") if re.fullmatch(r"trial_\d+", p.name))
     kept = (path for path in paths if not is_discarded(path.parent))
     return sorted(kept, key=lambda path: (path.parent, len(path.name), path.name))
 
 
 def stored_in(folder: Path, pattern: str = "") -> list[Stored]:
+    """Reads the trials in `folder`, or in its subfolders that match `pattern`."""
     return [read_stored(path) for path in trial_folders(folder, pattern)]
 
 
@@ -154,5 +167,6 @@ def set_aside(trial: Stored) -> None:
 
 
 def copy_result(source: Path, folder: Path) -> None:
+    """Copies a trial's folder atomically."""
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
         shutil.copytree(source, Path(scratch, folder.name)).rename(folder)

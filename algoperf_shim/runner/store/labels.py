@@ -18,22 +18,25 @@ _LOG = logging.getLogger(__name__)
 
 
 class Place(NamedTuple):
+    """A place names the folder `LABEL/study_N/WORKLOAD_jax`."""
+
     label: str
     study: int
     workload: str
 
     def folder(self, root: Path) -> Path:
+        """Returns this place's folder below `root`."""
         return root / self.label / f"study_{self.study}" / f"{self.workload}_jax"
 
 
 def place_of(folder: Path) -> Place | None:
-    """Takes a workload's folder."""
+    """Returns the place of a workload's folder, or `None` if it is not in a study."""
     study = re.fullmatch(r"study_(\d+)", folder.parent.name)
     return study and Place(folder.parents[1].name, int(study[1]), folder.name.removesuffix("_jax"))
 
 
 class Occupant(NamedTuple):
-    """A trial that is stored, or that a running command has planned."""
+    """An existing trial is one that is stored, or that a running command has planned."""
 
     place: Place
     identity: Identity
@@ -43,17 +46,18 @@ class Occupant(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Wanted:
-    """The trials of one label, workload and seed."""
+    """A group describes the trials of one label, workload and seed, which need a folder."""
 
     label: str
     workload: str
-    identity: Identity  # Of the first.
+    identity: Identity  # The identity of the group's first trial.
     max_steps: int | None = None  # A search, whose trials differ in their budgets, has none.
     has_one_configuration: bool = False
     earlier_names: Collection[str] = ()  # Where trials of earlier releases ran this workload.
 
 
 def places_for(wanted: Sequence[Wanted], occupants: Sequence[Occupant]) -> dict[Wanted, Place]:
+    """Returns a place for each group, where its trials mix with no different ones."""
     counted = [occupant for occupant in occupants if occupant.counts]
     names: dict[str, str] = {}
     for one in wanted:
@@ -144,7 +148,7 @@ def _difference(one: Wanted, workload: str, occupant: Occupant) -> str | None:
 
 
 def _study_number(seed: int, label: str, workload: str, occupants: Sequence[Occupant]) -> int:
-    """A seed keeps the `study_N` that it has, and a new one gets the first free number."""
+    """Returns the N of the `study_N` that a seed already has, or else the first free one."""
     here = [x for x in occupants if (x.place.label, x.place.workload) == (label, workload)]
     blocked = {x.place.study for x in here if x.identity.seed != seed}
     same = (x.place.study for x in (*here, *occupants) if x.identity.seed == seed)

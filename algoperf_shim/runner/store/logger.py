@@ -20,6 +20,8 @@ _ROWS = "rows.jsonl"
 
 
 class Row(NamedTuple):
+    """A row holds the measurements that were logged at one step."""
+
     values: JsonObject
     is_eval: bool
     wall_time: float
@@ -67,7 +69,7 @@ def _line(cells: Iterable[object]) -> bytes:
 
 
 class _Files:
-    """Only TensorBoard's file is buffered. `rows.jsonl` has the rows for a resume to start from."""
+    """Writes a trial's log files. `rows.jsonl` holds the rows from which a resume starts."""
 
     def __init__(self, folder: Path, rows: list[Row]) -> None:
         self._journal = folder / _ROWS
@@ -94,7 +96,7 @@ def _json_line(row: Row) -> bytes:
 
 
 def rows_at(folder: Path, progress: JsonObject) -> list[Row]:
-    """Returns what was logged up to a checkpoint. One of format version 1 holds that itself."""
+    """Returns the rows logged up to a checkpoint. One of format version 1 holds them itself."""
     if isinstance(count := progress["rows"], list):
         return [Row(*row) for row in count]
     try:
@@ -111,7 +113,7 @@ def rows_at(folder: Path, progress: JsonObject) -> list[Row]:
 
 
 class MetricsLogger:
-    """Starts the logs afresh from `rows`.
+    """Logs a trial's measurements, and rewrites the log files to start from `rows`.
 
     A checkpoint counts the rows logged up to it. Starting from those drops whatever a killed run
     logged afterwards, which the resumed run is about to log again. Until it has a folder, it only
@@ -132,6 +134,7 @@ class MetricsLogger:
             self.write_to(folder)
 
     def write_to(self, folder: Path) -> None:
+        """Starts the log files in a folder, with the rows so far."""
         self._files = _Files(folder, self.rows)
         if self._dashboard is not None:
             self._dashboard.start(folder)
@@ -145,6 +148,7 @@ class MetricsLogger:
         preemption_count: int | None = None,
         is_eval: bool = False,
     ) -> None:
+        """Logs one row, with the signature of the official runner's logger."""
         values = {str(k): v if type(v) is float else _cell(v) for k, v in metrics.items()}
         values["global_step"] = int(global_step)
         if preemption_count is not None:
@@ -156,6 +160,7 @@ class MetricsLogger:
                 self._dashboard.log(values)
 
     def finish(self) -> None:
+        """Closes the log files."""
         if self._files is not None:
             self._files.events.close()
         self._files = None

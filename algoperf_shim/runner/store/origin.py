@@ -16,6 +16,8 @@ from .versions import Code
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
+    """An origin records the release, the git commit and the user's source files of a trial."""
+
     package_version: str
     git_commit: str | None  # It ends in "-dirty" if tracked files had changed.
     sources: Mapping[str, bytes]  # By their names in the trial's folder.
@@ -32,7 +34,10 @@ class Origin:
 
 
 def origin_of(code: Code) -> Origin:
-    """The commit is that of the submission's repository, or else of the working folder's."""
+    """Returns the origin of a submission's code.
+
+    The commit is that of the submission's repository, or else of the working folder's.
+    """
     files = [Path(name) for name in code.sources if Path(name).is_file()]
     home = Path(os.path.commonpath([file.parent for file in files])) if files else Path.cwd()
     sources = {}

@@ -49,7 +49,7 @@ _WORKLOAD_FACTS = (
 
 
 def last_flags(folder: Path) -> JsonObject | None:
-    """Those of the latest start of any trial in a workload's folder."""
+    """Returns the flags of the latest start of any trial in a workload's folder."""
     starts = folder.glob("trial_*/flags_*.json")
     latest = max(starts, key=lambda path: (path.stat().st_mtime_ns, path.name), default=None)
     return None if latest is None or is_discarded(folder) else read_json(latest)
@@ -94,7 +94,10 @@ def resumed_point(
     overrides: Point,
     fields: Collection[str],
 ) -> Point | None:
-    """A trial keeps the hyperparameters that it began with, but for `_CHANGEABLE`."""
+    """Returns the configuration with which a trial resumes.
+
+    It keeps the hyperparameters that it began with, except for those in `_CHANGEABLE`.
+    """
     if not (folder / "flags_0.json").exists():
         return asked
     path = folder / "hparams.json"
@@ -103,7 +106,7 @@ def resumed_point(
         _LOG.warning("The trial goes on without %s, which the submission lacks.", sorted(gone))
         saved = _still_known(saved, fields)
     if saved is None and asked is not None:
-        saved = self_tuned  # That is what `None` stood for.
+        saved = self_tuned  # A trial without hyperparameters ran with those of self-tuning.
     if saved is not None:
         saved |= {k: v for k, v in (asked or {}).items() if k in _CHANGEABLE}
     changed = [k for k, v in (asked or {}).items() if (k, v) not in (saved or {}).items()]
@@ -120,11 +123,12 @@ def resumed_point(
 
 
 def times_started(folder: Path) -> int:
+    """Returns how often the trial in a folder has been started or resumed."""
     return len(list(folder.glob("flags_*.json")))
 
 
 def write_start(folder: Path, job: Job, point: Point | None, options: Options) -> None:
-    """Each start of a trial adds a numbered pair of files, as under the official runner."""
+    """Writes a trial's hyperparameters, and numbered flags and metadata for this start."""
     count = times_started(folder)
     if point is not None:
         write_json(folder / "hparams.json", point)
@@ -171,7 +175,10 @@ def _meta_data(job: Job) -> JsonObject:
 
 
 def higher_is_better(workload: spec.Workload) -> bool | None:
-    """Scoring and tuning need it, and a workload shows it only by how it judges a result."""
+    """Returns whether a workload's metric should be high, or `None` if that is unknown.
+
+    A workload does not declare it, so this asks whether an infinite value meets its target.
+    """
     column = f"validation/{workload.target_metric_name}"
     try:
         return bool(workload.has_reached_validation_target({column: math.inf}))

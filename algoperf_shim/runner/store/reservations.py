@@ -19,9 +19,9 @@ _FOLDER = ".commands"
 
 @contextlib.contextmanager
 def reserved(root: Path, wanted: Sequence[Wanted]) -> Iterator[dict[Wanted, Place]]:
-    """Gives each one's place, and keeps other commands from putting anything else there.
+    """Reserves a place for each group of trials, and yields the places.
 
-    In those places, what crashed is set aside to run again, and so is what nobody will finish.
+    Trials there that crashed, or that no command will finish, are set aside to run again.
     """
     folder = root / _FOLDER
     with contextlib.ExitStack() as stack:
@@ -45,7 +45,10 @@ def _occupant(trial: Stored) -> Occupant | None:
 
 
 def _of_running_commands(folder: Path) -> list[Occupant]:
-    """The system frees a command's lock however it ends. Its reservations are then removed."""
+    """Returns the trials that running commands have reserved, and removes stale reservations.
+
+    The system frees a command's lock however it ends, so a free lock marks a stale one.
+    """
     found = []
     for path in (path for path in folder.iterdir() if path.is_dir()):
         try:

@@ -1,4 +1,4 @@
-"""Pours a checkpoint's leaves into the containers of a freshly initialised trial."""
+"""Restores a checkpoint's leaves into the containers of a freshly initialised trial."""
 
 from collections.abc import Callable
 
@@ -40,7 +40,7 @@ def _restored(checkpoint: Checkpoint, fresh: Trees) -> Trees:
 
 
 def _with_subtrees(saved: Leaves, wanted: Leaves) -> Leaves:
-    """As flax does, it gives a fresh leaf whatever was saved under that leaf's path."""
+    """Returns `saved`, with a whole subtree wherever `wanted` has one leaf, as flax does."""
     found = dict(saved)
     for at in wanted.keys() - saved.keys():
         if under := [path for path in saved if path[: len(at)] == at]:
@@ -65,7 +65,7 @@ def _like(saved: object, fresh: object) -> object:
 
 
 def _on_host(leaf: object) -> object:
-    """From the host, an array can go to any process. A typed random key can't be put there."""
+    """Returns a leaf as a NumPy array, which any process can place. Typed keys stay as they are."""
     is_array = isinstance(leaf, jax.Array)
     return np.asarray(leaf) if is_array and isinstance(leaf.dtype, np.dtype) else leaf  # type: ignore[attr-defined]
 

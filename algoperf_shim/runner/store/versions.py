@@ -25,6 +25,8 @@ _DIGESTS: weakref.WeakKeyDictionary[ModuleType, str] = weakref.WeakKeyDictionary
 
 
 class Version(NamedTuple):
+    """A version holds the digests of the user's code, of the plugin and of the workload."""
+
     code: str  # Of the user's code that the submission imports, or the name of a built-in one.
     plugin: str  # Of the files of ours that it imports.
     workload: str  # Of the workload's code, data and target.
@@ -32,7 +34,7 @@ class Version(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """The code that a submission or a workload runs.
+    """This records the code that a submission or a workload runs.
 
     Attributes:
         users: The digest of the user's part, and of the versions of the libraries that it imports.
@@ -48,13 +50,16 @@ class Code:
 
     @property
     def digest(self) -> str:
+        """Returns one digest of the user's part and ours."""
         return digest_of([self.users, self.ours])
 
     def is_on_disk(self) -> bool:
+        """Returns whether every file still has the code that was digested."""
         return all(path.is_file() and code_digest(path) == x for path, x in self.files.items())
 
 
 def code_of(submission: LoadedSubmission) -> Code:
+    """Returns the digests and the sources of all that a submission imports."""
     if isinstance(submission.source, Given):
         found = submission.source.fingerprint
         found.imports.add_module("submissions.core", used=["Submission", "from_optax"])
@@ -94,6 +99,8 @@ def _version_of_library(name: str) -> str:
 
 
 class WorkloadVersion(NamedTuple):
+    """A workload's version holds one digest of all of it, and those of its code and its data."""
+
     digest: str
     code: Code
     data: str
@@ -101,7 +108,10 @@ class WorkloadVersion(NamedTuple):
 
 
 def workload_version(source: Source, workload: spec.Workload, data_dir: str) -> WorkloadVersion:
-    """`data_dir` is from `prepare_data`. The workload's facts must be as they were loaded."""
+    """Returns the version of a workload that no trial has changed yet.
+
+    `data_dir` must be the result of `prepare_data`.
+    """
     parts: list[object] = [getattr(workload, name) for name in _FACTS]
     imports, found, is_builtin = Imports(), None, False
     if isinstance(source, Given):
@@ -121,7 +131,7 @@ def workload_version(source: Source, workload: spec.Workload, data_dir: str) -> 
 
 
 def _weights_digest(workload: spec.Workload) -> str:
-    """A file may read its model's sizes, or trained weights, from somewhere else."""
+    """Digests the initial weights' shapes and constants, which may come from outside the code."""
     try:
         start = jax.make_jaxpr(workload.init_model_fn)(jax.random.PRNGKey(0))
     except (TypeError, ValueError):  # JAX's errors for a function that it can't trace.

@@ -16,7 +16,10 @@ from ..store.checkpoint import Trees
 
 
 class Calls:
-    """One trial's weights and states. Making it is the part that the runner does not time."""
+    """Holds one trial's weights and states, and calls the submission's functions on them.
+
+    The constructor initialises them, which the official runner does not time.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class Calls:
 
     @property
     def trees(self) -> Trees:
-        """What a checkpoint holds."""
+        """Returns the trees that a checkpoint holds."""
         return {
             "params": self.params,
             "model_state": self.model_state,
@@ -57,12 +60,12 @@ class Calls:
 
     @property
     def trial(self) -> Trial | None:
-        """The plugin's side of the trial, for a submission on the shared step."""
+        """Returns the plugin's `Trial`, or `None` if the submission has a step of its own."""
         return rest if isinstance(rest := self.optimizer_state[1], Trial) else None
 
     @property
     def is_echo_due(self) -> bool:
-        """Whether `data_selection` will next return earlier examples."""
+        """Returns whether `data_selection` will next return an echoed batch."""
         return bool(self.trial and self.trial.echo and self.trial.echo.is_due)
 
     def resume(self, notes: Mapping[str, Any]) -> None:
@@ -73,6 +76,7 @@ class Calls:
             self.optimizer_state = state, trial
 
     def data_selection(self, queue: Iterator[Batch], step: int, rng: spec.RandomState) -> Batch:
+        """Returns the batch that the submission selects for a step."""
         states = (self.optimizer_state, self.params, self.model_state)
         return self.module.data_selection(
             self.workload, queue, *states, self.hyperparameters, step, rng
@@ -81,10 +85,12 @@ class Calls:
     def update_params(
         self, batch: Batch, step: int, rng: spec.RandomState, train_state: Mapping[str, object]
     ) -> None:
+        """Calls the submission's `update_params`, and keeps what it returns."""
         extra = {"train_state": MappingProxyType(train_state)} if self._wants_state else {}
         self._call(self.module.update_params, step, rng, batch=batch, **extra)
 
     def prepare_for_eval(self, step: int, rng: spec.RandomState) -> None:
+        """Calls the submission's `prepare_for_eval`, if it has one, and keeps what it returns."""
         if hasattr(self.module, "prepare_for_eval"):
             self._call(self.module.prepare_for_eval, step, rng)
 

@@ -1,4 +1,4 @@
-"""The submission's clock, which a resume must not set back or on."""
+"""The submission's clock, which charges a resumed trial as much as an unbroken one."""
 
 import collections
 import time
@@ -10,7 +10,11 @@ _RECOMPILES = 4  # The step may have two programs, and averaged weights are swap
 
 
 class Clock:
-    """After a resume, the first few calls that compile count as ordinary calls of their kind."""
+    """Times the calls to a submission.
+
+    After a resume, the first few calls that compile are charged as the next call of their kind that
+    does not, since an unbroken trial would not compile again.
+    """
 
     def __init__(self, resumed: bool) -> None:
         self._free_compiles = _RECOMPILES if resumed else 0
@@ -18,7 +22,7 @@ class Clock:
         self._spent, self._started = 0.0, 0.0
 
     def now(self) -> float:
-        """Within a call, the seconds that all calls have taken so far."""
+        """Returns the seconds that all calls have taken, including the one under way."""
         return self._spent + time.perf_counter() - self._started
 
     def charge(self, kind: str, call: Callable[[], None]) -> float:

@@ -27,7 +27,7 @@ jax.monitoring.register_event_duration_secs_listener(_listen)
 
 @contextmanager
 def compiles() -> Iterator[list[str]]:
-    """Gives a list that, after the block, names each function that XLA compiled in it."""
+    """Yields a list that, after the block, names each function that XLA compiled in it."""
     start = len(_compiles)
     names: list[str] = []
     yield names
@@ -35,6 +35,7 @@ def compiles() -> Iterator[list[str]]:
 
 
 def forget_compiles() -> None:
+    """Clears JAX's in-memory caches, so that every function is compiled again."""
     # jaxlib 0.7.0 crashes if a jitted function dies while the caches are being cleared
     # (jax-ml/jax, issue 30517). So every object is held until that is over.
     held = gc.get_objects()

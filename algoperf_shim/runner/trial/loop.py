@@ -33,15 +33,15 @@ OnStep = Callable[[int, dict[str, float] | None], None]
 
 @jax.jit
 def _step_keys(rng: jax.Array, step: int) -> tuple[jax.Array, ...]:
-    """The official keys for data selection, the update, preparing to evaluate, and evaluating."""
+    """Returns the official keys for data selection, the update, preparing and evaluating."""
     return tuple(jax.random.split(jax.random.fold_in(rng, step), 4))
 
 
 class TrialLoop:
-    """Sets a trial up, from the folder's newest checkpoint if it has one.
+    """Runs one trial, from the folder's newest checkpoint if it has one.
 
-    With `make_way`, the trial starts from the beginning and leaves the folder alone until its first
-    step and evaluation have worked. Then it calls that function, and starts to write.
+    With `clear_folder`, the trial starts from the beginning and leaves the folder alone until its
+    first step and evaluation have worked. Then it calls that function, and starts to write.
     """
 
     def __init__(
@@ -93,6 +93,7 @@ class TrialLoop:
         return progress, rows, saved.progress.get("standstill", {})
 
     def run(self, on_step: OnStep, dashboard: Dashboard | None = None) -> Outcome:
+        """Trains until the trial ends, and returns the outcome. `on_step` follows each step."""
         progress = self._progress
         steps = min(self._job.max_global_steps or math.inf, self._workload.step_hint)
         period = next(period for period in (500, 100, 50, 10, 5, 1) if period <= max(steps / 50, 1))
@@ -138,7 +139,7 @@ class TrialLoop:
         hosts.on_first(self._logger.write_to, self._folder)
 
     def _end(self) -> tuple[str, str | None] | None:
-        """The ending and its message, once the trial is over."""
+        """Returns the ending and its message, or `None` while the trial goes on."""
         if ending := self._progress.ending(self._job.max_global_steps):
             return ending, self._progress.stop_message
         if reason := self._standstill.reason:
@@ -179,7 +180,8 @@ class TrialLoop:
             function(*args)
             self._wait()
 
-        (elapsed,) = hosts.agree(self._clock.charge(function.__name__, call))  # Schedules read it.
+        # All processes must agree on the time, since a schedule may depend on it.
+        (elapsed,) = hosts.agree(self._clock.charge(function.__name__, call))
         self._progress.train_state["accumulated_submission_time"] += elapsed
 
     def _wait(self) -> None:

@@ -20,7 +20,7 @@ STOPPED_EARLY = "stopped early"
 
 
 def _new_train_state() -> JsonObject:
-    """The official runner's bookkeeping, which a submission may read."""
+    """Returns the official runner's initial `train_state`, which a submission may read."""
     return {
         "validation_goal_reached": False,
         "test_goal_reached": False,
@@ -36,7 +36,7 @@ def _new_train_state() -> JsonObject:
 
 @dataclasses.dataclass
 class Progress:
-    """All that a checkpoint holds besides arrays and log rows."""
+    """The progress of a trial is all that a checkpoint holds besides arrays and log rows."""
 
     global_step: int = 0  # It does not count the steps on echoed batches.
     echoed_batches: int = 0
@@ -47,7 +47,7 @@ class Progress:
     train_state: JsonObject = dataclasses.field(default_factory=_new_train_state)
 
     def ending(self, max_global_steps: int | None) -> str | None:
-        """Why the trial is over, or `None` while it is not."""
+        """Returns why the trial is over, or `None` while it is not."""
         if self.train_state["validation_goal_reached"] and self.train_state["test_goal_reached"]:
             return TARGET_REACHED
         if self.stop_message is not None:
@@ -59,7 +59,7 @@ class Progress:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """A finished trial, as `outcome.json` stores it."""
+    """An outcome says how a trial ended, as `outcome.json` stores it."""
 
     ending: str
     message: str
@@ -73,6 +73,7 @@ class Outcome:
 
 
 def crashed(reason: str) -> Outcome:
+    """Returns the outcome of a trial that crashed."""
     return Outcome(CRASHED, reason, 0, 0.0, None, None, None)
 
 
@@ -84,7 +85,10 @@ def outcome_of(
     workload: spec.Workload,
     untrained_loss: Callable[[], float],
 ) -> Outcome:
-    """`untrained_loss` evaluates the initial weights, and is called only if the loss ends high."""
+    """Returns a trial's outcome from its progress and its log, and detects divergence.
+
+    `untrained_loss` evaluates the initial weights, and is called only if the loss ends high.
+    """
     results = [row.values for row in rows if row.is_eval]
     reached = next((r for r in results if workload.has_reached_validation_target(r)), {})
     metric = workload.target_metric_name
@@ -119,7 +123,7 @@ def _column(rows: list[JsonObject], name: str) -> list[float]:
 
 
 class CountedQueue(Iterator[Batch]):
-    """An input queue that starts at, and keeps up to date, the progress's data position."""
+    """Wraps an input queue, to resume it at the saved position and to count its batches."""
 
     def __init__(self, queue: Iterator[Batch], progress: Progress) -> None:
         self._queue, self._progress = iter(queue), progress

@@ -1,4 +1,4 @@
-"""Holds a queue's batches back, as a pool of workers that can't keep up would."""
+"""Simulates a data loader whose workers can't keep up with the step."""
 
 import collections
 import time
@@ -37,6 +37,6 @@ class SlowLoader(Iterator[Batch]):
         return batch
 
     def _order(self) -> None:
-        """The workers take the orders in turn, and each starts its next one when it is free."""
+        """Schedules one more batch. The workers take turns, and each starts when it is free."""
         free = self._due[-WORKERS] if len(self._due) >= WORKERS else 0.0
         self._due.append(max(free, self._clock()) + WORKERS * self._seconds)

@@ -18,10 +18,11 @@ _FIRST_GAP = 10  # Longer than the period of an optimizer such as Lookahead.
 
 
 class Standstill:
-    """Once the rate has fallen to 0, it compares the evaluated weights at doubling intervals.
+    """Ends a trial whose evaluated weights no longer change after its schedule is over.
 
-    The rate alone does not tell: an average of the weights goes on moving for a while, and an
-    optimizer may have a rate of its own. A trial with a step limit runs on to that.
+    Once the learning rate is 0, it compares those weights at doubling intervals. The learning rate
+    alone does not tell: an average of the weights goes on moving for a while, and an optimizer may
+    have a learning rate of its own. A trial with a step limit runs on to that.
 
     Attributes:
         state: What a checkpoint must hold for a resumed run to end at the same step.
@@ -38,7 +39,7 @@ class Standstill:
 
     @property
     def reason(self) -> str | None:
-        """Why the trial is over, if it is."""
+        """Returns why the trial is over, or `None` if the weights may still change."""
         if not self.state.get("unchanged") or self._end == math.inf:
             return None
         return (
@@ -47,16 +48,17 @@ class Standstill:
         )
 
     def is_due(self, global_step: int) -> bool:
-        """Whether it needs an evaluation at this step."""
+        """Returns whether the weights should be evaluated and compared at this step."""
         if global_step < self.state.get("next_step", 0) or global_step < self._end:
             return False
         if self._last_rate() != 0:
             self._end = math.inf
             return False
-        return int(self._calls.optimizer_state[0]["step"]) >= self._end  # Skips don't count.
+        # Skipped steps do not advance the schedule.
+        return int(self._calls.optimizer_state[0]["step"]) >= self._end
 
     def look(self, global_step: int) -> None:
-        """Call at an evaluation that was due."""
+        """Compares the evaluated weights with those of the last check, and schedules the next."""
         digest = hashlib.sha256()
         for leaf in jax.tree.leaves(hosts.gathered(self._calls.params)):
             digest.update(np.asarray(leaf).tobytes())

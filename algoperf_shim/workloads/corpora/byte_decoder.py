@@ -10,7 +10,7 @@ SEQUENCE_BYTES = CONTEXT + 1  # The inputs, and the last target.
 
 
 class ByteDecoder(SmallLm):
-    """Its splits hold one byte for each token, so that they take no more memory than the text."""
+    """The decoder's splits hold a byte for each token, and so take no more memory than the text."""
 
     def _cut(self, text: np.ndarray, passage_length: int) -> dict[str, Split]:
         """Cuts the text into sequences that share no byte, and holds out evenly spaced passages.

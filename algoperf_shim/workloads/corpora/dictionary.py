@@ -54,7 +54,7 @@ class DictionaryLm(ByteDecoder):
 
 
 class _LargeBatch(DictionaryLm):
-    """The same at width 32 and batch size 64."""
+    """The dictionary decoder at width 32 and batch size 64."""
 
     chosen_batch_size = default_batch_size = 64
     step_hint = max_global_steps = 400
@@ -62,18 +62,19 @@ class _LargeBatch(DictionaryLm):
 
 
 class _Wide(DictionaryLm):
-    """The same at width 64 and batch size 8."""
+    """The dictionary decoder at width 64 and batch size 8."""
 
     model = DictionaryLm.model.clone(width=64)
 
 
 class _WideLargeBatch(_LargeBatch):
-    """The same at width 64 and batch size 64."""
+    """The dictionary decoder at width 64 and batch size 64."""
 
     model = _Wide.model
 
 
 def case_name(width: int, batch_size: int) -> str:
+    """Returns the name of the dictionary workload of this width and batch size."""
     return f"{DictionaryLm.family}_{width}_batch{batch_size}"
 
 

@@ -1,6 +1,7 @@
 """The nine official architectures made small, each with tuned rivals and a target.
 
-They keep the official normalisation, initialisation, tied tables, losses and kinds of augmentation.
+They keep the official normalisation, initialisation, tied embeddings, losses and kinds of
+augmentation.
 """
 
 from ..suite import cases_of

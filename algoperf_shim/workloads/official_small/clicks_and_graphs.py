@@ -15,7 +15,7 @@ from ..layers import Dropout
 from .parts import Dense
 from .resizable import Resizable
 
-_ROWS, _NUMBERS = 8192, 6  # The table is too long for a preconditioner, as the official one is.
+_ROWS, _NUMBERS = 8192, 6  # The embedding is too long for a preconditioner, as the official one is.
 
 
 class _Dlrm(nn.Module):
@@ -44,13 +44,14 @@ class _Dlrm(nn.Module):
 
 
 class SmallCriteo(Resizable, adult.Workload):
-    """Like criteo1tb: a DLRM without normalisation, with a long table of small entries."""
+    """Like criteo1tb: a DLRM without normalisation, with a long embedding of small entries."""
 
     model, max_allowed_runtime_sec = _Dlrm(), 600  # type: ignore[assignment]
     family, width_multiple = "small_criteo", 2
     chosen_batch_size = adult.Workload.default_batch_size
 
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        """Returns whether a top-level key of the parameters names the output layer."""
         return param_key == f"Dense_{2 + self.model.depth}"  # The bottom MLP has the first two.
 
 

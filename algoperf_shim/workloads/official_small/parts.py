@@ -13,7 +13,7 @@ Dense = functools.partial(nn.Dense, kernel_init=XAVIER)
 
 
 def sinusoids(length: int, width: int) -> np.ndarray:
-    """Fixed encodings of the positions, with a leading axis for the batch."""
+    """Returns fixed encodings of the positions, with a leading axis for the batch."""
     angles = np.outer(np.arange(length), np.geomspace(1, 1e-4, width // 2))
     return np.hstack([np.sin(angles), np.cos(angles)])[None].astype(np.float32)
 

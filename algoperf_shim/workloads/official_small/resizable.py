@@ -9,7 +9,7 @@ from ..base import SmallWorkload
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """The values of a workload's options."""
+    """A variant holds the values of a workload's options."""
 
     width: int
     depth: int
@@ -36,10 +36,12 @@ class Resizable(SmallWorkload):
 
     @property
     def width(self) -> int:
+        """Returns the model's width."""
         return self.model.width
 
     @classmethod
     def defaults(cls) -> Variant:
+        """Returns the values that the options have if none is given."""
         return Variant(
             width=cls.model.width,
             depth=cls.model.depth,

@@ -17,7 +17,7 @@ _TAPS, _SYMBOLS = 5, 11
 
 
 class _Norm(nn.Module):
-    """Layer norm, or batch norm over the frames that are `spoken`. The stored gain is less 1."""
+    """Layer norm, or batch norm over the frames that are `spoken`. It stores the gain minus 1."""
 
     @nn.compact
     def __call__(

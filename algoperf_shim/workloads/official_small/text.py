@@ -21,7 +21,7 @@ _HEAD = 32
 
 
 def _turned_and_normalised(x: jax.Array) -> jax.Array:
-    """Rotary positions, and then unit length."""
+    """Applies rotary position encodings, and scales each vector to unit length."""
     sin, cos = np.split(sinusoids(x.shape[1], _HEAD)[:, :, None], 2, -1)
     a, b = jnp.split(x, 2, -1)
     x = jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
@@ -65,7 +65,7 @@ class _Decoder(nn.Module):
 
 
 class SmallLm(Resizable, shakespeare.Workload):
-    """Like finewebedu_lm: a decoder of width 64 with a tied table, RoPE, QK norm and GLU."""
+    """Like finewebedu_lm: a decoder of width 64 with a tied embedding, RoPE, QK norm and GLU."""
 
     model, output_layer, chosen_batch_size = _Decoder(64), "embed", 16
     family, width_multiple = "small_lm", _HEAD
@@ -118,7 +118,7 @@ class _Translator(nn.Module):
 
 
 class SmallWmt(Resizable, cmudict.Workload):
-    """Like wmt: an encoder and a decoder that share one table of unit deviation with the logits."""
+    """Like wmt: an encoder, a decoder and the logits share one embedding of unit deviation."""
 
     model, chosen_batch_size, max_allowed_runtime_sec = _Translator(), 32, 600  # type: ignore[assignment]
     family, width_multiple = "small_wmt", 2

@@ -53,6 +53,7 @@ def as_split(data: object, what: str, columns: Columns, first_row: int = 0) -> S
 
 
 def shapes_of(tree: object) -> dict[str, tuple[int, ...]]:
+    """Returns each array's shape, by its path."""
     return {path: array.shape for path, array in _by_path(tree).items()}
 
 
@@ -160,7 +161,7 @@ def _column_order(names: list[Hashable], wanted: list[Hashable], what: str) -> l
 
 
 def _check_finite(array: np.ndarray, what: str, first_row: int) -> None:
-    """One such value makes its whole batch's gradient NaN, even under a weight of 0."""
+    """Refuses NaN and infinity, which spoil a whole batch's gradient even at a weight of 0."""
     is_finite = np.isfinite(array).all(axis=tuple(range(1, array.ndim)))
     if not (rows := np.flatnonzero(~is_finite) + first_row).size:
         return

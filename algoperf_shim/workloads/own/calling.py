@@ -14,20 +14,21 @@ _TRUE_IN_EVALUATION = ("deterministic", "inference", "use_running_average")
 
 
 class Pass(NamedTuple):
-    """One forward pass. A `dropout_rate` of `None` leaves the model its own."""
+    """This describes one forward pass. With a `dropout_rate` of `None`, the model keeps its own."""
 
     train: bool
     key: jax.Array
     dropout_rate: float | None = None
 
     def flags(self) -> dict[str, bool]:
+        """Returns the mode under each name that models use for it, such as `train`."""
         return {
             **dict.fromkeys(_TRUE_IN_TRAINING, self.train),
             **dict.fromkeys(_TRUE_IN_EVALUATION, not self.train),
         }
 
     def offered(self) -> dict[str, object]:
-        """The arguments that a model gets if it names them."""
+        """Returns the arguments that a model gets if its signature names them."""
         rate = self.dropout_rate if self.train else 0.0
         rates = {} if rate is None else {"dropout_rate": rate}
         return {**self.flags(), **rates, "key": self.key, "rng": self.key}
@@ -37,6 +38,8 @@ Init = Callable[[jax.Array, spec.Tensor], spec.ModelInitState]  # Of a key and a
 
 
 class Apply(Protocol):
+    """A function of this form runs a model, and returns its outputs and its new state."""
+
     def __call__(
         self,
         params: spec.ParameterContainer,
@@ -48,18 +51,19 @@ class Apply(Protocol):
 
 
 def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    """Returns a function's parameters by name."""
     return inspect.signature(function).parameters
 
 
 def named(function: Callable[..., object], offered: Mapping[str, object]) -> dict[str, Any]:
-    """Those of `offered` that `function` has an argument for."""
+    """Returns those of `offered` that `function` has a parameter for."""
     return {name: offered[name] for name in parameters_of(function) if name in offered}
 
 
 def call(
     function: Callable[..., Any], values: Sequence[object], offered: Mapping[str, object]
 ) -> Any:
-    """Arguments with a name in `offered` get that, and the others get `values` in order."""
+    """Calls a function with what it names of `offered`, and with `values` for the rest."""
     rest, arguments, keywords = list(values), [], named(function, offered)
     for name, parameter in parameters_of(function).items():
         if not rest or parameter.kind in (parameter.VAR_POSITIONAL, parameter.KEYWORD_ONLY):
@@ -69,7 +73,7 @@ def call(
 
 
 def drop(x: jax.Array, key: jax.Array, shared_axes: Sequence[int], rate: float) -> jax.Array:
-    """Dropout at a rate that may be traced, which flax's layers can't take."""
+    """Applies dropout at a rate that may be traced, which flax's layers can't take."""
     shared = {axis % x.ndim for axis in shared_axes}
     shape = [1 if axis in shared else size for axis, size in enumerate(x.shape)]
     keep = jax.random.bernoulli(key, 1.0 - rate, shape)

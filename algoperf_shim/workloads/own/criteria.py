@@ -42,6 +42,8 @@ _SMOOTHED = ((_ON_INTEGERS, _on_integers), (_ON_ONE_HOT, _on_one_hot), (_BINARY,
 
 @dataclasses.dataclass(frozen=True)
 class Criteria:
+    """The criteria of a workload are its loss and its metrics."""
+
     loss: Measure  # It takes `label_smoothing` third.
     loss_type: spec.LossType
     metrics: dict[str, Measure]  # Those that are logged besides the loss.
@@ -51,7 +53,10 @@ class Criteria:
 
 
 def summed(values: jax.Array, weights: jax.Array | None) -> dict[str, jax.Array]:
-    """Each value counts once, so the mean is over tokens if there is a value for each."""
+    """Returns a batch's weighted sum and count, as `loss_fn` does.
+
+    Each value counts once, so the mean is over tokens if there is a value for each token.
+    """
     values = values if values.dtype == jnp.float64 else values.astype(jnp.float32)
     weights = jnp.ones(len(values)) if weights is None else jnp.asarray(weights)
     if weights.shape != values.shape[: weights.ndim]:
@@ -66,7 +71,7 @@ def summed(values: jax.Array, weights: jax.Array | None) -> dict[str, jax.Array]
 
 
 def widened(outputs: spec.Tensor) -> spec.Tensor:
-    """A loss is taken in float32 at least, whatever the model computes in."""
+    """Casts outputs of lower precision to float32, in which a loss is taken."""
 
     def widen(x: jax.Array) -> jax.Array:
         is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
@@ -82,7 +87,10 @@ def criteria_of(
     outputs: spec.Tensor,
     batch: Split,
 ) -> Criteria:
-    """`outputs` and `batch` are shapes, with a batch size that no other axis is likely to have."""
+    """Checks a user's loss and metric against the model's outputs, and fills in the defaults.
+
+    `outputs` and `batch` are shapes, with a batch size that no other axis is likely to have.
+    """
     if not callable(loss):
         raise ShimError(f"The loss is {loss!r}. Give a function of outputs and targets.")
     accuracy = _accuracy(loss, outputs, batch["targets"])
@@ -112,7 +120,7 @@ def criteria_of(
 
 
 def check_labels(loss: Measure, outputs: spec.Tensor, split: Split) -> None:
-    """JAX would wrap a label that is out of range, or give a loss that means nothing."""
+    """Refuses labels out of range and negative weights, for which JAX would raise no error."""
     labels, weights = split["targets"], split.get("weights")
     if weights is not None and (weights < 0).any():
         raise ShimError("Some weights are below 0. Give padding a weight of 0, and the rest more.")
@@ -140,7 +148,7 @@ def check_labels(loss: Measure, outputs: spec.Tensor, split: Split) -> None:
 
 
 def _check_labels_shape(loss: Measure, outputs: Any, targets: Any) -> None:
-    """Class numbers in a column would be taken for one weight on every class."""
+    """Refuses class numbers in a column, which a dense loss would broadcast over all classes."""
     if (
         not (hasattr(outputs, "shape") and hasattr(targets, "shape"))
         or outputs.shape == targets.shape
@@ -173,7 +181,7 @@ def _with_smoothing(loss: Measure) -> Measure | None:
 
 
 def _pairs_all(measure: Measure, outputs: Any, targets: Any) -> bool:
-    """Whether an axis of size 1 on one side makes it compare each value with many targets."""
+    """Returns whether an axis of size 1 makes a measure compare each output with many targets."""
     if not (hasattr(outputs, "shape") and hasattr(targets, "shape")):
         return False
     own, other = ([size for size in x.shape if size != 1] for x in (outputs, targets))

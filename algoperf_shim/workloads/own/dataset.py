@@ -16,6 +16,8 @@ from .stream_digest import stable_digest
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """A data set holds a user's splits, and the stream of training batches if there is one."""
+
     splits: dict[str, Split]  # Of a stream, "train" holds only the start.
     length: (
         int  # Of the training data. Of a stream that was not read to its end, that of its start.
@@ -28,7 +30,10 @@ class Dataset:
 
 
 def _held_out(stream: Stream, share: float, most: int) -> tuple[Split, frozenset[int], int]:
-    """Chooses by fingerprint from the whole stream. Also returns how many examples remain."""
+    """Holds examples of a stream out by fingerprint.
+
+    It returns them, their fingerprints, and the number of examples that remain.
+    """
     fix = "Pass validation data of its own, and `steps`."
     first = [x for batch in stream.finite_pass(0, fix) for x in fingerprints(batch)]
     count = _count(share, len(first))
@@ -50,6 +55,10 @@ def _held_out(stream: Stream, share: float, most: int) -> tuple[Split, frozenset
 
 
 def read_dataset(data: object, validation: object, test: object, needs_length: bool) -> Dataset:
+    """Reads and checks a user's training, validation and test data.
+
+    With `needs_length`, it reads a training stream to its end to count the examples.
+    """
     digests: dict[str, str] = {}
     columns: Columns = {}
 

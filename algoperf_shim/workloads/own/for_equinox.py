@@ -15,7 +15,7 @@ Given = eqx.Module | tuple[eqx.Module, eqx.nn.State]
 
 
 class EquinoxModel:
-    """It keeps the form of `given`, and none of its arrays."""
+    """Runs an Equinox model as a pure function. It keeps the structure, and none of the arrays."""
 
     def __init__(self, given: Given) -> None:
         model, state = _with_state(given)
@@ -42,6 +42,7 @@ class EquinoxModel:
         self._forms = [jax.tree.structure(tree) for tree in state["_forms"]]
 
     def arrays_of(self, given: Given) -> spec.ModelInitState:
+        """Returns a model's parameters and state as plain pytrees."""
         model, state = _with_state(given)
         params, buffers, _ = _parts(model)
         # A lambda in a static field is a new one in each model, and would make the trees differ.
@@ -72,7 +73,7 @@ class EquinoxModel:
         return outputs, self._saved(state, buffers)
 
     def _saved(self, state: eqx.nn.State, buffers: list[jax.Array]) -> spec.ModelAuxiliaryState:
-        """Plain containers, in which batch norm's statistics have names and no bias.
+        """Returns the state in plain containers, with batch norm's statistics named and debiased.
 
         Averaged weights get statistics of their own by those names. In the mode "ema" a layer
         trains on its running statistics, so there they stay as training left them.
@@ -93,7 +94,7 @@ class EquinoxModel:
         return jax.tree.unflatten(self._forms[2], leaves)
 
     def _weights_of_history(self, values: dict[str, Any]) -> dict[str, jax.Array]:
-        """What Equinox divides each running statistic by when it evaluates."""
+        """Returns the bias correction by which Equinox divides each running statistic."""
         weights = {}
         for norm in self._batch_mode_norms:
             count = values[norm.batch_counter.marker][0].astype(jnp.float32)
@@ -114,7 +115,7 @@ def _with_state(given: Given) -> tuple[eqx.Module, eqx.nn.State]:
 
 
 def _parts(model: eqx.Module) -> tuple[Any, Any, Any]:
-    """The floating arrays, the other arrays, and all else."""
+    """Splits a model into its floating arrays, its other arrays, and all else."""
     params, rest = eqx.partition(model, eqx.is_inexact_array)
     return params, *eqx.partition(rest, eqx.is_array)
 
@@ -125,7 +126,7 @@ def _find(model: eqx.Module, kind: type) -> list[Any]:
 
 
 def _with_dropout(model: eqx.Module, rate: float) -> Any:
-    """Attention keeps its own rate, as it does in flax."""
+    """Returns a model with this rate in its dropout layers. Attention keeps its own, as in flax."""
     return jax.tree.map(
         lambda node: eqx.nn.Dropout(rate) if type(node) is eqx.nn.Dropout else node,
         model,

@@ -19,8 +19,10 @@ from .calling import Apply, Init, Pass, drop, named
 
 
 def functions_of(module: nn.Module) -> tuple[Init, Apply]:
+    """Returns the `init` and `apply` functions of a linen module."""
+
     def prepared(how: Pass) -> tuple[nn.Module, dict[str, Any]]:
-        """A flag may be a field of the module, or an argument of its call."""
+        """Returns the module with the mode in its fields, and the arguments for its call."""
         arguments = named(module.__call__, how.offered())
         fields = {field.name for field in dataclasses.fields(module)} - arguments.keys()
         flags: dict[str, Any] = {name: x for name, x in how.flags().items() if name in fields}
@@ -50,7 +52,7 @@ def functions_of(module: nn.Module) -> tuple[Init, Apply]:
 
 
 def _is_sown(collection: object) -> bool:
-    """`sow` appends to a tuple at each call, so its values are no state to carry."""
+    """Returns whether `sow` made a collection. It grows at each call, so it is not carried."""
     leaves = jax.tree.leaves(collection, is_leaf=lambda node: isinstance(node, tuple))
     return all(isinstance(leaf, tuple) for leaf in leaves)
 

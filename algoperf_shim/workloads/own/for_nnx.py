@@ -14,13 +14,14 @@ from .calling import Pass, call, drop
 
 
 class NnxModel:
-    """It keeps the form of `model`, and none of its arrays."""
+    """Runs an NNX model as a pure function. It keeps the structure, and none of the arrays."""
 
     def __init__(self, model: nnx.Module) -> None:
         self._graph, _, streams, _ = _split(model)
         self._streams = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), streams)
 
     def arrays_of(self, model: nnx.Module) -> spec.ModelInitState:
+        """Returns a model's parameters and state as nested dicts."""
         _, params, _, state = _split(model)
         return nnx.to_pure_dict(params), nnx.to_pure_dict(state) or None
 
@@ -46,7 +47,7 @@ class NnxModel:
         return outputs, self.arrays_of(model)[1]
 
     def _fresh_streams(self, key: jax.Array) -> nnx.State:
-        """The step's key decides all draws, so the streams need not be saved."""
+        """Returns random streams that follow from the step's key, and so need not be saved."""
         shapes, structure = jax.tree.flatten(self._streams)
         leaves = [
             jax.random.split(jax.random.wrap_key_data(jax.random.key_data(own)), like.shape)
@@ -62,7 +63,10 @@ def _split(model: nnx.Module) -> tuple[Any, ...]:
 
 
 class _BatchNormWithDerivative(nnx.BatchNorm):
-    """The plugin reads the momentum as the derivative of new statistics by old, which NNX cuts."""
+    """This batch norm lets the new statistics be differentiated by the old ones.
+
+    The plugin reads the momentum from that derivative, which NNX's own layer cuts.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         old = {name: getattr(self, name)[...] for name in ("mean", "var")}

@@ -55,7 +55,7 @@ def make_workload(
         data: `(inputs, targets)`, perhaps with weights third, or a dict of them. Or else an
             iterator of such batches, or a function that makes one.
         name: What folders and tables call the object. A file's workload is named after the file.
-        validation: The share or the number of examples to hold out, or data of its own.
+        validation: The fraction or the number of examples to hold out, or data of its own.
         test: Data that is evaluated too, and has no target.
         metric: "accuracy", "loss", or a function like `loss`. By default it is the accuracy of a
             classifier, and else the loss.
@@ -110,7 +110,7 @@ def _first_inputs(dataset: Dataset) -> spec.Tensor:
 
 
 def _traced(model: Any, example: spec.Tensor, inputs: spec.Tensor) -> tuple[Functions, Any]:
-    """Also returns the shapes of the outputs. A model that can't train is refused here."""
+    """Returns a model's functions and its output shapes, or refuses a model that can't train."""
     key = jax.random.PRNGKey(0)
     try:
         functions = functions_of(model)
@@ -133,6 +133,8 @@ def _traced(model: Any, example: spec.Tensor, inputs: spec.Tensor) -> tuple[Func
 
 
 class MadeWorkload(SmallWorkload):
+    """This is the workload that `make_workload` returns."""
+
     chosen_batch_size: int | None
     max_global_steps: int
     roles: dict[str, str]
@@ -164,6 +166,7 @@ class MadeWorkload(SmallWorkload):
         return self.dataset.splits
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         train = self.dataset.splits["train"]
         return jax.tree.map(lambda x: np.zeros((batch_size, *x.shape[1:]), x.dtype), train)
 
@@ -191,6 +194,7 @@ class MadeWorkload(SmallWorkload):
         return self._functions.init(rng, _first_inputs(self.dataset))
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
+        """Returns the initial parameters and model state."""
         needs_no_jit = self._functions.has_weights or isinstance(rng, jax.core.Tracer)
         params, state = self._new_model(rng) if needs_no_jit else self._init(rng)
         self._param_shapes = param_utils.jax_param_shapes(params)
@@ -200,6 +204,7 @@ class MadeWorkload(SmallWorkload):
         return jax.device_put(jax.device_get((params, state)), sharding.replicated())
 
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        """Returns false, since the plugin finds the output layer from a trace."""
         return False  # The roles find the head by themselves.
 
     def model_fn(
@@ -212,6 +217,7 @@ class MadeWorkload(SmallWorkload):
         update_batch_norm: bool,
         dropout_rate: float | None = None,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
+        """Runs the model, and returns its outputs and its new state."""
         inputs = jax.tree.map(jnp.asarray, augmented_and_preprocessed_input_batch["inputs"])
         how = Pass(mode.name == "TRAIN", rng, dropout_rate)
         outputs, new_state = self._functions.apply(params, model_state, inputs, how)
@@ -224,6 +230,7 @@ class MadeWorkload(SmallWorkload):
         mask_batch: spec.Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, spec.Tensor]:
+        """Returns a batch's summed loss, its count of valid examples and each one's loss."""
         losses = self._criteria.loss(widened(logits_batch), label_batch, label_smoothing)
         return summed(losses, mask_batch)
 
@@ -234,7 +241,7 @@ class MadeWorkload(SmallWorkload):
         batch: Batch,
         rng: spec.RandomState,
     ) -> dict[str, jax.Array]:
-        """Each measure has a count of its own: one may be by token, and another by example."""
+        """Returns each measure's sum and count. One may count tokens, and another examples."""
         outputs, _ = self.model_fn(
             params, batch, model_state, spec.ForwardPassMode.EVAL, rng, False
         )
@@ -248,4 +255,5 @@ class MadeWorkload(SmallWorkload):
         return {name: float(np.divide(*x.sum(0, dtype=float))) for name, x in measured.items()}
 
     def has_reached_test_target(self, eval_result: dict[str, float]) -> bool:
+        """Returns true, since the test data has no target."""
         return True

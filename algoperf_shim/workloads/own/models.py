@@ -24,12 +24,15 @@ _KINDS = (
 
 
 class Functions(NamedTuple):
+    """These pure functions initialise and run a user's model."""
+
     init: Init  # Each call gives new buffers.
     apply: Apply
     has_weights: bool = False  # Whether `init` only copies the weights that the model came with.
 
 
 def functions_of(model: Any) -> Functions:
+    """Returns the pure functions for a model of any supported kind."""
     if adapter := _adapter_for(model):
         arrays = adapter.arrays_of(model)
         return Functions(
@@ -53,7 +56,7 @@ def functions_of(model: Any) -> Functions:
 
 
 def _adapter_for(model: object) -> Any:
-    """Neither library is imported unless the user's code has done so."""
+    """Returns an adapter for an NNX or Equinox model, without importing an unused library."""
     if "flax.nnx" in sys.modules and isinstance(model, sys.modules["flax.nnx"].Module):
         from .for_nnx import NnxModel
 

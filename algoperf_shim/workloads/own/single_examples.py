@@ -82,6 +82,6 @@ def _mixes_rows(functions: Functions, inputs: spec.Tensor, rows: np.ndarray) -> 
 
 
 def _perturbed(weights: spec.Tensor) -> spec.Tensor:
-    """A layer that starts at zero would hide what the layers before it do."""
+    """Perturbs weights, since a layer that starts at zero would hide the layers before it."""
     pattern = jnp.sin(jnp.arange(weights.size, dtype=jnp.float32)).reshape(weights.shape)
     return weights + (0.02 * pattern).astype(weights.dtype)

@@ -35,6 +35,7 @@ def _is_batch(item: object) -> bool:
 
 
 def bytes_of(batch: Split) -> int:
+    """Returns the bytes of a batch's arrays."""
     return sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
 
 
@@ -43,7 +44,7 @@ def _joined(parts: list[Split]) -> Split:
 
 
 def fingerprints(batch: Split) -> list[int]:
-    """A number for each example, by which it is known however its source shuffles."""
+    """Returns a hash of each example, by which it is known however its source shuffles."""
     leaves = [np.ascontiguousarray(x).reshape(len(x), x[:1].size) for x in jax.tree.leaves(batch)]
     rows = np.hstack([leaf.view(np.uint8) for leaf in leaves])
     return [int.from_bytes(hashlib.blake2b(row.data, digest_size=8).digest()) for row in rows]
@@ -92,7 +93,7 @@ class _Recording:
 
 
 class Stream:
-    """Batches from an iterator, an iterable or a function that returns one, readable many times."""
+    """A stream reads batches, many times over, from an iterable or a function that makes one."""
 
     def __init__(self, source: Any, what: str, columns: Columns) -> None:
         self._source, self._what, self._columns = source, what, columns
@@ -128,6 +129,7 @@ class Stream:
                 )
 
     def one_pass(self, seed: int) -> Iterator[Split]:
+        """Returns the checked batches of one pass. A function that takes `seed` is given it."""
         if self._kept is not None:
             return iter(self._kept)
         if isinstance(self._source, Iterable) or not callable(self._source):
@@ -135,7 +137,7 @@ class Stream:
         return self._read(self._source(**named(self._source, {"seed": seed})))
 
     def checked_pass(self, seed: int) -> Iterator[Split]:
-        """As `one_pass`, but an error in the user's code says how far the stream got."""
+        """Yields what `one_pass` does, and says how far it got if the user's code fails."""
         examples = 0
         try:
             for batch in self.one_pass(seed):
@@ -192,7 +194,7 @@ class Stream:
         return _joined(parts)
 
     def batches(self, size: int, seed: list[int], held_out: Container[int]) -> Iterator[Batch]:
-        """Endless batches of one size, without the examples whose fingerprints are held out."""
+        """Yields endless batches of one size, without the examples that are held out."""
         waiting: list[Split] = []
         for number in itertools.count():
             count = 0

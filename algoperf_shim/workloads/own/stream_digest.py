@@ -22,6 +22,8 @@ _READINGS_OF_TARGETS = (6, 40)  # The fewest and the most. A short stream is che
 
 
 class StreamDigest(NamedTuple):
+    """A stream's digest comes with the part of the data that it covers."""
+
     digest: str
     part: str | None  # What it covers: "examples", "targets", or nothing.
 

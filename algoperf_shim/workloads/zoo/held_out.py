@@ -1,4 +1,4 @@
-"""The cases that sprint first ran on after its rules were fixed. Do not develop on them."""
+"""The zoo's held-out cases. Do not develop an optimizer on them."""
 
 import flax.linen as nn
 import jax
@@ -37,7 +37,7 @@ class _Dilated(nn.Module):
 
 
 class Dilated(kinds.Pronunciations):
-    """Gated causal convolutions of growing reach, without normalisation, as in WaveNet."""
+    """Gated causal convolutions of growing dilation, without normalisation, as in WaveNet."""
 
     model, chosen_batch_size = _Dilated(), 16
 

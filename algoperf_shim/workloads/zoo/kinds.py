@@ -19,7 +19,7 @@ Example = tuple[np.ndarray, np.ndarray]  # An input and its target.
 
 
 class Case(SmallWorkload):
-    """It is judged by its validation loss."""
+    """This is the base of the zoo's workloads, which are judged by their validation loss."""
 
     source: ClassVar[type[SmallWorkload]]  # The workload whose files it reads.
     example: ClassVar[Example]
@@ -52,14 +52,18 @@ class Case(SmallWorkload):
         return splits
 
     def example_batch(self, batch_size: int) -> Batch:
+        """Returns a batch of the right shapes and dtypes, for tracing without the data."""
         inputs, targets = (np.zeros((batch_size, *x.shape), x.dtype) for x in self.example)
         return {"inputs": inputs, "targets": targets}
 
     def has_reached_test_target(self, eval_result: dict[str, float]) -> bool:
+        """Returns true, since only the validation target counts."""
         return True
 
 
 class Regression(Case):
+    """This is the base of the cases with a mean squared error."""
+
     loss_type = spec.LossType.MEAN_SQUARED_ERROR
 
     def _losses(self, labels: jax.Array, logits: jax.Array, label_smoothing: float) -> jax.Array:
@@ -84,6 +88,8 @@ class Clothes(Case):
 
 
 class Digits(Clothes):
+    """MNIST at half its resolution."""
+
     source = mnist.Workload
 
 

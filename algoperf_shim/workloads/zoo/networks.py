@@ -13,11 +13,13 @@ Initializer = nn.initializers.Initializer
 
 
 def scaled(gain: float) -> Initializer:
-    """A gain of 1 is flax's default."""
+    """Returns flax's default initialiser, with its deviation multiplied by a gain."""
     return nn.initializers.variance_scaling(gain**2, "fan_in", "truncated_normal")
 
 
 class Mlp(nn.Module):
+    """This is a fully connected network, with layer norm if it is `normalised`."""
+
     widths: Sequence[int]
     outputs: Sequence[int] = (10,)
     activation: Callable[[jax.Array], jax.Array] = nn.relu
@@ -34,7 +36,7 @@ class Mlp(nn.Module):
 
 
 class PostNormDecoder(nn.Module):
-    """As in BERT, every matrix starts with a deviation of 0.02."""
+    """This is a post-norm decoder whose matrices start with a deviation of 0.02, as in BERT."""
 
     width: int = 32
 

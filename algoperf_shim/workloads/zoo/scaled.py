@@ -1,4 +1,4 @@
-"""Two workloads of the suite, at ten times their horizon and at four times their width."""
+"""Two workloads of the suite, at ten times their total steps and at four times their width."""
 
 from ..fashion import Workload as _Clothes
 from ..shakespeare import Workload as _Text

@@ -1,4 +1,4 @@
-"""The cases that sprint's rules were developed on."""
+"""The zoo's cases for development, as opposed to the held-out ones."""
 
 import flax.linen as nn
 import jax
@@ -76,7 +76,7 @@ class _NextWord(nn.Module):
 
 
 class LargeTable(kinds.Words):
-    """A table of 8,192 words that starts with a deviation of 1, as PyTorch's does."""
+    """An embedding of 8,192 words that starts with a deviation of 1, as PyTorch's does."""
 
     model, chosen_batch_size = _NextWord(), 256
 
@@ -134,7 +134,7 @@ class AutoencoderLong(Autoencoder):
 
 
 class _Gated(nn.Module):
-    """Pre-norm with RMSNorm, a gated MLP, no biases, and a head that is the table's transpose."""
+    """Pre-norm with RMSNorm, a gated MLP, no biases, and a head tied to the embedding."""
 
     @nn.compact
     def __call__(self, batch: Batch, *_: object) -> jax.Array:
@@ -242,7 +242,7 @@ class _Denoiser(nn.Module):
 
 
 class Denoiser(kinds.Pictures):
-    """It removes noise of varying strength, with adaptive layer norm and a head of zeros."""
+    """A denoiser for noise of varying strength, with adaptive layer norm and a head of zeros."""
 
     model = _Denoiser()
 
