@@ -73,19 +73,19 @@ def own_rows(array: np.ndarray) -> np.ndarray:
     return array[jax.process_index() * size :][:size]
 
 
-def from_own_rows(share: T) -> T:
+def from_own_rows(rows: T) -> T:
     """Returns the global batch, given this process's rows of it."""
     if jax.process_count() == 1:
-        return share
+        return rows
     layout = sharding.batch_sharded()
-    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(layout, x), share)
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(layout, x), rows)
 
 
 def global_batch(batch: T) -> T:
     """Returns a batch sharded over all processes. A leaf that already is stays as it is."""
 
-    def spread(leaf: object) -> object:
+    def shard(leaf: object) -> object:
         is_global = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
         return leaf if is_global else from_own_rows(own_rows(np.asarray(leaf)))
 
-    return batch if jax.process_count() == 1 else jax.tree.map(spread, batch)
+    return batch if jax.process_count() == 1 else jax.tree.map(shard, batch)

@@ -24,9 +24,9 @@ def anchors_of(name: str) -> dict[str, int]:
     workload, params, model_state = official_models.abstract_model(name)
     size, mesh = nadamw.get_batch_size(name), topology.mesh()
 
-    def gradient(submission: str, dropout: float, size: int, **keys: int) -> int:
-        point = {"dropout_rate": dropout, **keys}
-        config = official_config(load_submission(submission), point, workload, params, mesh)
+    def gradient(submission: str, dropout: float, size: int, **hparams: int) -> int:
+        configuration = {"dropout_rate": dropout, **hparams}
+        config = official_config(load_submission(submission), configuration, workload, params, mesh)
         batch = official_models.abstract_batch(name, size)
         programs = compiled.programs_of(config, model_state, batch, [compiled.GRADIENT])
         return programs[compiled.GRADIENT].scratch_bytes
@@ -45,10 +45,12 @@ def anchors_of(name: str) -> dict[str, int]:
     if found["gradient"] > _CROWDED * facts.official_facts()[name].pool_bytes:
         found |= {"half_batch": gradient("nadamw", 0.1, size // 2)}
         found |= {"two_passes": gradient("sam", 0.1, size)}
-    same, split = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("batch")))
+    replicated, batch_sharded = (
+        jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("batch"))
+    )
     batch = official_models.abstract_batch(name, workload.eval_batch_size)
     arguments = params, model_state, batch, jax.ShapeDtypeStruct((2,), np.uint32)
-    evaluate = jax.jit(loss, in_shardings=(same, same, split, same))
+    evaluate = jax.jit(loss, in_shardings=(replicated, replicated, batch_sharded, replicated))
     found["evaluation"] = compiled.compile_call(evaluate, *arguments).scratch_bytes
     if name == "finewebedu_lm":  # It evaluates without jit, so it holds logits and log-softmax.
         logits = (

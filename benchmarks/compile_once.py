@@ -65,7 +65,9 @@ def one_round(number: int, data_dir: str, folder: Path) -> dict[str, float]:
 def main() -> None:
     """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data_dir", required=True, help="A folder that `fetch` has filled.")
+    parser.add_argument(
+        "--data_dir", required=True, help="Read the data that `fetch` has put here."
+    )
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     describe_machine()

@@ -48,21 +48,23 @@ def _results(driver: Driver, data_dir: str, split: str, periods: int, steps: int
     return results
 
 
-def mnist_accuracy(keys: dict[str, Any], data_dir: str) -> float:
+def mnist_accuracy(hparams: dict[str, Any], data_dir: str) -> float:
     """Returns the best test accuracy over the epochs, for SGD with momentum."""
     sgd = {"learning_rate": 0.1, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0}
-    driver = Driver(momentum, FullMnist(), _MLP_BATCH, {**sgd, "beta1": 0.9, **keys})
+    driver = Driver(momentum, FullMnist(), _MLP_BATCH, {**sgd, "beta1": 0.9, **hparams})
     results = _results(driver, data_dir, "test", _EPOCHS, 60_000 // _MLP_BATCH)
     return max(result["accuracy"] for result in results)
 
 
-def shakespeare_loss(keys: dict[str, Any], data_dir: str, share: float = 1.0) -> float:
+def shakespeare_loss(hparams: dict[str, Any], data_dir: str, fraction: float = 1.0) -> float:
     """Returns NAdamW's validation loss after a schedule of `fraction` of the step hint."""
     workload = shakespeare.Workload()
     driver = Driver(
-        nadamw, workload, workload.default_batch_size, {"step_hint_factor": share, **keys}
+        nadamw, workload, workload.default_batch_size, {"step_hint_factor": fraction, **hparams}
     )
-    return _results(driver, data_dir, "validation", 1, int(share * workload.step_hint))[0]["loss"]
+    return _results(driver, data_dir, "validation", 1, int(fraction * workload.step_hint))[0][
+        "loss"
+    ]
 
 
 def main() -> None:
@@ -77,8 +79,8 @@ def main() -> None:
         + "|"
     )
     results = {}
-    for name, keys in SETTINGS.items():
-        results[name] = (mnist_accuracy(keys, data_dir), shakespeare_loss(keys, data_dir))
+    for name, hparams in SETTINGS.items():
+        results[name] = (mnist_accuracy(hparams, data_dir), shakespeare_loss(hparams, data_dir))
         pairs = zip(results[name], results["float32"], strict=True)
         print(f"| {name} |", *(f"{a:.4f} | {a / b:.4f} |" for a, b in pairs), flush=True)
 

@@ -31,10 +31,10 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as folder:
         runs = {}
-        for name, (module, keys) in cases.items():
+        for name, (module, hparams) in cases.items():
             workload = transformer(width=256, depth=4, context=128)
             workload.attach_metrics_logger(MetricsLogger(Path(tempfile.mkdtemp(dir=folder))))
-            driver = Driver(module, workload, 8, {"log_period": 500, **keys})
+            driver = Driver(module, workload, 8, {"log_period": 500, **hparams})
             runs[name] = functools.partial(driver.run, PERIOD)
         times = interleaved(runs, args.rounds)
     each = 1e3 * statistics.median(times["plain"]) / PERIOD

@@ -48,11 +48,11 @@ class Driver(Calls):
         module: ModuleType,
         workload: SmallWorkload,
         batch_size: int | None,
-        point: dict[str, Any],
+        configuration: dict[str, Any],
     ) -> None:
         self.rng, self.global_step = jax.random.PRNGKey(0), 0
         self.batch: Any = batch_size and random_batch(workload, batch_size)
-        super().__init__(module, workload, point, self.rng, self.rng)
+        super().__init__(module, workload, configuration, self.rng, self.rng)
         jax.block_until_ready(self.trees)
 
     def run(self, steps: int) -> Any:

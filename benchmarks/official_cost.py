@@ -48,7 +48,7 @@ def row(name: str, facts: Facts, folder: Path) -> str:
         f"{memory.spare / 1e9:.1f}",
         f"{sum(update.collectives.values())}, {sum(update.collective_bytes.values()) / 1e6:,.0f}",
         f"{sum(program.seconds for program in found.values()):.0f}",
-        f"{quick.added_share:.1%}",
+        f"{quick.added_fraction:.1%}",
     )
     return f"| {facts.name} | `{name}` | {' | '.join(cells)} |"
 

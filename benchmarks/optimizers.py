@@ -85,8 +85,8 @@ def step_times(found: dict[str, Any], width: int, depth: int, rounds: int) -> No
     """
     workload = transformer(width, depth, _CONTEXT)
 
-    def driver(module: Any, keys: dict[str, Any]) -> Driver:
-        return Driver(module, workload, _TOKENS // _CONTEXT, keys)
+    def driver(module: Any, hparams: dict[str, Any]) -> Driver:
+        return Driver(module, workload, _TOKENS // _CONTEXT, hparams)
 
     drivers = {name: driver(*entry) for name, entry in found.items()}
     for name in ("shampoo", "soap"):
@@ -108,8 +108,8 @@ def step_times(found: dict[str, Any], width: int, depth: int, rounds: int) -> No
 def compile_times(found: dict[str, Any]) -> None:
     """Prints each optimizer's compile time on the ViT."""
     times = {}
-    for name, (module, keys) in found.items():
-        driver = Driver(module, Vit(), 8, keys)
+    for name, (module, hparams) in found.items():
+        driver = Driver(module, Vit(), 8, hparams)
         forget_compiles()
         times[name] = seconds(lambda driver=driver: driver.traced().lower().compile())
         print(
@@ -125,7 +125,11 @@ def main() -> None:
     parser.add_argument("--widths", type=int, nargs="*", default=[256, 512])
     parser.add_argument("--depth", type=int, default=2)
     parser.add_argument("--skip_compile", action="store_true")
-    parser.add_argument("--archived_shampoo", type=Path, help="upstream's distributed_shampoo.py")
+    parser.add_argument(
+        "--archived_shampoo",
+        type=Path,
+        help="Also time upstream's distributed_shampoo.py, at this path.",
+    )
     args = parser.parse_args()
     describe_machine()
     found = entries(args.archived_shampoo)

@@ -42,13 +42,17 @@ def main() -> None:
     """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--batch_size", type=int, default=16, help="sequences of 128 tokens")
+    parser.add_argument(
+        "--batch_size", type=int, default=16, help="Use so many sequences of 128 tokens."
+    )
     parser.add_argument("--depth", type=int, default=2)
     args = parser.parse_args()
     describe_machine()
     print(f"fp8 is {'native' if precision.fp8_is_native() else 'emulated'}")
     workload = transformer(width=512, depth=args.depth, context=128)
-    drivers = {n: Driver(nadamw, workload, args.batch_size, keys) for n, keys in SETTINGS.items()}
+    drivers = {
+        n: Driver(nadamw, workload, args.batch_size, hparams) for n, hparams in SETTINGS.items()
+    }
     steps = interleaved({n: functools.partial(d.run, 1) for n, d in drivers.items()}, args.rounds)
     kept = {n: kept_for_backward(d, SETTINGS[n]["precision"]) for n, d in drivers.items()}
     scratch = {

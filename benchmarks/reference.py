@@ -17,11 +17,11 @@ from submissions import optim, sharding
 def init_optimizer_state(workload: Any, params: Any, model_state: Any, h: Any, rng: Any) -> Any:
     """Returns the optimizer's state and its update function."""
     warmup = int(h.warmup_factor * workload.step_hint)
-    rate = optax.warmup_cosine_decay_schedule(0.0, h.learning_rate, warmup, workload.step_hint)
+    schedule = optax.warmup_cosine_decay_schedule(0.0, h.learning_rate, warmup, workload.step_hint)
     optimizer = optax.chain(
         optim.scale_by_nadam(1 - h.one_minus_beta1, h.beta2),
         optax.add_decayed_weights(h.weight_decay),
-        optax.scale_by_learning_rate(rate),
+        optax.scale_by_learning_rate(schedule),
     )
     return optimizer.init(jax.tree.map(lambda p: jnp.zeros(p.shape), params)), optimizer.update
 

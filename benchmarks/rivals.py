@@ -27,7 +27,7 @@ from algoperf_shim.results.typeset import markdown
 from algoperf_shim.rivals import RIVALS, Rival, file_of, read_rival
 from algoperf_shim.runner.launch.subjects import load_workloads
 from algoperf_shim.runner.plan.loading import load_submission
-from algoperf_shim.runner.plan.presets import TUNING_SEED
+from algoperf_shim.runner.plan.settings_files import TUNING_SEED
 from algoperf_shim.runner.store.versions import code_of
 from algoperf_shim.tuner.protocol import Rules
 
@@ -119,7 +119,9 @@ def main() -> None:
     """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=["measure", "confirm", "self"])
-    parser.add_argument("--workloads", nargs="*", default=[], help="The sample for `confirm`.")
+    parser.add_argument(
+        "--workloads", nargs="*", default=[], help="Let `confirm` run only these workloads again."
+    )
     parser.add_argument("--data_dir")
     parser.add_argument("--experiment_dir", default="experiments/rivals")
     parser.add_argument("--jobs", type=int, default=2)

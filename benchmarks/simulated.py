@@ -13,7 +13,7 @@ from submissions import sprint
 _BUFFER = 0.4  # The fraction of an epoch of speech data that the official host can hold, at least.
 
 
-class Point(NamedTuple):
+class Evaluation(NamedTuple):
     """An evaluation holds the metric, with the simulated time and the step of its measurement."""
 
     seconds: float
@@ -38,20 +38,20 @@ class Clock:
 def curve(
     workload: SmallWorkload,
     data_dir: str | None,
-    keys: dict[str, Any],
+    hparams: dict[str, Any],
     seed: int,
     lag: float,
     seconds: float,
     target: float | None = None,
-) -> list[Point]:
+) -> list[Evaluation]:
     """Runs sprint until it meets `target` or `seconds` are over. Evaluations take no time."""
     data_rng, model_rng, optimizer_rng, rng = jax.random.split(jax.random.PRNGKey(seed), 4)
-    size, clock, points = workload.default_batch_size, Clock(), []
+    size, clock, evaluations = workload.default_batch_size, Clock(), []
     queue = workload._build_input_queue(data_rng, "train", data_dir, size)
     queue = SlowLoader(queue, lag, clock.read, clock.sleep) if lag else queue
     workload.max_allowed_runtime_sec, workload.eval_period_time_sec = seconds, 0
-    keys = {"echo_buffer": math.ceil(_BUFFER * workload.num_train_examples / size), **keys}
-    calls = Calls(sprint, workload, keys, model_rng, optimizer_rng)
+    hparams = {"echo_buffer": math.ceil(_BUFFER * workload.num_train_examples / size), **hparams}
+    calls = Calls(sprint, workload, hparams, model_rng, optimizer_rng)
     if calls.trial.echo:
         calls.trial.echo.clock = clock.read
     step = 0
@@ -66,7 +66,7 @@ def curve(
             metrics = workload._eval_model_on_split(
                 "validation", 0, workload.eval_batch_size, *weights, key, data_dir
             )
-            points.append(Point(clock.now, step, metrics[workload.target_metric_name]))
-            if target is not None and workload._meets(points[-1].metric, target):
+            evaluations.append(Evaluation(clock.now, step, metrics[workload.target_metric_name]))
+            if target is not None and workload._meets(evaluations[-1].metric, target):
                 break
-    return points
+    return evaluations

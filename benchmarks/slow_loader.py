@@ -33,13 +33,13 @@ class Race:
         if case in own:
             steps = self.workload.step_hint * (0.6 if case in _SPEECH else 0.8)
             last = self._curve(_OFF, _TARGET_SEED, 0, steps)[-3:]
-            self.target = statistics.mean(point.metric for point in last)
+            self.target = statistics.mean(evaluation.metric for evaluation in last)
         else:
             self.target = self.workload.validation_target_value
 
-    def seconds(self, keys: dict[str, Any], lag: float, budget: float) -> list[float]:
+    def seconds(self, hparams: dict[str, Any], lag: float, budget: float) -> list[float]:
         """Returns the simulated seconds to the target for each seed, with infinity for a miss."""
-        ends = (self._curve(keys, seed, lag, budget, self.target)[-1] for seed in self._seeds)
+        ends = (self._curve(hparams, seed, lag, budget, self.target)[-1] for seed in self._seeds)
         return [
             x.seconds if self.workload._meets(x.metric, self.target) else math.inf for x in ends
         ]
@@ -55,7 +55,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=[*_CASES, *_SPEECH])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--keys", type=json.loads, default={}, help="for the runs with repeats")
+    parser.add_argument(
+        "--hparams",
+        "--keys",
+        type=json.loads,
+        default={},
+        help="Set these, as JSON, in the runs with echoing.",
+    )
     parser.add_argument("--data_dir")
     args = parser.parse_args()
     for case in args.cases:
@@ -64,15 +70,21 @@ def main() -> None:
         if case in _SPEECH:
             instant = race.seconds(_OFF, 0, 2 * hint)
             budget = _AFFORDED * statistics.median(instant) * _SPEECH_LAG
-            by_clock = ({**keys, "finish_by_clock": True} for keys in (_OFF, args.keys))
-            without, repeating = (race.seconds(keys, _SPEECH_LAG, budget) for keys in by_clock)
+            by_clock = ({**hparams, "finish_by_clock": True} for hparams in (_OFF, args.hparams))
+            without, with_echoing = (
+                race.seconds(hparams, _SPEECH_LAG, budget) for hparams in by_clock
+            )
             cells = f"{race.target:.3f}", shown(instant), f"{budget:,.0f}", shown(without)
-            ratio = statistics.median(repeating) / statistics.median(instant)
+            ratio = statistics.median(with_echoing) / statistics.median(instant)
         else:
-            without, repeating = (race.seconds(k, _LAG, _LAG * hint) for k in (_OFF, args.keys))
+            without, with_echoing = (
+                race.seconds(k, _LAG, _LAG * hint) for k in (_OFF, args.hparams)
+            )
             cells = (shown(without),)
-            ratio = statistics.median(without) / statistics.median(repeating)
-        print(f"| `{case}` | {' | '.join(cells)} | {shown(repeating)} | {ratio:.2f}× |", flush=True)
+            ratio = statistics.median(without) / statistics.median(with_echoing)
+        print(
+            f"| `{case}` | {' | '.join(cells)} | {shown(with_echoing)} | {ratio:.2f}× |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -22,16 +22,16 @@ from . import reference
 from .driver import Driver, transformer
 from .measure import describe_machine, interleaved, peak_bytes, ratio, seconds
 
-POINTS = json.loads((hparams_dir() / "nadamw.json").read_text())
+CONFIGURATIONS = json.loads((hparams_dir() / "nadamw.json").read_text())
 
 
 def five_trials(rival: ModuleType, steps: int = 50) -> None:
     """Prints the compiles and the clock time of five trials with different hyperparameters."""
     workload = shakespeare.Workload()
     clock, count = {nadamw: 0.0, rival: 0.0}, {nadamw: 0, rival: 0}
-    for point in POINTS:
+    for configuration in CONFIGURATIONS:
         for module in clock:
-            driver = Driver(module, workload, 32, point)
+            driver = Driver(module, workload, 32, configuration)
             with compiles() as names:
                 clock[module] += seconds(functools.partial(driver.run, steps))
             count[module] += sum("train_step" in name for name in names)
@@ -43,7 +43,9 @@ def five_trials(rival: ModuleType, steps: int = 50) -> None:
 def steady_mnist(rival: ModuleType, rounds: int, steps: int = 200) -> None:
     """Prints the speed-up over the reference on MNIST, after the compile."""
     modules = {"ours": nadamw, "reference": rival}
-    drivers = {name: Driver(m, mnist.Workload(), 64, POINTS[0]) for name, m in modules.items()}
+    drivers = {
+        name: Driver(m, mnist.Workload(), 64, CONFIGURATIONS[0]) for name, m in modules.items()
+    }
     times = interleaved({n: functools.partial(d.run, steps) for n, d in drivers.items()}, rounds)
     each = 1e3 * statistics.median(times["ours"]) / steps
     print(f"MNIST at batch 64 ({each:.2f} ms a step)")
@@ -52,8 +54,8 @@ def steady_mnist(rival: ModuleType, rounds: int, steps: int = 200) -> None:
 
 def steady_transformer(label: str, workload: Any, batch_size: int, rounds: int, steps: int) -> None:
     """Prints the step's time and peak memory over those of a bare cached jit."""
-    ours = Driver(nadamw, workload, batch_size, POINTS[0])
-    bare = Driver(reference, workload, batch_size, POINTS[0])
+    ours = Driver(nadamw, workload, batch_size, CONFIGURATIONS[0])
+    bare = Driver(reference, workload, batch_size, CONFIGURATIONS[0])
     carry = jax.device_put((bare.optimizer_state[0], bare.params, None), sharding.replicated())
     rest = (bare.batch, *jax.device_put((bare.rng, 0.0, 0.1), sharding.replicated()))
     step = reference.jitted()
@@ -77,7 +79,7 @@ def flatness(steps: int = 2000) -> None:
 
     It interleaves an old trial with a young one, so that the machine's drift cancels.
     """
-    old, young = (Driver(nadamw, mnist.Workload(), 64, POINTS[0]) for _ in range(2))
+    old, young = (Driver(nadamw, mnist.Workload(), 64, CONFIGURATIONS[0]) for _ in range(2))
 
     def footprint() -> tuple[int, int]:
         gc.collect()
@@ -104,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument(
-        "--reference", type=Path, help="the official NAdamW's file, to time instead"
+        "--reference", type=Path, help="Compare with the official NAdamW's file, at this path."
     )
     args = parser.parse_args()
     rival = import_file(args.reference) if args.reference else reference

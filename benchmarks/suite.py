@@ -57,7 +57,7 @@ def main() -> None:
     """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir")
-    parser.add_argument("--logs", type=Path, help="time the scoring of this folder instead")
+    parser.add_argument("--logs", type=Path, help="Time the scoring of this folder instead.")
     args = parser.parse_args()
     if args.logs:
         scoring_growth(args.logs)

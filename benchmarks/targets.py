@@ -13,8 +13,8 @@ from typing import Any
 from algoperf_shim import api
 from algoperf_shim.files import write_json
 from algoperf_shim.results.targets import SUITE_FILE
-from algoperf_shim.runner.plan.presets import TUNING_SEED
-from algoperf_shim.tuner.procedure import HORIZON
+from algoperf_shim.runner.plan.settings_files import TUNING_SEED
+from algoperf_shim.tuner.quasi_random import TRIAL_FRACTION
 from algoperf_shim.workloads import expanded
 
 
@@ -23,13 +23,13 @@ def entry_for(name: str, data_dir: str | None, folder: Path, **search: Any) -> d
     shared = {"data_dir": data_dir, "jobs": 0}
     tuned = api.tune("nadamw", name, experiment_dir=folder, **search, **shared)
     (found,) = tuned.findings
-    steps, tried = found.search.steps, [result.point for result in found.searched]
+    steps, tried = found.search.steps, [result.configuration for result in found.searched]
     reruns = api.study(
         tuned,
         name,
         num_studies=5,
         rng_seed=TUNING_SEED + 1,
-        hparams={"step_hint_factor": HORIZON},
+        hparams={"step_hint_factor": TRIAL_FRACTION},
         max_global_steps=steps,
         eval_period_steps=steps,
         stop_at_target=False,
@@ -41,7 +41,7 @@ def entry_for(name: str, data_dir: str | None, folder: Path, **search: Any) -> d
         "metric": found.search.objective.metric,
         "higher_is_better": found.search.objective.higher_is_better,
         "validation_target": statistics.median(results),
-        "hparams": found.best.point,
+        "hparams": found.best.configuration,
         "steps": steps,
         "tuning_trials": len(tried),
         "ranges_tried": {k: [f(p[k] for p in tried) for f in (min, max)] for k in tried[0]},
@@ -61,7 +61,9 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=["suite"])
     parser.add_argument("--data_dir")
     parser.add_argument("--log_dir", type=Path, default=Path("experiments/targets"))
-    parser.add_argument("--stop_early", action="store_true", help="as `tune` does by default")
+    parser.add_argument(
+        "--stop_early", action="store_true", help="Stop lagging trials, as `tune` does."
+    )
     args = parser.parse_args()
     for name in expanded(args.workloads):
         keep(name, entry_for(name, args.data_dir, args.log_dir / name, stop_early=args.stop_early))

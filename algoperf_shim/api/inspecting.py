@@ -21,9 +21,9 @@ from ..runner.plan.accepting import (
     several,
     workload_source,
 )
-from ..runner.plan.entrants import entrant_of
 from ..runner.plan.loading import builtin_names, load_submission
 from ..runner.plan.options import Options, Ruleset
+from ..runner.plan.run_configs import run_config_of
 from .frames import PathLike, Rows, listed
 from .running import single_options
 
@@ -46,15 +46,15 @@ def check(
     on_result: Callable[[checking.Result], None] = lambda result: None,
 ) -> Checks:
     """Trains on a tiny workload, and on `workload` if there is one, and looks for faults."""
-    entrant = entrant_of("nadamw" if submission is None else submission)
+    run_config = run_config_of("nadamw" if submission is None else submission)
     source = None if workload is None else workload_source(workload)
     options = Options(
         tuning_ruleset=tuning_ruleset, tuning_search_space=tuning_search_space, data_dir=data_dir
     )
-    if source or not entrant.is_configured:
-        options = single_options(entrant, options.but(workload=source))
+    if source or not run_config.is_configured:
+        options = single_options(run_config, options.but(workload=source))
     else:
-        options = entrant.for_all_workloads(options.but(tuning_ruleset=tuning_ruleset or "self"))
+        options = run_config.for_all_workloads(options.but(tuning_ruleset=tuning_ruleset or "self"))
     rows = []
     for result in checking.check(options, source, submission is not None or source is None):
         on_result(result)
@@ -93,7 +93,7 @@ def explain(
         batch_size=batch_size,
         data_dir=data_dir,
     )
-    found = explaining.explain(single_options(entrant_of(submission), options))
+    found = explaining.explain(single_options(run_config_of(submission), options))
     return Explained([vars(p) | {"role": p.role.spelled} for p in found.parameters], found)
 
 
@@ -119,7 +119,7 @@ def cost(
 
     By default it covers all nine official workloads, and compiles with XLA if it can.
     """
-    options = entrant_of(submission).for_all_workloads(Options(hparams=dict(hparams or {})))
+    options = run_config_of(submission).for_all_workloads(Options(hparams=dict(hparams or {})))
     loaded = load_submission(options.submission_path)
     rows, programs, obstacle = account.account(
         loaded, options.hparams, listed(workloads), compile, measure, track
@@ -153,11 +153,11 @@ def export(
         tuning_search_space=tuning_search_space,
         overwrite=overwrite,
     )
-    entrant = entrant_of(submission)
-    caveat = exporting.tuning_caveat(entrant.preset, options.tuning_search_space)
+    run_config = run_config_of(submission)
+    caveat = exporting.tuning_caveat(run_config.settings_file, options.tuning_search_space)
     entry = exporting.Entry(name, authors, affiliations, caveat)
     folder = exporting.export(
-        entrant.for_all_workloads(options), entry, Path(output_dir).expanduser()
+        run_config.for_all_workloads(options), entry, Path(output_dir).expanduser()
     )
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return Export([{"file": str(path), "bytes": path.stat().st_size} for path in files], folder)
@@ -179,7 +179,7 @@ def catalogue(submissions: Submissions = ()) -> Rows:
     """Returns a row for each hyperparameter of each submission, by default all built-in ones."""
     rows = []
     for reference in [item for _, item in several(submissions)] or builtin_names():
-        options = entrant_of(reference).for_all_workloads(Options())
+        options = run_config_of(reference).for_all_workloads(Options())
         submission = load_submission(options.submission_path)
         if (settings := submission.check(options.hparams, str(reference))) is None:
             raise ShimError(

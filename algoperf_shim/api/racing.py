@@ -10,11 +10,11 @@ from ..errors import ShimError
 from ..rivals import RIVALS
 from ..runner.launch.subjects import load_workloads
 from ..runner.plan.accepting import Submissions, Workloads, several
-from ..runner.plan.entrants import check_labels_exist, entrants_of, without_labels
 from ..runner.plan.options import MOST_TRIALS, Options
-from ..runner.plan.presets import TUNING_SEED
+from ..runner.plan.run_configs import check_labels_exist, run_configs_of, without_labels
+from ..runner.plan.settings_files import TUNING_SEED
 from ..tuner import protocol
-from ..tuner.procedure import MOST
+from ..tuner.quasi_random import MAX_SEARCH_TRIALS
 from .race_result import Race, race_of
 from .running import SUBMISSIONS, WORKLOADS, LaunchedOptions
 
@@ -31,29 +31,32 @@ class RaceArguments(LaunchedOptions):
     experiment_dir: PathLike = "experiments/race"
     rivals: Submissions = option(
         RIVALS,
-        "The tuned rivals. Those of the default are already measured on the workloads of "
-        "official_nine and one_pass, and are tuned here on any other.",
+        "Race against these tuned rivals. The default ones are already measured on the workloads "
+        "of official_nine and one_pass, and are tuned here on any other.",
     )
     measure_rivals: bool = option(
         False, "Tune and run the rivals here, even where their results come with the package."
     )
     baseline: str | None = option(
-        None, "The entry that the main table compares with. The default is muon, if that races."
+        None, "Show the speed-ups over this entry. The default is muon, if that races."
     )
     untuned: Sequence[str] = option(
-        (), "The labels of entries that run as they are, with a schedule for each budget."
+        (), "Run the entries with these labels untuned, with a schedule for each budget."
     )
     anytime: Sequence[str] = option(
-        (), "The labels of entries that run as they are, once, and are read at each budget."
+        (), "Run the entries with these labels untuned and once, and evaluate at each budget."
     )
     budgets: Sequence[float] = option(
-        protocol.BUDGETS, "Three or more budgets, as fractions of each workload's step hint."
+        protocol.BUDGETS, "Compare at three or more budgets, as fractions of the step hint."
     )
     num_seeds: int = option(
-        protocol.NUM_SEEDS, "How many fresh seeds each winner runs on.", at_least=2, at_most=100
+        protocol.NUM_SEEDS, "Run each winner on so many fresh seeds.", at_least=2, at_most=100
     )
     num_tuning_trials: int = option(
-        MOST, "The most trials of an entry's search at one budget.", above=0, at_most=MOST_TRIALS
+        MAX_SEARCH_TRIALS,
+        "Limit each entry's search at one budget to so many trials.",
+        above=0,
+        at_most=MOST_TRIALS,
     )
 
 
@@ -74,28 +77,28 @@ def race(given: RaceArguments) -> Race:
     if TUNING_SEED in seeds:
         raise ShimError(f"The searches use the seed {TUNING_SEED}. Choose another --rng_seed.")
 
-    own = entrants_of(given.submissions, {}, {})
-    rivals = {k: x for k, x in entrants_of(given.rivals, {}, {}).items() if k not in own}
-    entrants = entrants_of(own | rivals, given.hparams, {})
-    if not entrants:
+    own = run_configs_of(given.submissions, {}, {})
+    rivals = {k: x for k, x in run_configs_of(given.rivals, {}, {}).items() if k not in own}
+    run_configs = run_configs_of(own | rivals, given.hparams, {})
+    if not run_configs:
         raise ShimError("There is nothing to race. Name a submission, or some rivals.")
     untuned, anytime = ([label for _, label in several(x)] for x in (given.untuned, given.anytime))
     baseline = given.baseline or (
-        _USUAL_BASELINE if _USUAL_BASELINE in entrants else [*entrants][-1]
+        _USUAL_BASELINE if _USUAL_BASELINE in run_configs else [*run_configs][-1]
     )
-    check_labels_exist([*untuned, *anytime, baseline], entrants)
+    check_labels_exist([*untuned, *anytime, baseline], run_configs)
     for label in set(untuned) & set(anytime):
         raise ShimError(
             f"{label} is both untuned and anytime. To race it both ways, enter it again under "
             "another label, as in LABEL=NAME."
         )
-    modes: dict[str, protocol.Mode] = dict.fromkeys(entrants, "tuned")
+    modes: dict[str, protocol.Mode] = dict.fromkeys(run_configs, "tuned")
     modes |= dict.fromkeys(untuned, "untuned")
     modes |= dict.fromkeys(anytime, "anytime")
 
     runner = given.runner(given.root)
     envelopes = protocol.measure(
-        entries=[protocol.Entry(label, entrants[label], modes[label]) for label in entrants],
+        entries=[protocol.Entry(label, run_configs[label], modes[label]) for label in run_configs],
         workloads=load_workloads(given.workloads, given.data_dir),
         rules=protocol.Rules(budgets, list(seeds), given.num_tuning_trials),
         shared=Options.of(given, hparams=without_labels(given.hparams), num_tuning_trials=None),

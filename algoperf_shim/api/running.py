@@ -20,7 +20,6 @@ from ..runner.plan.accepting import (
     Workloads,
     workload_source,
 )
-from ..runner.plan.entrants import Entrant, entrant_of, entrants_of, without_labels
 from ..runner.plan.loading import load_workload
 from ..runner.plan.options import (
     BudgetOptions,
@@ -30,8 +29,9 @@ from ..runner.plan.options import (
     SpaceOptions,
     TrialOptions,
 )
-from ..runner.plan.presets import BASELINE
-from ..runner.plan.search_space import Point
+from ..runner.plan.run_configs import RunConfig, run_config_of, run_configs_of, without_labels
+from ..runner.plan.search_space import Configuration
+from ..runner.plan.settings_files import BASELINE
 from ..runner.store.dashboard import require_wandb
 from ..runner.trial.progress import CRASHED, Outcome
 from .frames import Rows
@@ -39,17 +39,18 @@ from .frames import Rows
 _OFFICIAL_TRIALS = 5
 
 SUBMISSION = (
-    "The submission: a built-in name, a name such as optax.lion, a .py file or a settings file. "
-    "In Python it may also be a Submission, a build function, or a function that returns an optax "
-    "optimizer."
+    "Name the submission by a built-in name, a name such as optax.lion, a .py file or a settings "
+    "file. In Python it may also be a Submission, a build function, or a function that returns an "
+    "optax optimizer."
 )
 SUBMISSIONS = (
-    "The submissions, each as for `run`; `all` stands for the built-in ones. LABEL=NAME renames "
-    "one, and so does a mapping from labels in Python."
+    "Name the submissions by built-in names, names such as optax.lion, .py files or settings "
+    "files. `all` stands for the built-in ones. LABEL=NAME renames one, and so does a mapping from "
+    "labels in Python."
 )
 WORKLOADS = (
-    "The workloads, each as for `run`. A group, such as suite or zoo, stands for its own. In "
-    "Python, a mapping gives them names."
+    "Name the workloads by built-in names, FILE.py or FILE.py:NAME. A group, such as suite or zoo, "
+    "stands for all its workloads. In Python they may be objects, and a mapping gives them names."
 )
 
 
@@ -60,8 +61,8 @@ class RunArguments(RunOptions):
     submission: SubmissionLike = option("nadamw", SUBMISSION, flag="submission_path")
     workload: WorkloadLike = option(
         "digits",
-        "The workload: a built-in name, perhaps with options as in small_lm:width=128, FILE.py or "
-        "FILE.py:NAME. In Python it may also be the object.",
+        "Name the workload by FILE.py, FILE.py:NAME or a built-in name, which may have options as "
+        "in small_lm:width=128. In Python it may also be the object.",
     )
     _: KW_ONLY
     replay_from: PathLike | None = option(None, "Go on from this checkpoint, as a new experiment.")
@@ -83,7 +84,7 @@ class Run(Rows):
 def run(given: RunArguments) -> Run:
     """Trains in this process. The result has a row for each trial."""
     options = Options.of(given, workload=workload_source(given.workload))
-    options = single_options(entrant_of(given.submission), options)
+    options = single_options(run_config_of(given.submission), options)
     with contextlib.ExitStack() as stack:
         if given.replay_from:
             options = stack.enter_context(replayed(Path(given.replay_from).expanduser(), options))
@@ -93,24 +94,24 @@ def run(given: RunArguments) -> Run:
     return Run([row | mark for row in rows], done)
 
 
-def single_options(entrant: Entrant, options: Options) -> Options:
+def single_options(run_config: RunConfig, options: Options) -> Options:
     """Returns the options of a single run, with the tuned hyperparameters if there are any."""
-    if not entrant.is_configured:
-        return options.but(submission_path=entrant.source)
+    if not run_config.is_configured:
+        return options.but(submission_path=run_config.source)
     if options.tuning_search_space or options.tuning_ruleset == "external":
         raise ShimError(
             "What is already tuned runs one trial. Remove the flags of external tuning."
         )
     name, workload = load_workload(options.workload)
-    entrant.check_workloads([name])
-    found = entrant.options(options, name, workload)
+    run_config.check_workloads([name])
+    found = run_config.options(options, name, workload)
     found.num_tuning_trials = options.num_tuning_trials
     has_own_size = found.batch_size and not (options.batch_size or options.step_hint)
     return studies.in_examples(found, name, workload) if has_own_size else found
 
 
-def _row(folder: Path, point: Point | None, outcome: Outcome) -> dict[str, Any]:
-    keys = {f"hparam/{key}": value for key, value in (point or {}).items()}
+def _row(folder: Path, configuration: Configuration | None, outcome: Outcome) -> dict[str, Any]:
+    keys = {f"hparam/{key}": value for key, value in (configuration or {}).items()}
     return {**dataclasses.asdict(outcome), "folder": str(folder), **keys}
 
 
@@ -143,7 +144,7 @@ class SeededOptions(LaunchedOptions, BudgetOptions):
     """These options belong to the commands that repeat their trials over seeds."""
 
     num_studies: int = option(
-        3, "How often to repeat everything, each time with the next seed.", above=0, at_most=1000
+        3, "Repeat everything so often, each time with the next seed.", above=0, at_most=1000
     )
 
 
@@ -203,13 +204,13 @@ def study(given: StudyArguments) -> Study:
     if options.tuning_ruleset == "external":
         options.num_tuning_trials = options.num_tuning_trials or _OFFICIAL_TRIALS
     runner = given.runner(given.root)
-    entrants = entrants_of(given.submissions, given.hparams, sizes)
+    run_configs = run_configs_of(given.submissions, given.hparams, sizes)
     workloads = load_workloads(given.workloads, given.data_dir)
-    return run_study(entrants, workloads, given, options, runner, given.max_steps_factor)
+    return run_study(run_configs, workloads, given, options, runner, given.max_steps_factor)
 
 
 def run_study(
-    entrants: Mapping[str, Entrant],
+    run_configs: Mapping[str, RunConfig],
     workloads: Mapping[str, LoadedWorkload],
     given: SeededOptions,
     options: Options,
@@ -218,7 +219,7 @@ def run_study(
 ) -> Study:
     """Runs every run configuration on every workload and seed, or raises `TrialsFailed`."""
     seeds = range(given.rng_seed or 0, (given.rng_seed or 0) + given.num_studies)
-    cells = studies.plan(entrants, workloads, seeds, max_steps_factor, options)
+    cells = studies.plan(run_configs, workloads, seeds, max_steps_factor, options)
     results, failures = studies.run(cells, given.root, runner)
     rows = []
     for cell, place, ended in results:
@@ -227,7 +228,7 @@ def run_study(
             names["note"] = "tuned on other code"
         for trial, folder, outcome in ended:
             numbers = {"seed": trial.identity.seed, "trial": int(folder.name.split("_")[1])}
-            rows.append(names | numbers | _row(folder, trial.point, outcome))
+            rows.append(names | numbers | _row(folder, trial.configuration, outcome))
             if outcome.ending == CRASHED:
                 failures.append(f"{folder} crashed. The same command runs it again.")
     done = Study(rows, given.root, failures, {x.cell.label: x.place.label for x in results})

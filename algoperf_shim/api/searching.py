@@ -11,16 +11,16 @@ from ..declaring import PathLike, option, takes
 from ..errors import ShimError
 from ..runner.launch.subjects import Subjects, load_workloads
 from ..runner.plan.accepting import SubmissionLike, Workloads, submission_source
-from ..runner.plan.entrants import Entrant, entrant_of
 from ..runner.plan.objects import Given, Source
 from ..runner.plan.options import NameOptions, Options, SpaceOptions
-from ..runner.plan.presets import TUNING_SEED, read_preset
-from ..runner.plan.search_space import Point
+from ..runner.plan.run_configs import RunConfig, run_config_of
+from ..runner.plan.search_space import Configuration
+from ..runner.plan.settings_files import TUNING_SEED, read_settings_file
 from ..runner.store.identity import stored_in
 from ..runner.trial.progress import CRASHED
-from ..tuner import campaign, ranges
-from ..tuner.procedure import HORIZON
-from ..tuner.search import Finding, Method
+from ..tuner import ranges, sweep
+from ..tuner.quasi_random import TRIAL_FRACTION
+from ..tuner.search import Method, SearchResult
 from ..tuner.spaces import Request
 from .frames import Rows
 from .running import SUBMISSION, WORKLOADS, LaunchedOptions
@@ -39,8 +39,8 @@ class TuneArguments(LaunchedOptions, SpaceOptions, NameOptions):
     rng_seed: int | None = TUNING_SEED
     search: Method = option(
         "quasi_random",
-        "How to search: as the baseline was, or by coordinate descent from the defaults, as `race` "
-        "does.",
+        "Search quasi-randomly, as for the tuned baseline, or by coordinate descent from the "
+        "defaults, as `race` does.",
     )
     grid: bool = option(False, "Try each combination of feasible_points once.")
     batch_sizes: Sequence[int] = option(
@@ -48,7 +48,7 @@ class TuneArguments(LaunchedOptions, SpaceOptions, NameOptions):
     )
     stop_early: bool = option(True, "End trials that lag behind the earlier ones.")
     horizon: float = option(
-        HORIZON, "A trial's length, as a fraction of the step hint.", above=0, at_most=10**6
+        TRIAL_FRACTION, "Run each trial for this fraction of the step hint.", above=0, at_most=10**6
     )
     num_seeds: int = option(
         1,
@@ -57,8 +57,8 @@ class TuneArguments(LaunchedOptions, SpaceOptions, NameOptions):
         above=0,
         at_most=1000,
     )
-    on_plan: Callable[[campaign.Campaign], None] | None = option(
-        None, "It is called with the plan, before the first trial.", flag=False
+    on_plan: Callable[[sweep.Sweep], None] | None = option(
+        None, "This function is called with the planned sweep, before the first trial.", flag=False
     )
 
 
@@ -70,21 +70,21 @@ class Tuning(Rows):
     """
 
     folder: Path
-    findings: list[Finding] = dataclasses.field(repr=False)
-    shared: Point  # The best single configuration.
+    findings: list[SearchResult] = dataclasses.field(repr=False)
+    shared: Configuration  # The best single configuration.
     left_out: list[str]  # The algorithm's numbers that were not searched.
     source: Source = dataclasses.field(repr=False)
 
     def __fspath__(self) -> str:
-        return str(self.folder / campaign.TUNED)
+        return str(self.folder / sweep.TUNED)
 
     @property
-    def entrant(self) -> Entrant:
+    def run_config(self) -> RunConfig:
         """Returns the submission with its tuned settings."""
         source = self.source
         if isinstance(source, Given):  # What the object refers to may have been edited since.
             source = Given(source.name, source.value)
-        return Entrant(source, read_preset(self.__fspath__()))
+        return RunConfig(source, read_settings_file(self.__fspath__()))
 
     def on(self, submission: SubmissionLike) -> "Tuning":
         """Returns the same configurations for another submission, such as an edited function."""
@@ -102,13 +102,13 @@ def tune(given: TuneArguments) -> Tuning:
         grid=given.grid,
         num_tuning_trials=given.num_tuning_trials,
         stop_early=given.stop_early,
-        horizons=[given.horizon],
+        step_fractions=[given.horizon],
         num_seeds=given.num_seeds,
     )
-    runner, entrant = given.runner(given.root), entrant_of(given.submission)
-    plan = campaign.plan(
-        label=given.experiment_name or entrant.label,
-        entrant=entrant,
+    runner, run_config = given.runner(given.root), run_config_of(given.submission)
+    plan = sweep.plan(
+        label=given.experiment_name or run_config.label,
+        run_config=run_config,
         workloads=load_workloads(given.workloads, given.data_dir),
         request=request,
         shared=Options.of(given),
@@ -116,18 +116,18 @@ def tune(given: TuneArguments) -> Tuning:
     )
     if given.on_plan:
         given.on_plan(plan)
-    with campaign.placed([plan], given.root, runner) as (plan,):
+    with sweep.reserve_folders([plan], given.root, runner) as (plan,):
         findings = plan.run(runner)
         shared = plan.conclude(findings)
     rows: list[dict[str, Any]] = []
-    for finding in findings:
-        search = finding.search
+    for search_result in findings:
+        search = search_result.search
         for trial in stored_in(search.folder):
             if trial.outcome and trial.outcome.ending == CRASHED:
                 _LOG.warning("%s crashed. The same command runs it again.", trial.folder)
-        for result in finding.searched:
-            found = {"validation": search.value_of(result), "finished": not result.undone}
-            is_best = result.point == finding.best.point
-            rows.append({"workload": search.name, **found, "best": is_best, **result.point})
-    left_out = ranges.left_alone(plan.submission, plan.space)
+        for result in search_result.searched:
+            found = {"validation": search.value_of(result), "finished": not result.fraction_left}
+            is_best = result.configuration == search_result.best.configuration
+            rows.append({"workload": search.name, **found, "best": is_best, **result.configuration})
+    left_out = ranges.not_searched(plan.submission, plan.space)
     return Tuning(rows, plan.folder, findings, shared, left_out, plan.submission.source)

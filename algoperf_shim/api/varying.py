@@ -15,9 +15,9 @@ from ..results.factor_chart import factor_chart, factor_legend
 from ..results.pictures import Chart, finished, standalone
 from ..runner.launch.subjects import LoadedWorkload, load_workloads
 from ..runner.plan.accepting import SubmissionLike, Submissions, Workloads
-from ..runner.plan.entrants import Entrant, entrants_of, resolved
 from ..runner.plan.options import Options
-from ..runner.plan.presets import BASELINE
+from ..runner.plan.run_configs import RunConfig, resolved, run_configs_of
+from ..runner.plan.settings_files import BASELINE
 from .frames import Plot
 from .judging import Comparison, comparison_of, write_file
 from .running import SUBMISSION, SUBMISSIONS, WORKLOADS, SeededOptions, Study, run_study
@@ -40,8 +40,8 @@ def _spelled(label: str, change: Mapping[str, Any]) -> str:
     return re.sub(r"[^\w=+.-]+", "_", f"{label}+{'+'.join(words)}")[:200]
 
 
-def _resolved(options: Options, loaded: LoadedWorkload, entrant: Entrant) -> object:
-    own = entrant.options(options, loaded.name, loaded.workload)
+def _resolved(options: Options, loaded: LoadedWorkload, run_config: RunConfig) -> object:
+    own = run_config.options(options, loaded.name, loaded.workload)
     return resolved(own, loaded.name, loaded.workload) or own.hparams
 
 
@@ -53,8 +53,8 @@ class AblateArguments(SeededOptions):
     workloads: Workloads = option("suite", WORKLOADS)
     changes: Sequence[Mapping[str, Any]] = option(
         (),
-        "The changes. From the shell, each is KEY=VALUE, or several of those with a semicolon "
-        "between. In Python, each is a mapping.",
+        "Try each of these changes. From the shell, each is KEY=VALUE, or several of those with a "
+        "semicolon between. In Python, each is a mapping.",
         flag="change",
     )
     _: KW_ONLY
@@ -64,23 +64,25 @@ class AblateArguments(SeededOptions):
 @takes(AblateArguments)
 def ablate(given: AblateArguments) -> Comparison:
     """Runs a configuration as it is and with each change, and compares their final results."""
-    ((label, base),) = entrants_of([given.submission], {}, {}).items()
-    entrants = {
+    ((label, base),) = run_configs_of([given.submission], {}, {}).items()
+    run_configs = {
         _spelled(label, change): dataclasses.replace(base, hparams=dict(change))
         for change in given.changes
     }
-    if not given.changes or len(entrants) < len(given.changes):
+    if not given.changes or len(run_configs) < len(given.changes):
         raise ShimError("Give at least one change, and each only once.")
     options, runner = _options_of(given), given.runner(given.root)
-    workloads, unchanged = load_workloads(given.workloads, given.data_dir), list(entrants)
+    workloads, unchanged = load_workloads(given.workloads, given.data_dir), list(run_configs)
     for loaded in workloads.values():
         settings_of = partial(_resolved, options, loaded)
         plain = settings_of(base)
-        if not (unchanged := [name for name in unchanged if settings_of(entrants[name]) == plain]):
+        if not (
+            unchanged := [name for name in unchanged if settings_of(run_configs[name]) == plain]
+        ):
             break
     if unchanged:
         raise ShimError(f"{unchanged[0]} is the unchanged optimizer: it has those values already.")
-    done = run_study({label: base} | entrants, workloads, given, options, runner)
+    done = run_study({label: base} | run_configs, workloads, given, options, runner)
     return _compared(done, baseline=label)
 
 
@@ -111,11 +113,11 @@ class SensitivityArguments(SeededOptions):
 
     submissions: Submissions = option(BASELINE, SUBMISSIONS)
     workloads: Workloads = option("suite", WORKLOADS)
-    key: str = option("learning_rate", "The hyperparameter to vary.")
+    key: str = option("learning_rate", "Vary this hyperparameter.")
     factors: Sequence[float] = option(
         (0.25, 0.5, 1, 2, 4),
-        "The factors on its value. For a decay such as a momentum's, they are on its distance "
-        "from 1.",
+        "Multiply the hyperparameter by each of these factors. For a beta, such as a momentum's, "
+        "they multiply 1 - beta.",
     )
     _: KW_ONLY
     experiment_dir: PathLike = _FOLDER
@@ -126,16 +128,16 @@ def sensitivity(given: SensitivityArguments) -> Sensitivity:
     """Runs each configuration for the whole budget, with one hyperparameter times each factor."""
     if not (given.factors and all(0 < factor < float("inf") for factor in given.factors)):
         raise ShimError("Give at least one factor, and only numbers above 0.")
-    entrants, cells = dict[str, Entrant](), dict[str, dict[str, Any]]()
-    for name, base in entrants_of(given.submissions, {}, {}).items():
+    run_configs, cells = dict[str, RunConfig](), dict[str, dict[str, Any]]()
+    for name, base in run_configs_of(given.submissions, {}, {}).items():
         for factor in given.factors:
             label = name if factor == 1 else _spelled(name, {given.key: f"x{factor:g}"})
             scaled = None if factor == 1 else (given.key, factor)
-            entrants[label] = dataclasses.replace(base, scaled=scaled)
+            run_configs[label] = dataclasses.replace(base, scaled=scaled)
             cells[label] = {"optimizer": name, "factor": factor}
     runner = given.runner(given.root)
     workloads = load_workloads(given.workloads, given.data_dir)
-    done = run_study(entrants, workloads, given, _options_of(given), runner)
+    done = run_study(run_configs, workloads, given, _options_of(given), runner)
     found = _compared(done, baseline=None)
     cells = {done.labels[label]: cell for label, cell in cells.items()}
     rows = [cells[row["submission"]] | row for row in found.rows]

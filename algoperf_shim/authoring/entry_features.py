@@ -12,7 +12,7 @@ from submissions.core.settings import resolve_settings
 from ..cost.facts import official_facts
 from ..cost.stand_in import StandIn
 from ..runner.plan.loading import PLUGIN
-from ..runner.plan.search_space import Point
+from ..runner.plan.search_space import Configuration as Point
 from .bundle import Bundle
 from .check.interface import TRIALS
 

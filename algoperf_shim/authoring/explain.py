@@ -21,7 +21,7 @@ from ..errors import ShimError
 from ..runner.plan.job import check_batch_size
 from ..runner.plan.loading import load_submission, load_workload
 from ..runner.plan.options import Options
-from ..runner.plan.tuning import default_ruleset, trial_points
+from ..runner.plan.tuning import default_ruleset, trial_configurations
 from ..workloads import example_batch
 
 
@@ -55,7 +55,7 @@ def explain(config: Options) -> Explanation:
         0,
         config.tuning_ruleset or default_ruleset(config, submission),
     )
-    point = trial_points(config, submission)[1]
+    configuration = trial_configurations(config, submission)[1]
     if submission.definition is None:
         raise ShimError(
             f"{submission.name} has a step of its own. Build it on `Submission` to explain it."
@@ -67,8 +67,8 @@ def explain(config: Options) -> Explanation:
     params, model_state = jax.eval_shape(workload.init_model_fn, rng)
     batch = example_batch(workload, size, config.data_dir)
     cls = submission.definition.settings
-    given = resolve_settings(cls, point, workload, params)
-    settings = first_settings(cls, point, workload, params, model_state, batch)
+    given = resolve_settings(cls, configuration, workload, params)
+    settings = first_settings(cls, configuration, workload, params, model_state, batch)
     layout = layout_of("replicated", params)
     objective = objective_of(workload, settings)
     # These are the settings' roles, with reasons that name the trace and not an override.

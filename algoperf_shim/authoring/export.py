@@ -25,9 +25,13 @@ from ..errors import ShimError
 from ..runner.plan.loading import LoadedSubmission, load_submission
 from ..runner.plan.objects import Given
 from ..runner.plan.options import Options
-from ..runner.plan.presets import Preset, read_preset
-from ..runner.plan.search_space import Point, check_keys, overridden, read_search_space
-from ..runner.plan.tuning import search_space_of, self_tuning_point
+from ..runner.plan.search_space import Configuration as Point
+from ..runner.plan.search_space import check_hparam_names as check_keys
+from ..runner.plan.search_space import overridden, read_search_space
+from ..runner.plan.settings_files import SettingsFile as Preset
+from ..runner.plan.settings_files import read_settings_file as read_preset
+from ..runner.plan.tuning import search_space_of
+from ..runner.plan.tuning import self_tuning_configuration as self_tuning_point
 from .bundle import Bundle
 from .check.interface import TRIALS
 from .entry_features import optional_modules

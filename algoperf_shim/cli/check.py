@@ -20,7 +20,7 @@ from .console import output
 def define_flags(values: flags.FlagValues) -> None:
     """Defines the flags of `check`."""
     options.define(values, RunArguments, "tuning_ruleset", "tuning_search_space", "data_dir")
-    flags.DEFINE_string("workload", None, "A workload to check: a name or FILE.py.", values)
+    flags.DEFINE_string("workload", None, "Also check this workload, a name or FILE.py.", values)
     flags.DEFINE_bool("strict", False, "Exit with 3 if there are warnings and no failure.", values)
 
 

@@ -62,7 +62,7 @@ def define_flags(values: flags.FlagValues) -> None:
     """Defines the flags of `cost`."""
     options.define(values, RunArguments, "hparams")
     flags.DEFINE_list(
-        "workloads", None, "The official workloads to look at. The default is all nine.", values
+        "workloads", None, "Look at these official workloads. The default is all nine.", values
     )
     flags.DEFINE_string("output_dir", None, "Write the tables into this folder, as CSV.", values)
     flags.DEFINE_bool("compile", False, "Stop with an error if XLA can't compile here.", values)

@@ -85,13 +85,13 @@ def _print_precision(explanation: Explanation) -> None:
             by_reason[operation.mode, operation.reason].append(operation)
     print_table(
         f"Matmul and convolution FLOPs in {policy.mode}, forward and backward: {total:.3g} a step",
-        ("runs in", "share", "operations"),
+        ("runs in", "fraction", "operations"),
         ((mode, f"{_flops(ops) / total:.2%}", len(ops)) for mode, ops in by_mode.items()),
     )
     if by_reason:
         print_table(
             f"Not in {policy.mode}",
-            ("runs in", "share", "why", "where"),
+            ("runs in", "fraction", "why", "where"),
             (
                 (mode, f"{_flops(ops) / total:.2%}", why, _names(ops))
                 for (mode, why), ops in by_reason.items()

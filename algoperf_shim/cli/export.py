@@ -18,16 +18,22 @@ from .console import output
 def define_flags(values: flags.FlagValues) -> None:
     """Defines the flags of `export`."""
     flags.DEFINE_enum(
-        "tuning_ruleset", None, ["self", "external"], "The ruleset. It is required.", values
+        "tuning_ruleset",
+        None,
+        ["self", "external"],
+        "Export for this ruleset. It is required.",
+        values,
     )
     flags.DEFINE_string(
         "output_dir", None, "Write RULESET_tuning/NAME into this folder. It is required.", values
     )
     options.define(values, RunArguments, "tuning_search_space", "hparams")
-    flags.DEFINE_string("name", None, "The entry's name. The default is the submission's.", values)
-    flags.DEFINE_string("authors", "", "This text is written into submission_info.yml.", values)
     flags.DEFINE_string(
-        "affiliations", "", "This text is written into submission_info.yml.", values
+        "name", None, "Name the entry. The default is the submission's name.", values
+    )
+    flags.DEFINE_string("authors", "", "Write these authors into submission_info.yml.", values)
+    flags.DEFINE_string(
+        "affiliations", "", "Write these affiliations into submission_info.yml.", values
     )
     flags.DEFINE_bool("overwrite", False, "Replace an earlier export of that name.", values)
 
@@ -35,7 +41,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     """Runs `export`, and prints its result."""
     path, chosen = options.one_submission(arguments), values.flag_values_dict()
-    chosen["hparams"] = options.point_of(chosen.pop("hparam") or [], "hparam")
+    chosen["hparams"] = options.parse_assignments(chosen.pop("hparam") or [], "hparam")
     if not (chosen["tuning_ruleset"] and chosen["output_dir"]):
         raise ShimError("Give --tuning_ruleset=self or external, and --output_dir=FOLDER.")
     folder = export(path, **chosen).folder

@@ -15,8 +15,8 @@ from submissions.core.hyperparameters import fields_of
 
 from .. import workloads
 from ..api.inspecting import catalogue
-from ..runner.plan.entrants import entrant_of
 from ..runner.plan.loading import builtin_names, load_submission
+from ..runner.plan.run_configs import run_config_of
 from ..workloads.official_small.resizable import Resizable
 from ..workloads.variants import options_of
 from .console import output, print_table
@@ -55,8 +55,8 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 def _describe(reference: str) -> None:
     rows = catalogue(reference).rows
     cells = ((row["key"], _default(row["default"]), row["allowed"], row["meaning"]) for row in rows)
-    print_table(rows[0]["submission"], ("key", "default", "allowed", "meaning"), cells)
-    if entrant_of(reference).is_configured:
+    print_table(rows[0]["submission"], ("hyperparameter", "default", "allowed", "meaning"), cells)
+    if run_config_of(reference).is_configured:
         return
     if definition := (own := load_submission(reference)).definition:
         output.print(
@@ -72,7 +72,7 @@ def _default(value: object) -> str:
 
 def _print_fields(title: str, settings: type) -> None:
     rows = ((f.name, _default(f.default), f.allowed, f.doc) for f in fields_of(settings).values())
-    print_table(title, ("key", "default", "allowed", "meaning"), rows)
+    print_table(title, ("hyperparameter", "default", "allowed", "meaning"), rows)
 
 
 def _print_options() -> None:

@@ -76,9 +76,9 @@ def launched(values: flags.FlagValues, arguments: type, watched: bool = True) ->
 def _read(declared: Option, value: Any) -> Any:
     flag = _flag_of(declared)
     if declared.name == "hparams":
-        return point_of(value, flag)
+        return parse_assignments(value, flag)
     if declared.name == "changes":
-        return [point_of(text.split(";"), flag) for text in value]
+        return [parse_assignments(text.split(";"), flag) for text in value]
     if _is_by_label(declared):
         labelled = (item.rpartition(":") for item in value)
         return {label: _number(int, size, flag) for label, _, size in labelled}
@@ -97,18 +97,18 @@ def _number(kind: type, text: str, flag: str) -> Any:
     raise ShimError(f"--{flag} has {text!r}. Give {noun} above 0.")
 
 
-def point_of(assignments: Sequence[str], flag: str) -> dict[str, Any]:
+def parse_assignments(assignments: Sequence[str], flag: str) -> dict[str, Any]:
     """Parses KEY=VALUE assignments into a dict. An error names them as `flag`."""
-    point: dict[str, Any] = {}
+    configuration: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals and text):
             raise ShimError(f"--{flag}={assignment} needs KEY=VALUE, as in learning_rate=0.01.")
         if text.count("[") + text.count("{") > _MOST_BRACKETS:
             raise ShimError(f"--{flag} {key} has too many brackets. Give a plain value.")
-        if repr(point.setdefault(key, _value(text))) != repr(_value(text)):
+        if repr(configuration.setdefault(key, _value(text))) != repr(_value(text)):
             raise ShimError(f"--{flag} gives {key} two values. Keep one.")
-    return point
+    return configuration
 
 
 def _value(text: str) -> object:

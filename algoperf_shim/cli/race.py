@@ -22,7 +22,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "output_dir",
         None,
-        "The folder for the tables and figures. The default is `results` in --experiment_dir.",
+        "Save the tables and figures here. The default is `results` in --experiment_dir.",
         values,
     )
     define_formats(values, default="pdf,png,tex,md")

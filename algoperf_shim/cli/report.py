@@ -21,7 +21,7 @@ _FORMATS = (*pictures.FORMATS, *TABLES)
 
 def define_formats(values: flags.FlagValues, default: str) -> None:
     """Defines the flag --formats."""
-    text = f"The types of file to save into --output_dir, among {', '.join(_FORMATS)}."
+    text = f"Save these types of file into --output_dir. Choose among {', '.join(_FORMATS)}."
     flags.DEFINE_list("formats", default, text, values)
 
 

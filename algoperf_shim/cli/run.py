@@ -31,20 +31,20 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "coordinator_address",
         None,
-        "The first process's HOST:PORT, in a job of several processes.",
+        "Join a job of several processes, whose first one listens at this HOST:PORT.",
         values,
     )
     flags.DEFINE_integer(
         "num_processes",
         None,
-        "The number of processes in the job. With 1, Slurm's variables are ignored.",
+        "Expect so many processes in the job. With 1, Slurm's variables are ignored.",
         lower_bound=1,
         flag_values=values,
     )
     flags.DEFINE_integer(
         "process_id",
         None,
-        "This process's number in the job, counted from 0.",
+        "Give this process's number in the job, counted from 0.",
         lower_bound=0,
         flag_values=values,
     )
@@ -134,16 +134,24 @@ def _target_of(job: Job) -> str:
 
 def _print_trials(experiment: Experiment) -> None:
     job = experiment.job
-    points = [point or {} for point, _ in experiment.trials.values()]
-    keys = dict.fromkeys(key for point in points for key in point)
-    shared = [key for key in keys if all(p.get(key) == points[0].get(key) for p in points)]
+    configurations = [configuration or {} for configuration, _ in experiment.trials.values()]
+    hparam_names = dict.fromkeys(
+        hparam for configuration in configurations for hparam in configuration
+    )
+    shared = [
+        hparam
+        for hparam in hparam_names
+        if all(p.get(hparam) == configurations[0].get(hparam) for p in configurations)
+    ]
     has_echoes = any(outcome.echoed_batches for _, outcome in experiment.trials.values())
     rows = []
-    for number, (point, outcome) in experiment.trials.items():
+    for number, (configuration, outcome) in experiment.trials.items():
         reached = f"step {outcome.steps_to_target}"
         if job.timed:
             reached = f"{outcome.seconds_to_target or 0:.2f} s, {reached}"
-        own = " ".join(f"{k}={shown(v)}" for k, v in (point or {}).items() if k not in shared)
+        own = " ".join(
+            f"{k}={shown(v)}" for k, v in (configuration or {}).items() if k not in shared
+        )
         rows.append(
             (
                 number,
@@ -162,7 +170,7 @@ def _print_trials(experiment: Experiment) -> None:
         "to target",
         "hyperparameters",
     ]
-    columns = len(headers) - (len(shared) == len(keys))
+    columns = len(headers) - (len(shared) == len(hparam_names))
     print_table(
         f"{job.submission.name} on {job.workload_name}{_target_of(job)}",
         headers[:columns],
@@ -173,6 +181,6 @@ def _print_trials(experiment: Experiment) -> None:
         if outcome.message:
             output.print(f"Trial {number}: {outcome.message}", soft_wrap=True)
     if shared:
-        common = " ".join(f"{key}={shown(points[0][key])}" for key in shared)
+        common = " ".join(f"{hparam}={shown(configurations[0][hparam])}" for hparam in shared)
         output.print(f"Hyperparameters: {common}", soft_wrap=True)
     output.print(f"Logs: {experiment.folder}", soft_wrap=True)

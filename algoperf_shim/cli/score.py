@@ -22,14 +22,14 @@ def define_scoring(values: flags.FlagValues) -> None:
         "tuning_ruleset",
         None,
         ["external", "self"],
-        "For logs that record no ruleset: self counts only a study's first trial.",
+        "Assume this ruleset for logs that record none. With self, only a first trial counts.",
         values,
     )
     flags.DEFINE_enum(
         "by",
         None,
         ["time", "steps"],
-        "Whether to score the time or the steps to each target. The default is the time if every "
+        "Score the time or the steps to each target. The default is the time if every "
         "trial was timed, and else the steps.",
         values,
     )

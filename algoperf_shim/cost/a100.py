@@ -10,7 +10,7 @@ KERNEL_SECONDS = 4e-6
 COLLECTIVE_SECONDS = 20e-6
 # The fraction of the baseline's step that is lost when the host waits for the device, since input
 # work then no longer overlaps the step.
-STALL_SHARE = 0.1
+STALL_FRACTION = 0.1
 
 # For one matrix of side 512, in kernels that take one matrix at a time.
 _SERIAL_SECONDS = {"qr": 2.5e-3, "eigh": 6e-3}

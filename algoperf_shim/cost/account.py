@@ -7,8 +7,8 @@ from submissions.core import HyperparameterError
 
 from ..errors import ShimError, did_you_mean
 from ..runner.plan.loading import LoadedSubmission
-from ..runner.plan.search_space import Point, check_keys
-from ..runner.plan.tuning import self_tuning_point
+from ..runner.plan.search_space import Configuration, check_hparam_names
+from ..runner.plan.tuning import self_tuning_configuration
 from . import compiled, timing, topology
 from .estimate import Estimate, estimate
 from .facts import Facts, official_facts
@@ -20,37 +20,39 @@ Row = dict[str, Any]
 
 def account(
     submission: LoadedSubmission,
-    overrides: Point,
+    overrides: Configuration,
     names: Sequence[str],
     compiles: bool | None,
     measures: bool,
     track: Callable[[list[Facts]], Iterable[Facts]],
 ) -> tuple[list[Row], list[Row], str | None]:
     """Returns a row for each workload and for each program, and why it did not compile, if so."""
-    check_keys(overrides, "--hparam")
-    point, workloads = self_tuning_point(submission, overrides), _chosen(names)
+    check_hparam_names(overrides, "--hparam")
+    configuration, workloads = self_tuning_configuration(submission, overrides), _chosen(names)
     obstacle = None if compiles is False else topology.missing()
     if obstacle and compiles:
         raise ShimError(f"{obstacle} Or pass --quick for an estimate.")
     rows, program_rows = list[Row](), list[Row]()
     for facts in track(workloads):
         try:
-            found = estimate(submission, point, facts)
+            found = estimate(submission, configuration, facts)
         except HyperparameterError as error:
             raise ShimError(f"On {facts.name}: {error}") from None
-        programs = {} if compiles is False or obstacle else _compiled(submission, point, found)
+        programs = (
+            {} if compiles is False or obstacle else _compiled(submission, configuration, found)
+        )
         memory = compiled.memory_with(found.memory, programs) if programs else found.memory
         rows.append(_row(found, memory) | {"compiled": bool(programs)})
         program_rows += _program_rows(found, programs)
         if measures:
-            rows[-1] |= _measured(timing.measure(submission, point, found))
+            rows[-1] |= _measured(timing.measure(submission, configuration, found))
     return rows, program_rows, obstacle
 
 
 def _compiled(
-    submission: LoadedSubmission, point: Point | None, found: Estimate
+    submission: LoadedSubmission, configuration: Configuration | None, found: Estimate
 ) -> dict[str, compiled.Program]:
-    task = submission.source, point, found.facts.name, found.batch_size
+    task = submission.source, configuration, found.facts.name, found.batch_size
     return compiled.in_own_process(compiled.official_programs, *task)
 
 
@@ -101,7 +103,7 @@ def _row(found: Estimate, memory: Memory) -> Row:
         "passes": found.update.passes,
         "added_ms": found.added_seconds * 1e3,
         "baseline_step_ms": found.facts.step_seconds * 1e3,
-        "added_share": found.added_share,
+        "added_share": found.added_fraction,
     }
 
 

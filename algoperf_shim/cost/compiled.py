@@ -22,7 +22,7 @@ from submissions.core.workload import Batch, ModelState
 from ..errors import ShimError, summary
 from ..runner.plan.loading import load_submission
 from ..runner.plan.objects import Source
-from ..runner.plan.search_space import Point
+from ..runner.plan.search_space import Configuration
 from . import official_models, topology
 from .hlo import Contents, contents_of, scratch_bytes
 from .memory import Memory, official_config
@@ -102,13 +102,17 @@ def serve() -> None:
 
 
 def official_programs(
-    source: Source, point: Point | None, name: str, size: int, wanted: Collection[str] = PROGRAMS
+    source: Source,
+    configuration: Configuration | None,
+    name: str,
+    size: int,
+    wanted: Collection[str] = PROGRAMS,
 ) -> dict[str, Program]:
     """Compiles a submission's programs for an official workload and a batch size."""
     workload, params, model_state = official_models.abstract_model(name)
     batch, mesh = official_models.abstract_batch(name, size), topology.mesh()
     first = model_state, batch
-    config = official_config(load_submission(source), point, workload, params, mesh, first)
+    config = official_config(load_submission(source), configuration, workload, params, mesh, first)
     return programs_of(config, model_state, batch, wanted)
 
 

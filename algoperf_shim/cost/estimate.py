@@ -14,13 +14,13 @@ from submissions.core.features.matrix_work import PeriodicWork
 from submissions.core.step import releasable
 
 from ..runner.plan.loading import LoadedSubmission, load_submission
-from ..runner.plan.search_space import Point
+from ..runner.plan.search_space import Configuration
 from . import a100
+from .counter import Totals, Value, value_like
 from .facts import Facts
-from .ledger import Totals, Value, value_like
 from .memory import Memory, OfficialTrial, memory_of, official_trial
 from .stand_in import empty_batch
-from .walk import Walk
+from .tracer import CostTracer
 
 BASELINE = "nadamw"
 # The consecutive steps that are simulated, from the middle of the run. Most short intervals divide
@@ -51,16 +51,18 @@ class Estimate:
     added_seconds: float  # Over the baseline's step, which has an update of its own.
 
     @property
-    def added_share(self) -> float:
+    def added_fraction(self) -> float:
         """Returns the added time as a fraction of the baseline's step."""
         return self.added_seconds / self.facts.step_seconds
 
 
-def estimate(submission: LoadedSubmission, point: Point | None, facts: Facts) -> Estimate:
+def estimate(
+    submission: LoadedSubmission, configuration: Configuration | None, facts: Facts
+) -> Estimate:
     """Estimates a submission's memory and added time on one official workload."""
-    trial = official_trial(submission, point, facts)
+    trial = official_trial(submission, configuration, facts)
     update = traced_update(trial)
-    lost_steps = update.passes - 1 + a100.STALL_SHARE * update.stalls
+    lost_steps = update.passes - 1 + a100.STALL_FRACTION * update.stalls
     added = update.totals.seconds - _baseline_seconds(facts) + lost_steps * facts.step_seconds
     memory = memory_of(trial, update.passes, update.scratch_bytes)
     return Estimate(facts, trial.batch_size, memory, update, added)
@@ -82,20 +84,23 @@ def traced_update(trial: OfficialTrial) -> Update:
     trial.workload.passes = 0
     with_branch = _TracedStep(trial, "announce", steps)
     passes = trial.workload.passes
-    walk, last_result = with_branch.walk(np.ones(_STEPS, bool))
-    walks = [walk]
-    if with_branch.announces and last_result.course:
-        idle_steps, runs, step = np.asarray(last_result.course()), np.zeros(_STEPS, bool), 0
+    tracer, last_result = with_branch.count_cost(np.ones(_STEPS, bool))
+    tracers = [tracer]
+    if with_branch.announces and last_result.by_step:
+        idle_steps, runs, step = np.asarray(last_result.by_step()), np.zeros(_STEPS, bool), 0
         while step < _STEPS:
             runs[step], step = True, step + 1 + int(idle_steps[step])
-        walks = [with_branch.walk(runs)[0], _TracedStep(trial, "omit", steps).walk(~runs)[0]]
+        tracers = [
+            with_branch.count_cost(runs)[0],
+            _TracedStep(trial, "omit", steps).count_cost(~runs)[0],
+        ]
     return Update(
-        totals=sum((walk.ledger.totals for walk in walks), Totals()),
-        scratch_bytes=max(walk.ledger.peak_scratch_bytes() for walk in walks),
+        totals=sum((tracer.counter.totals for tracer in tracers), Totals()),
+        scratch_bytes=max(tracer.counter.peak_scratch_bytes() for tracer in tracers),
         passes=passes,
-        stalls=sum(float(walk.waits.mean()) for walk in walks),
+        stalls=sum(float(tracer.waits.mean()) for tracer in tracers),
         steps=steps,
-        due=np.any([walk.due for walk in walks], axis=0),
+        due=np.any([tracer.due for tracer in tracers], axis=0),
     )
 
 
@@ -118,20 +123,20 @@ class _TracedStep:
         self._traced_values, self._steps = config.traced_values, steps
         self.announces = metrics.idle_steps is not None
 
-    def walk(self, runs: np.ndarray) -> tuple[Walk, Value]:
+    def count_cost(self, runs: np.ndarray) -> tuple[CostTracer, Value]:
         """Counts the cost for the steps in `runs`, and returns the tracer and the last output.
 
         That output is the number of idle steps, if the optimizer announces its periodic work.
         """
-        walk = Walk(runs)
+        tracer = CostTracer(runs)
         inputs = [value_like(_jax_versions.array_type(variable)) for variable in self._jaxpr.invars]
-        inputs[0].course = walk.constant_course(self._traced_values)
+        inputs[0].by_step = tracer.constant_by_step(self._traced_values)
         for number, (leaf, place) in enumerate(self._carried, 1):
-            inputs[number] = walk.ledger.store(value_like(leaf, place), 0, is_scratch=False)
+            inputs[number] = tracer.counter.store(value_like(leaf, place), 0, is_scratch=False)
             if is_counter(leaf):
-                inputs[number].course = functools.partial(jnp.asarray, self._steps, leaf.dtype)
-        results = walk.open(self._jaxpr, self._constants, inputs)
+                inputs[number].by_step = functools.partial(jnp.asarray, self._steps, leaf.dtype)
+        results = tracer.jaxpr_with_constants(self._jaxpr, self._constants, inputs)
         for result, (leaf, place) in zip(results, self._carried, strict=False):
-            for buffer, _ in walk.ledger.stored(walk.moved(result, leaf, place)).reads:
+            for buffer, _ in tracer.counter.stored(tracer.resharded(result, leaf, place)).reads:
                 buffer.is_scratch = False
-        return walk, results[-1]
+        return tracer, results[-1]

@@ -57,6 +57,6 @@ def official_facts() -> dict[str, Facts]:
     """Returns the facts of each official workload, by name."""
     traced = json.loads(FILE.read_text("utf-8"))
     return {
-        name: Facts(name, seconds, share * CARD_BYTES, **traced[name])
-        for name, (seconds, share) in _LOGGED.items()
+        name: Facts(name, seconds, fraction * CARD_BYTES, **traced[name])
+        for name, (seconds, fraction) in _LOGGED.items()
     }

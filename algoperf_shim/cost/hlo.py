@@ -9,7 +9,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTIL
 _INSTRUCTION = re.compile(r" = (\(.*?\)|\S+) ([a-z-]+)\((.*)")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLED = re.compile(r"(?:calls|body|to_apply|_computations?)=(\{[^}]*\}|[^,\s]+)")
-_TURNS = re.compile(r'known_trip_count":\{"n":"(\d+)"')
+_TRIP_COUNT = re.compile(r'known_trip_count":\{"n":"(\d+)"')
 # An asynchronous collective's result is that of its second half.
 _COLLECTIVE = re.compile(
     r"(all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-done)?"
@@ -36,14 +36,16 @@ def contents_of(text: str) -> Contents:
     def stalls_in(name: str, times: int) -> int:
         stalls = 0
         for result, operation, rest in _INSTRUCTION.findall(bodies.get(name, "")):
-            turns = _TURNS.search(rest)
-            stalls += times * (operation == "conditional" or (operation == "while" and not turns))
+            iterations = _TRIP_COUNT.search(rest)
+            stalls += times * (
+                operation == "conditional" or (operation == "while" and not iterations)
+            )
             if match := _COLLECTIVE.fullmatch(operation):
                 counts[match[1]] += times
                 sizes[match[1]] += times * _bytes(result)
             elif operation not in ("async-done", "async-update"):
                 for inner in re.findall(r"[\w.-]+", " ".join(_CALLED.findall(rest))):
-                    stalls += stalls_in(inner, times * int(turns[1]) if turns else times)
+                    stalls += stalls_in(inner, times * int(iterations[1]) if iterations else times)
         return stalls
 
     stalls = sum(stalls_in(name, 1) for is_entry, name, _ in computations if is_entry)

@@ -18,7 +18,7 @@ from submissions.sharding.mesh import BATCH_AXIS
 
 from ..errors import ShimError
 from ..runner.plan.loading import LoadedSubmission
-from ..runner.plan.search_space import Point, as_namedtuple
+from ..runner.plan.search_space import Configuration, as_namedtuple
 from .facts import DEVICES, Facts
 from .stand_in import StandIn
 
@@ -60,7 +60,7 @@ class Memory:
 
 def official_config(
     submission: LoadedSubmission,
-    point: Point | None,
+    configuration: Configuration | None,
     workload: Workload,
     params: Params,
     mesh: Mesh | AbstractMesh,
@@ -74,7 +74,7 @@ def official_config(
         raise ShimError(
             f"{submission.name} has a step of its own. Build it on `Submission` to see its cost."
         )
-    settings = resolve_settings(algorithm.settings, as_namedtuple(point), workload, params)
+    settings = resolve_settings(algorithm.settings, as_namedtuple(configuration), workload, params)
     if first:
         model_state, batch = first
         settings = with_output_layers(settings, workload, params, model_state, batch)
@@ -82,16 +82,16 @@ def official_config(
 
 
 def official_trial(
-    submission: LoadedSubmission, point: Point | None, facts: Facts
+    submission: LoadedSubmission, configuration: Configuration | None, facts: Facts
 ) -> OfficialTrial:
     """Sets a submission up on an official workload's shapes, without allocating any array."""
     workload = StandIn(facts)
     mesh = AbstractMesh((DEVICES,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
-    config = official_config(submission, point, workload, workload.shapes, mesh)
+    config = official_config(submission, configuration, workload, workload.shapes, mesh)
     state = jax.eval_shape(init_state, config, workload.shapes)
     size = submission.own_batch_size(facts.name) or facts.batch_size
     settings = resolve_settings(
-        config.submission.settings, as_namedtuple(point), workload, workload.shapes
+        config.submission.settings, as_namedtuple(configuration), workload, workload.shapes
     )
     return OfficialTrial(workload, config, settings, state, size)
 
@@ -112,8 +112,8 @@ def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) 
     batch = facts.batch_bytes * trial.batch_size / facts.batch_size
     kept = facts.batches_on_devices * batch * KEPT_BATCHES * (swaps and facts.has_statistics)
     # With echoing, one more batch is on its way to or from the host.
-    repeats = batch * bool(trial.settings.echo_limit)
-    resident = state + in_training + batch + kept + repeats
+    echoed = batch * bool(trial.settings.echo_limit)
+    resident = state + in_training + batch + kept + echoed
     # Split weights are gathered layer by layer, and only some of them are whole at the peak.
     gradient = _gradient_bytes(trial, passes, whole, resident) + whole / 2 * (in_training < whole)
     training = resident + max(gradient, whole + update_scratch)
@@ -129,16 +129,16 @@ def _gradient_bytes(trial: OfficialTrial, passes: int, weights: int, resident: f
     full = anchors["gradient" if dropout else "without_dropout"]
     if 0 < (settings.norm_batch_size or 0) < trial.batch_size / parts:
         full = anchors.get("norm_in_parts", full)  # cuDNN then fuses fewer kernels.
-    share = trial.batch_size / facts.batch_size / parts
+    fraction = trial.batch_size / facts.batch_size / parts
     # Accumulation keeps a sum of gradients, and a second pass keeps perturbed weights.
     copies = weights * ((parts > 1) + (passes > 1))
     if "half_batch" not in anchors:
-        return weights + (full - weights) * share + copies
+        return weights + (full - weights) * fraction + copies
     # XLA recomputed activations to fit the full batch. It recomputes less if there is room.
-    natural = weights + (anchors["half_batch"] - weights) * 2 * share + copies
+    natural = weights + (anchors["half_batch"] - weights) * 2 * fraction + copies
     least = anchors["two_passes"] if passes > 1 else full + copies
     room = 3 * weights + full - resident  # The baseline holds its weights and two moments.
-    return min(natural, max(least * max(share, 1), room))
+    return min(natural, max(least * max(fraction, 1), room))
 
 
 def _bytes(tree: object, shardings: Shardings) -> int:

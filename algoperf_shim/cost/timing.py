@@ -12,7 +12,7 @@ from submissions.core.step import Carry
 from submissions.core.trial import Trial
 
 from ..runner.plan.loading import LoadedSubmission, load_submission
-from ..runner.plan.search_space import Point, as_namedtuple
+from ..runner.plan.search_space import Configuration, as_namedtuple
 from .estimate import BASELINE, Estimate, estimate, is_counter
 from .facts import DEVICES
 from .stand_in import StandIn, empty_batch
@@ -30,7 +30,7 @@ class Measurement:
 
 
 def measure(
-    submission: LoadedSubmission, point: Point | None, found: Estimate
+    submission: LoadedSubmission, configuration: Configuration | None, found: Estimate
 ) -> Measurement | None:
     """Times a submission's update and the baseline's, or returns `None` if memory is short."""
     if jax.default_backend() == "cpu" and _needed_bytes(found) > _host_bytes():
@@ -38,7 +38,7 @@ def measure(
     try:
         baseline = load_submission(BASELINE)
         return Measurement(
-            update_seconds(submission, point, found),
+            update_seconds(submission, configuration, found),
             update_seconds(baseline, None, estimate(baseline, None, found.facts)),
         )
     except jax.errors.JaxRuntimeError as error:
@@ -47,9 +47,11 @@ def measure(
         return None
 
 
-def update_seconds(submission: LoadedSubmission, point: Point | None, found: Estimate) -> float:
+def update_seconds(
+    submission: LoadedSubmission, configuration: Configuration | None, found: Estimate
+) -> float:
     """Returns the measured mean time of an update, with periodic work counted by its frequency."""
-    update, timer = found.update, _Timer(submission, point, found)
+    update, timer = found.update, _Timer(submission, configuration, found)
     # The first step that is due, and the first that follows one and is not.
     due = update.steps[update.due][:1]
     seconds = timer.plain_seconds(update.steps[np.argmax(~update.due & np.roll(update.due, 1))])
@@ -69,12 +71,14 @@ def _host_bytes() -> int:
 
 
 class _Timer:
-    def __init__(self, submission: LoadedSubmission, point: Point | None, found: Estimate) -> None:
+    def __init__(
+        self, submission: LoadedSubmission, configuration: Configuration | None, found: Estimate
+    ) -> None:
         assert submission.definition is not None
         workload, rng = StandIn(found.facts), np.random.default_rng(0)
         params = workload.params(lambda shape: np.asarray(rng.random(shape, np.float32) - 0.5))
         self._batch = empty_batch(found.batch_size)
-        self._trial = Trial(submission.definition, workload, as_namedtuple(point), params)
+        self._trial = Trial(submission.definition, workload, as_namedtuple(configuration), params)
         self._carry = self._trial.step(
             Carry(self._trial.init(params), params, None), self._batch, jax.random.PRNGKey(0), 1, 0
         )

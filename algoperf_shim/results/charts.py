@@ -17,18 +17,18 @@ from .scoring import TAUS
 _LANE = 1.6 / 72  # Inches between the middles of two lines that are drawn side by side.
 
 
-def pen(rank: int, **style: Any) -> dict[str, Any]:
+def line_style(rank: int, **style: Any) -> dict[str, Any]:
     """Returns matplotlib's style arguments for the submission of this rank."""
     colour, dash = style_of(rank)
     return {"color": colour, "linestyle": dash, "gid": f"rank{rank}"} | style
 
 
-def explain_mark(axes: Axes, label: str, color: str = "#444444", **style: Any) -> None:
+def add_legend_marker(axes: Axes, label: str, color: str = "#444444", **style: Any) -> None:
     """Adds a marker and its meaning to the legend of a saved chart."""
     axes.plot([], [], color=color, linestyle="none", label=label, **style)
 
 
-def count_along(axis: Axis) -> None:
+def format_as_counts(axis: Axis) -> None:
     """Labels an axis of counts or seconds, with prefixes such as k from 1,000 upwards only."""
     large = ticker.EngFormatter(sep="")
     axis.set_major_formatter(lambda value, _: large(value) if value >= 1000 else f"{value:g}")
@@ -52,8 +52,8 @@ def profile_chart(profiles: Sequence[np.ndarray], workloads: int, by: str) -> Fi
     """Draws the performance profiles. Lines that would coincide are drawn side by side."""
     counts = np.rint(np.array(profiles) * workloads)
     before, after = counts[:, :-1], counts[:, 1:]
-    level = _lanes((counts[:, None] == counts).any(axis=-1))
-    rise = _lanes(
+    level = _offsets((counts[:, None] == counts).any(axis=-1))
+    rise = _offsets(
         (np.minimum(after[:, None], after) > np.maximum(before[:, None], before)).any(axis=-1)
     )
     lanes = np.ptp(level) + 1
@@ -64,10 +64,10 @@ def profile_chart(profiles: Sequence[np.ndarray], workloads: int, by: str) -> Fi
     for rank in reversed(range(len(counts))):  # The leader is drawn last, on top.
         taus = TAUS.copy()
         taus[1:-1] += rise[rank] * min(_LANE * 3 / PAGE, 0.05 / (np.ptp(rise) + 1))
-        shares = (counts[rank] - level[rank] * gap) / workloads
-        axes.plot(taus, shares, drawstyle="steps-post", **pen(rank))
+        fractions = (counts[rank] - level[rank] * gap) / workloads
+        axes.plot(taus, fractions, drawstyle="steps-post", **line_style(rank))
     margin = (lanes * gap / 2 + 0.02 * workloads) / workloads
-    axes.set(xlim=(1, 4), ylim=(-margin, 1 + margin), ylabel="share of workloads")
+    axes.set(xlim=(1, 4), ylim=(-margin, 1 + margin), ylabel="fraction of workloads")
     ticks = range(workloads, -1, -(workloads // 20 + 1))
     axes.set_yticks([k / workloads for k in ticks], [f"{k}/{workloads}" for k in ticks])
     axes.set_xlabel(f"{by} to target, at most this multiple of the fastest submission's")
@@ -78,7 +78,7 @@ def profile_chart(profiles: Sequence[np.ndarray], workloads: int, by: str) -> Fi
     return figure
 
 
-def _lanes(meet: np.ndarray) -> np.ndarray:
+def _offsets(meet: np.ndarray) -> np.ndarray:
     """Returns an offset for each line, centred on 0, such that lines that meet never share one."""
     lanes = np.zeros(len(meet))
     for line in range(len(meet)):
@@ -124,8 +124,8 @@ def _draw_curves(axes: Axes, panel: Panel) -> None:
             shade = 0.22 if len(bands) < 6 else 0.1
             axes.fill_between(*band.area, color=colour, alpha=shade, linewidth=0, gid=f"rank{rank}")
         for tail in band.tails:
-            axes.plot(*tail, **pen(rank), linewidth=0.5, alpha=0.7)
-        axes.plot(*band.median, **pen(rank), marker="." if len(band.median[0]) == 1 else "")
+            axes.plot(*tail, **line_style(rank), linewidth=0.5, alpha=0.7)
+        axes.plot(*band.median, **line_style(rank), marker="." if len(band.median[0]) == 1 else "")
     lines = [line for band in bands.values() for line in (band.median, *band.tails)]
     values = np.concatenate([[], *(y for _, y in lines)])
     every = np.concatenate([values, *(edge for band in bands.values() for edge in band.area[1:])])
@@ -137,7 +137,7 @@ def _draw_curves(axes: Axes, panel: Panel) -> None:
     _mark_breaks(axes, bands, panel.higher_is_better)
     axes.set_xlim(left=0)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
-    count_along(axes.xaxis)
+    format_as_counts(axes.xaxis)
     axes.grid()
 
 
@@ -165,7 +165,7 @@ def _mark_breaks(axes: Axes, bands: Mapping[int, Band], higher_is_better: bool) 
     for rank, band in bands.items():
         if band.breaks:
             x = np.array(band.breaks)[:, 0]
-            style = pen(rank, linestyle="none", marker="x", markersize=5)
+            style = line_style(rank, linestyle="none", marker="x", markersize=5)
             axes.plot(x, np.full(len(x), low if higher_is_better else high), clip_on=False, **style)
     if any(band.breaks for band in bands.values()):
-        explain_mark(axes, "diverged", marker="x", markersize=5)
+        add_legend_marker(axes, "diverged", marker="x", markersize=5)

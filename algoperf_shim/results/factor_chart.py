@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .charts import explain_mark, pen
+from .charts import add_legend_marker, line_style
 from .marks import TUNED_ON_OTHER_CODE, legend_label
 from .pictures import COLUMN, PAGE, wrapped
 
@@ -17,7 +17,7 @@ Rows = Sequence[Mapping[str, Any]]
 _HOLLOW: dict[str, Any] = {"marker": "o", "markersize": 4, "markerfacecolor": "white", "mew": 0.8}
 
 
-def factor_chart(rows: Rows, names: Sequence[str], key: str) -> Figure:
+def factor_chart(rows: Rows, names: Sequence[str], hparam: str) -> Figure:
     """Draws a panel for each workload, with bars for the 95% intervals over the seeds."""
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
     columns = 2 if len(workloads) == 4 else min(len(workloads), 3)
@@ -26,7 +26,7 @@ def factor_chart(rows: Rows, names: Sequence[str], key: str) -> Figure:
     characters = 22 if columns == 3 else 30  # As many as fit across a panel.
     for place, workload in enumerate(workloads):
         axes = figure.add_subplot(lines, columns, place + 1, title=wrapped(workload, characters))
-        axes.set(xscale="log", xlabel=wrapped(f"factor on {key}", characters + 2))
+        axes.set(xscale="log", xlabel=wrapped(f"factor on {hparam}", characters + 2))
         if place % columns == 0:
             axes.set_ylabel("final validation loss")
         here = sorted((r for r in rows if r["workload"] == workload), key=lambda r: r["factor"])
@@ -57,17 +57,19 @@ def _draw(axes: Axes, rows: Rows, rank: int, shift: float) -> None:
 
     factors, losses = column("factor") * shift, column("loss")
     diverged = np.isinf(losses)
-    axes.plot(factors, np.where(diverged, np.nan, losses), marker=".", **pen(rank))
-    axes.vlines(factors, column("low"), column("high"), color=pen(rank)["color"], linewidth=0.8)
+    axes.plot(factors, np.where(diverged, np.nan, losses), marker=".", **line_style(rank))
+    axes.vlines(
+        factors, column("low"), column("high"), color=line_style(rank)["color"], linewidth=0.8
+    )
     if (cut := (column("schedule_cut") > 0) & ~diverged).any():
-        axes.plot(factors[cut], losses[cut], **pen(rank, linestyle="none", **_HOLLOW))
-        explain_mark(axes, "ended before its schedule", **_HOLLOW)
+        axes.plot(factors[cut], losses[cut], **line_style(rank, linestyle="none", **_HOLLOW))
+        add_legend_marker(axes, "ended before its schedule", **_HOLLOW)
     # An empty line that is not clipped reaches the figure's corner, and so collapses the layout.
     if diverged.any():
-        crosses = pen(rank, linestyle="none", marker="x", clip_on=False)
+        crosses = line_style(rank, linestyle="none", marker="x", clip_on=False)
         top = np.ones(diverged.sum())
         axes.plot(factors[diverged], top, transform=axes.get_xaxis_transform(), **crosses)
-        explain_mark(axes, "diverged", marker="x")
+        add_legend_marker(axes, "diverged", marker="x")
 
 
 def _mark_factors(axes: Axes, factors: Sequence[float], characters: int) -> None:

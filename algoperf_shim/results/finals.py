@@ -68,14 +68,14 @@ def _by_seed(scores: Scores, submission: str, workload: str) -> Runs:
     """Returns each seed's trial, which is its study's trial with the best final metric."""
     runs: Runs = {}
     for trials in scores.studies.get((submission, workload), {}).values():
-        if ended := [t for t in trials if t.has_final_result() and not t.was_given_up()]:
-            best = min(ended, key=_merit)
+        if ended := [t for t in trials if t.has_final_result() and not t.was_pruned()]:
+            best = min(ended, key=_sort_key)
             # Trials that record no seed pair with no other submission's.
             runs[best.folder if best.seed is None else best.seed] = best
     return runs
 
 
-def _merit(trial: Trial) -> tuple[float, float]:
+def _sort_key(trial: Trial) -> tuple[float, float]:
     loss, shortfall = trial.final_loss(), trial.target.shortfall(trial.final_metric())
     return shortfall if math.isfinite(loss + shortfall) else math.inf, loss
 

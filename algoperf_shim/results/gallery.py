@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from . import step_logs, summary
 from .bands import Curve, band_of
 from .charts import Panel, curve_chart, grid_chart, profile_chart
-from .key_chart import key_chart
+from .hparam_chart import hparam_chart
 from .layer_chart import layer_chart
 from .logs import Logs, Trial
 from .marks import legend_label
@@ -20,11 +20,11 @@ from .pictures import Chart
 from .scoring import TAUS, Scores
 from .step_logs import Fault
 from .targets import Target, base_of
-from .tuned_keys import searches
+from .tuned_hparams import searches
 from .typeset import Table
 
 # Each chart takes a part of a second to draw, so a large pool needs limits.
-_MOST_CURVES, _MOST_KEYS, _MOST_FAULTY = 12, 12, 2
+_MOST_CURVES, _MOST_HPARAMS, _MOST_FAULTY = 12, 12, 2
 
 
 class Section(NamedTuple):
@@ -33,7 +33,7 @@ class Section(NamedTuple):
     workload: str
     target: Target
     curves: list[Chart]
-    keys: list[Chart]
+    hparam_charts: list[Chart]
     maps: dict[str, list[Chart]]  # By the trial that they show.
     left_out: list[str]
     faults: Table
@@ -97,9 +97,9 @@ class Gallery:
         profiles, scores = self.scores.profiles(), self.scores
         shown = [profiles[name] for name in self.names]
         rows = [
-            {"submission": name, "tau": tau, "share": share}
+            {"submission": name, "tau": tau, "share": fraction}
             for name in self.names
-            for tau, share in zip(TAUS, profiles[name], strict=True)
+            for tau, fraction in zip(TAUS, profiles[name], strict=True)
         ]
         count = sum(base_of(workload) not in scores.workloads for workload in scores.workloads)
         return Chart("profile", "", partial(profile_chart, shown, count, scores.by), rows.copy)
@@ -117,7 +117,7 @@ class Gallery:
         else:
             yield self.sections[0].curves[0]._replace(name="validation")
         for section in self.sections:
-            yield from section.curves + section.keys
+            yield from section.curves + section.hparam_charts
             for maps in section.maps.values():
                 yield from maps
 
@@ -141,7 +141,7 @@ class Gallery:
             workload=workload,
             target=target,
             curves=self._curves(workload, left_out),
-            keys=self._keys(workload, trials, left_out),
+            hparam_charts=self._hparam_charts(workload, trials, left_out),
             maps=self._maps(workload, trials, faults),
             left_out=left_out,
             faults=summary.marked(summary.fault_table(trials, faults), self.scores),
@@ -164,7 +164,7 @@ class Gallery:
             for trial in self._best(name, workload):
                 x = [getattr(evaluation, by) for evaluation in trial.evaluations]
                 y = [evaluation.value for evaluation in trial.evaluations]
-                if (broken := trial.blow_up()) is not None:
+                if (broken := trial.divergence_index()) is not None:
                     y[broken:] = [math.nan] * len(y[broken:])
                 curves.append(Curve(x, y, trial.hit() is not None))
                 for label, curve in step_logs.scalars(self.logs, trial).items():
@@ -187,19 +187,25 @@ class Gallery:
             charts.append(self._curve_chart(workload, label, Panel(bands, "steps", label)))
         return charts
 
-    def _keys(self, workload: str, trials: Sequence[Trial], left_out: list[str]) -> list[Chart]:
+    def _hparam_charts(
+        self, workload: str, trials: Sequence[Trial], left_out: list[str]
+    ) -> list[Chart]:
         found, unit = searches(self.logs, trials, self.scores.by)
-        counts = collections.Counter(key for search in found.values() for key in search.keys)
-        keys = [key for key, _ in counts.most_common()]
-        left_out += keys[_MOST_KEYS:]
+        counts = collections.Counter(
+            hparam for search in found.values() for hparam in search.hparam_names
+        )
+        hparam_names = [hparam for hparam, _ in counts.most_common()]
+        left_out += hparam_names[_MOST_HPARAMS:]
         charts, target = [], self.logs.targets[workload]
-        for key in keys[:_MOST_KEYS]:
-            tuned = {self.names.index(name): s for name, s in found.items() if key in s.keys}
-            draw = partial(key_chart, tuned, key, unit, target)
+        for hparam in hparam_names[:_MOST_HPARAMS]:
+            tuned = {
+                self.names.index(name): s for name, s in found.items() if hparam in s.hparam_names
+            }
+            draw = partial(hparam_chart, tuned, hparam, unit, target)
             rows = [
                 {
                     "submission": self.names[rank],
-                    key: r.point.get(key),
+                    hparam: r.configuration.get(hparam),
                     unit: r.to_target,
                     "shortfall": r.shortfall if target.is_set else math.nan,
                     f"best {target.metric}": target.value_at(r.shortfall),
@@ -207,7 +213,7 @@ class Gallery:
                 for rank, search in tuned.items()
                 for r in search.results
             ]
-            charts.append(Chart(self._stem(workload, "against", key), workload, draw, rows.copy))
+            charts.append(Chart(self._stem(workload, "against", hparam), workload, draw, rows.copy))
         return charts
 
     def _maps(

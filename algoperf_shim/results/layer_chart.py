@@ -7,7 +7,7 @@ from matplotlib import colors
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .charts import count_along, explain_mark, log_ticks
+from .charts import add_legend_marker, format_as_counts, log_ticks
 from .pictures import PAGE, shortened
 from .step_logs import QUANTITIES, Fault, Layers
 
@@ -50,11 +50,11 @@ def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figur
         if cells.any():
             flat, shade = np.ma.array(cells * 1.0, mask=~cells), colors.ListedColormap([colour])
             axes.pcolormesh(edges, rows, flat, cmap=shade, rasterized=True)
-            explain_mark(axes, label, marker="s", color=colour)
+            add_legend_marker(axes, label, marker="s", color=colour)
     _mark_faults(axes, paths, faults)
     steps = [edges[0], edges[-1], *(fault.step for fault in faults)]
     axes.set(xlim=(min(steps), max(steps)), ylim=(len(paths) - 0.5, -0.5))
-    count_along(axes.xaxis)
+    format_as_counts(axes.xaxis)
     _label_rows(axes, paths, faults)
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside lower center", ncols=4)

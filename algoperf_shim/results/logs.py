@@ -97,7 +97,7 @@ class Trial:
         """Returns the "time" or the "steps" that it took to meet the target, or infinity."""
         return math.inf if (hit := self.hit()) is None else getattr(self.evaluations[hit], by)
 
-    def blow_up(self) -> int | None:
+    def divergence_index(self) -> int | None:
         """Returns the index of the evaluation from which on it has diverged, if it has."""
         metrics = [evaluation.value for evaluation in self.evaluations]
         found = diverged_from(losses=self.losses, metrics=metrics)
@@ -106,7 +106,7 @@ class Trial:
 
     def diverged(self) -> bool:
         """Returns whether it has diverged."""
-        return self.blow_up() is not None
+        return self.divergence_index() is not None
 
     def final_loss(self) -> float:
         """Returns its last validation loss, or infinity if it diverged or crashed.
@@ -127,7 +127,7 @@ class Trial:
         """Returns whether it ended under our runner, and its evaluations go up to that end."""
         return "ending" in self.outcome and not _is_cut_off(self.evaluations, self.outcome)
 
-    def was_given_up(self) -> bool:
+    def was_pruned(self) -> bool:
         """Returns whether `tune` stopped it early for lagging."""
         return self.outcome.get("ending") == "stopped early"
 

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
-from .charts import explain_mark, log_ticks, pen
+from .charts import add_legend_marker, line_style, log_ticks
 from .envelopes import Envelope, Standings, mean_with_margin
 from .pictures import COLUMN, PAGE, Chart, shortened, wrapped
 from .race_tables import label_of
@@ -115,9 +115,9 @@ def _cross_out(axes: Axes, x: np.ndarray, *, rank: int, label: str) -> None:
         )
         lowered = ScaledTranslation(0, -4 / 72 * earlier, axes.figure.dpi_scale_trans)
         edge = axes.get_xaxis_transform() + lowered
-        style = pen(rank, linestyle="none", marker="x", markersize=4, clip_on=False)
+        style = line_style(rank, linestyle="none", marker="x", markersize=4, clip_on=False)
         axes.plot(x, np.ones(len(x)), transform=edge, **style)
-        explain_mark(axes, label, marker="x", markersize=4)
+        add_legend_marker(axes, label, marker="x", markersize=4)
 
 
 def _budget_chart(standings: Standings) -> RaceChart:
@@ -155,9 +155,11 @@ def _draw_budgets(rows: list[Row], *, entries: Sequence[str]) -> Figure:
         for entry, own in _grouped(here, "entry").items():
             rank, x = entries.index(entry), _column(own, "examples")
             # The points are not moved apart, since a horizontal distance here is a speed-up.
-            axes.plot(x, _column(own, "loss"), marker="o", markersize=2.5, **pen(rank))
+            axes.plot(x, _column(own, "loss"), marker="o", markersize=2.5, **line_style(rank))
             low, high = _column(own, "interval_low"), _column(own, "interval_high")
-            axes.fill_between(x, low, high, color=pen(rank)["color"], alpha=0.18, linewidth=0)
+            axes.fill_between(
+                x, low, high, color=line_style(rank)["color"], alpha=0.18, linewidth=0
+            )
             failed = _column(own, "failed_runs") > 0
             _cross_out(axes, x[failed], rank=rank, label="a run diverged or crashed")
         _tick_at(axes, _column(here, "examples"))
@@ -239,12 +241,12 @@ def _draw_learning_rates(
         for workload, own in _grouped(here, "workload").items():
             rank = workloads.index(workload)
             x, losses = _column(own, "learning_rate"), _column(own, "loss")
-            axes.plot(x, losses, marker="o", markersize=2.5, **pen(rank))
+            axes.plot(x, losses, marker="o", markersize=2.5, **line_style(rank))
             _cross_out(axes, x[np.isnan(losses)], rank=rank, label="diverged")
             if not np.isnan(losses).all():
                 best = np.nanargmin(losses)
-                axes.plot(x[best], losses[best], marker="*", markersize=7, **pen(rank))
-                explain_mark(axes, "best", marker="*", markersize=7)
+                axes.plot(x[best], losses[best], marker="*", markersize=7, **line_style(rank))
+                add_legend_marker(axes, "best", marker="*", markersize=7)
         _tick_learning_rates(axes, _column(here, "learning_rate"))
     _leave_out_explosions(panels[0], losses=_column(rows, "loss"))
     return figure
@@ -313,12 +315,12 @@ def _draw_batch_sizes(rows: list[Row], *, entries: Sequence[str], family: str) -
     ends = [1, *(end for end in ends if 0 < end < math.inf)]
     bottom, top = min(ends) / 1.08, max(ends) * 1.08
     for axes, here in zip(panels, by_width.values(), strict=True):
-        axes.axhline(1, **pen(0))  # The baseline.
+        axes.axhline(1, **line_style(0))  # The baseline.
         for entry, own in _grouped(here, "entry").items():
             rank = entries.index(entry)
-            colour = pen(rank)["color"]
+            colour = line_style(rank)["color"]
             x = _column(own, "batch_size") * 1.04 ** (rank - len(entries) / 2)  # Side by side.
-            axes.plot(x, _column(own, "speedup"), **pen(rank))
+            axes.plot(x, _column(own, "speedup"), **line_style(rank))
             for place, row in zip(x, own, strict=True):
                 low, high = np.clip([row["interval_low"], row["interval_high"]], bottom, top)
                 axes.vlines(place, low, high, color=colour, linewidth=0.8)
@@ -326,7 +328,7 @@ def _draw_batch_sizes(rows: list[Row], *, entries: Sequence[str], family: str) -
                 axes.plot(place, row["speedup"], color=colour, marker=marker, markersize=size)
                 if row["bound"]:
                     label = "lower bound" if row["bound"] == ">" else "upper bound"
-                    explain_mark(axes, label, marker=marker, markersize=size)
+                    add_legend_marker(axes, label, marker=marker, markersize=size)
         axes.set(yscale="log", ylim=(bottom, top))
         axes.yaxis.set_major_locator(log_ticks(math.log10(top / bottom)))
         axes.yaxis.set_major_formatter("{x:g}×")

@@ -87,8 +87,8 @@ class Scores:
         times = _without_variants(dict(zip(self.workloads, times.T, strict=True)))
         # Where nobody reaches a target the ratios are NaN, which is within no factor.
         with np.errstate(invalid="ignore"):
-            shares = ((times / times.min(axis=0))[..., None] <= TAUS).mean(axis=1)
-        return dict(zip(self.submissions, shares, strict=True))
+            fractions = ((times / times.min(axis=0))[..., None] <= TAUS).mean(axis=1)
+        return dict(zip(self.submissions, fractions, strict=True))
 
     def ranking(self) -> dict[str, float]:
         """Returns each submission's score, highest first."""
@@ -146,7 +146,7 @@ def score(logs: Logs, tuning_ruleset: str | None, by: str | None) -> Scores:
     def choose(trials: list[Trial]) -> Trial:
         if (trials[0].ruleset or tuning_ruleset) == "self":
             return min(trials, key=lambda trial: trial.number)
-        return min(trials, key=lambda trial: _merit(trial, measure))
+        return min(trials, key=lambda trial: _sort_key(trial, measure))
 
     best = {
         key: {s: choose(trials) for s, trials in found.items()} for key, found in studies.items()
@@ -180,7 +180,7 @@ def _measure(trials: list[Trial], by: str | None) -> tuple[str, str]:
     return "steps", f"Steps are scored in place of seconds, since {reason}."
 
 
-def _merit(trial: Trial, by: str) -> tuple[float, float]:
+def _sort_key(trial: Trial, by: str) -> tuple[float, float]:
     """Returns a sort key: the earliest evaluation at the target, or else the nearest miss."""
     if (hit := trial.hit()) is not None:
         return hit, trial.to_target(by)

@@ -177,7 +177,7 @@ def trial_table(logs: Logs, trials: Sequence[Trial], metric: str) -> Table:
     header = ["submission", "study", "trial", "outcome", "seconds to target", "steps to target"]
     rows = []
     for trial in trials:
-        best, point = trial.best_value(), logs.read_json(trial.folder / "hparams.json")
+        best, configuration = trial.best_value(), logs.read_json(trial.folder / "hparams.json")
         rows.append(
             [
                 *_named(trial),
@@ -185,7 +185,8 @@ def trial_table(logs: Logs, trials: Sequence[Trial], metric: str) -> Table:
                 amount(trial.to_target("time"), "time") if trial.is_timed else "not timed",
                 amount(trial.to_target("steps"), "steps"),
                 "-" if math.isnan(best) else f"{best:.5g}",
-                ", ".join(f"{key}={_text(value)}" for key, value in point.items()) or "none",
+                ", ".join(f"{key}={_text(value)}" for key, value in configuration.items())
+                or "none",
             ]
         )
     return Table([*header, f"best {metric}", "hyperparameters"], rows)

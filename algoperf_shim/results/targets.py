@@ -22,8 +22,8 @@ _LOWER_IS_BETTER = (
     "mse",
     "mae",
 )
-_SHARES = ("accuracy", "ssim", "mean_average_precision")
-_HIGHER_IS_BETTER = (*_SHARES, "bleu")
+_FRACTIONS = ("accuracy", "ssim", "mean_average_precision")
+_HIGHER_IS_BETTER = (*_FRACTIONS, "bleu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Target:
 
     def is_too_good(self, value: float) -> bool:
         """Returns whether a value is better than any model can be, as an accuracy above 1 is."""
-        if self.metric in _SHARES and self.higher_is_better and self.value <= 1:
+        if self.metric in _FRACTIONS and self.higher_is_better and self.value <= 1:
             return value > 1.001
         return value == (math.inf if self.higher_is_better else -math.inf)
 

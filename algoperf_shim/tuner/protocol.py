@@ -22,18 +22,18 @@ from ..runner.launch import display, study
 from ..runner.launch.launchers import Runner
 from ..runner.launch.subjects import LoadedWorkload, Subjects
 from ..runner.launch.tasks import Ended
-from ..runner.plan.entrants import Entrant
 from ..runner.plan.loading import LoadedSubmission
 from ..runner.plan.options import Options
-from ..runner.plan.presets import TUNING_SEED, Preset
-from ..runner.plan.search_space import Choice, Point
+from ..runner.plan.run_configs import RunConfig
+from ..runner.plan.search_space import Choice, Configuration
+from ..runner.plan.settings_files import TUNING_SEED, SettingsFile
 from ..runner.store.records import higher_is_better
 from ..runner.trial.progress import CRASHED
-from . import campaign
+from . import sweep
 from .coordinates import LEARNING_RATE
-from .procedure import MOST, edges
+from .quasi_random import MAX_SEARCH_TRIALS, edges
 from .ranges import BATCH_SIZE, Axis
-from .search import Finding, Objective, hparams_of
+from .search import Objective, SearchResult, hparams_of
 from .spaces import Request
 
 Mode = Literal["tuned", "untuned", "anytime"]
@@ -52,7 +52,7 @@ class Entry(NamedTuple):
     """An entry of a race is a run configuration with a label and a tuning mode."""
 
     label: str
-    entrant: Entrant
+    run_config: RunConfig
     mode: Mode
 
 
@@ -61,14 +61,14 @@ class Rules(NamedTuple):
 
     budgets: Sequence[float] = BUDGETS
     seeds: Sequence[int] = tuple(range(NUM_SEEDS))
-    num_tuning_trials: int = MOST
+    num_tuning_trials: int = MAX_SEARCH_TRIALS
 
     def request(self, more_axes: dict[str, Axis]) -> Request:
         """Returns the request for an entry's search, with `more_axes` added to its space."""
         return Request(
             method="coordinate",
             num_tuning_trials=self.num_tuning_trials,
-            horizons=self.budgets,
+            step_fractions=self.budgets,
             by_loss=True,
             more_axes=more_axes,
         )
@@ -78,7 +78,7 @@ class Rules(NamedTuple):
         steps = self.request({}).budgets_on(loaded.workload)
         if len(set(steps)) < len(steps):
             raise ShimError(
-                f"On {loaded.name} the budgets come to {steps} steps. MatrixSharding them more."
+                f"On {loaded.name} the budgets come to {steps} steps. Choose budgets further apart."
             )
         return steps
 
@@ -87,7 +87,7 @@ class Rules(NamedTuple):
         return msgspec.json.decode(msgspec.json.encode(self._asdict()))
 
 
-class _Heat(NamedTuple):
+class _EntryOnWorkload(NamedTuple):
     """One entry on one workload."""
 
     entry: Entry
@@ -109,46 +109,51 @@ def measure(
     reuse_rivals: bool = True,
 ) -> list[Envelope]:
     """Returns each entry's envelope on each workload. It runs only what is not known yet."""
-    subjects, envelopes, heats = Subjects(), {}, []
-    every = [_Heat(entry, loaded) for loaded in workloads.values() for entry in entries]
-    for heat in every:
-        if reuse_rivals and (known := _shipped(heat, rules, shared, subjects)):
-            envelopes[heat.key] = known
+    subjects, envelopes, pairs = Subjects(), {}, []
+    every = [_EntryOnWorkload(entry, loaded) for loaded in workloads.values() for entry in entries]
+    for pair in every:
+        if reuse_rivals and (known := _shipped(pair, rules, shared, subjects)):
+            envelopes[pair.key] = known
         else:
-            heats.append(heat)
-    plain = [heat for heat in heats if heat.entry.mode != "tuned"]
-    cells = {heat.key: _cells(heat, None, rules, shared, subjects) for heat in plain}
-    campaigns = [
-        _campaign(entry, own, rules, shared, subjects)
+            pairs.append(pair)
+    plain = [pair for pair in pairs if pair.entry.mode != "tuned"]
+    cells = {pair.key: _cells(pair, None, rules, shared, subjects) for pair in plain}
+    sweeps = [
+        _plan_sweep(entry, own, rules, shared, subjects)
         for entry in entries
-        if entry.mode == "tuned" and (own := [heat for heat in heats if heat.entry is entry])
+        if entry.mode == "tuned" and (own := [pair for pair in pairs if pair.entry is entry])
     ]
-    study_steps = len(rules.seeds) * sum(_steps_for_a_seed(heat, rules) for heat in heats)
-    _announce(campaigns, len(envelopes), study_steps)
+    study_steps = len(rules.seeds) * sum(_steps_for_a_seed(pair, rules) for pair in pairs)
+    _announce(sweeps, len(envelopes), study_steps)
 
-    findings: dict[tuple[str, str], Finding] = {}
+    findings: dict[tuple[str, str], SearchResult] = {}
     searcher = _showing_progress(runner, later_steps=study_steps)
-    with campaign.placed(campaigns, root / "searches", searcher) as placed:
+    with sweep.reserve_folders(sweeps, root / "searches", searcher) as placed:
         searches = {(x.label, search.name): search for x in placed for search in x.first_searches}
         findings.update(
-            zip(searches, campaign.finished([*searches.values()], searcher), strict=True)
+            zip(searches, sweep.run_searches([*searches.values()], searcher), strict=True)
         )
-    for heat in heats:
-        if heat.key in findings:
-            cells[heat.key] = _cells(heat, findings[heat.key], rules, shared, subjects)
+    for pair in pairs:
+        if pair.key in findings:
+            cells[pair.key] = _cells(pair, findings[pair.key], rules, shared, subjects)
     ended = _run_study(cells, root / "seeds", _showing_progress(runner, later_steps=0))
-    for heat in heats:
-        envelopes[heat.key] = _envelope(heat, findings.get(heat.key), ended[heat.key], rules)
-    return [envelopes[heat.key] for heat in every]
+    for pair in pairs:
+        envelopes[pair.key] = _envelope(pair, findings.get(pair.key), ended[pair.key], rules)
+    return [envelopes[pair.key] for pair in every]
 
 
-def _shipped(heat: _Heat, rules: Rules, shared: Options, subjects: Subjects) -> Envelope | None:
+def _shipped(
+    pair: _EntryOnWorkload, rules: Rules, shared: Options, subjects: Subjects
+) -> Envelope | None:
     """Returns a rival's measured envelope, if this race would measure the very same thing."""
-    entrant, name = heat.entry.entrant, heat.loaded.name
-    if heat.entry.mode != "tuned" or entrant != Entrant(entrant.source) or shared.hparams:
+    run_config, name = pair.entry.run_config, pair.loaded.name
+    if pair.entry.mode != "tuned" or run_config != RunConfig(run_config.source) or shared.hparams:
         return None
-    rival = rivals.read_rival(str(subjects.submission(entrant.source).source))
-    subject, made_with = subjects.of(entrant.source, heat.loaded), rival.made_with.get("rules", {})
+    rival = rivals.read_rival(str(subjects.submission(run_config.source).source))
+    subject, made_with = (
+        subjects.of(run_config.source, pair.loaded),
+        rival.made_with.get("rules", {}),
+    )
     is_same = (
         rival.code == subject.code.digest
         and rival.workloads.get(name) == subject.version.workload
@@ -170,11 +175,11 @@ def _shipped(heat: _Heat, rules: Rules, shared: Options, subjects: Subjects) -> 
         for budget in envelope.budgets
     ]
     return msgspec.structs.replace(
-        envelope, entry=heat.entry.label, seeds=list(rules.seeds), budgets=budgets
+        envelope, entry=pair.entry.label, seeds=list(rules.seeds), budgets=budgets
     )
 
 
-def _without_echoing(submission: LoadedSubmission) -> Point:
+def _without_echoing(submission: LoadedSubmission) -> Configuration:
     """Returns the hyperparameters that turn echoing off, if the submission has it on by default.
 
     Echoed batches would make the number of examples depend on the machine's speed. The step limit
@@ -185,10 +190,14 @@ def _without_echoing(submission: LoadedSubmission) -> Point:
     return {"echo_limit": 0} if definition and definition.settings.echo_limit else {}
 
 
-def _campaign(
-    entry: Entry, heats: Sequence[_Heat], rules: Rules, shared: Options, subjects: Subjects
-) -> campaign.Campaign:
-    submission = subjects.submission(entry.entrant.source)
+def _plan_sweep(
+    entry: Entry,
+    pairs: Sequence[_EntryOnWorkload],
+    rules: Rules,
+    shared: Options,
+    subjects: Subjects,
+) -> sweep.Sweep:
+    submission = subjects.submission(entry.run_config.source)
     fixed, axes = _without_echoing(submission), dict[str, Axis]()
     if submission.definition and not submission.definition.clips:
         axes["grad_clip"] = Choice(list(_GRADIENT_CLIPS))
@@ -198,10 +207,10 @@ def _campaign(
         axes["weight_average"] = Choice(["none", "growing"])
         if submission.definition.settings.weight_average == "none":
             fixed["average_span_factor"] = _AVERAGE_SPAN
-    return campaign.plan(
+    return sweep.plan(
         label=entry.label,
-        entrant=entry.entrant,
-        workloads={heat.loaded.name: heat.loaded for heat in heats},
+        run_config=entry.run_config,
+        workloads={pair.loaded.name: pair.loaded for pair in pairs},
         request=rules.request(axes | {key: Choice([value]) for key, value in fixed.items()}),
         shared=shared.but(rng_seed=TUNING_SEED),
         subjects=subjects,
@@ -209,27 +218,31 @@ def _campaign(
 
 
 def _cells(
-    heat: _Heat, finding: Finding | None, rules: Rules, shared: Options, subjects: Subjects
+    pair: _EntryOnWorkload,
+    search_result: SearchResult | None,
+    rules: Rules,
+    shared: Options,
+    subjects: Subjects,
 ) -> list[study.Cell]:
     """Returns the study's trials for each budget and seed, or for an anytime entry, each seed."""
-    (label, entrant, mode), loaded = heat
-    submission, steps = subjects.submission(entrant.source), rules.steps_on(loaded)
+    (label, run_config, mode), loaded = pair
+    submission, steps = subjects.submission(run_config.source), rules.steps_on(loaded)
     cells = []
     for index in [len(steps) - 1] if mode == "anytime" else range(len(steps)):
-        if finding:
-            found = finding.by_budget[index]
-            preset = Preset(
-                submission_path=str(entrant.source),
+        if search_result:
+            found = search_result.by_budget[index]
+            settings_file = SettingsFile(
+                submission_path=str(run_config.source),
                 name=label,
-                hparams=hparams_of(found.winner.point),
-                batch_size=found.winner.point.get(BATCH_SIZE),
+                hparams=hparams_of(found.winner.configuration),
+                batch_size=found.winner.configuration.get(BATCH_SIZE),
                 tuning_trials=found.trials,
                 tuned_code=found.search.subject.code.digest,
             )
-            runs = Entrant(entrant.source, preset)
+            runs = RunConfig(run_config.source, settings_file)
         else:
-            hparams = _without_echoing(submission) | shared.hparams | entrant.hparams
-            runs = dataclasses.replace(entrant, hparams=hparams)
+            hparams = _without_echoing(submission) | shared.hparams | run_config.hparams
+            runs = dataclasses.replace(run_config, hparams=hparams)
         options = shared.but(
             step_hint=steps[index],
             eval_period_steps=math.gcd(*steps) if mode == "anytime" else steps[index],
@@ -242,13 +255,13 @@ def _cells(
     return cells
 
 
-def _steps_for_a_seed(heat: _Heat, rules: Rules) -> int:
-    steps = rules.steps_on(heat.loaded)
-    return steps[-1] if heat.entry.mode == "anytime" else sum(steps)
+def _steps_for_a_seed(pair: _EntryOnWorkload, rules: Rules) -> int:
+    steps = rules.steps_on(pair.loaded)
+    return steps[-1] if pair.entry.mode == "anytime" else sum(steps)
 
 
-def _announce(campaigns: Sequence[campaign.Campaign], known: int, study_steps: int) -> None:
-    efforts = [search.expected([]) for one in campaigns for search in one.first_searches]
+def _announce(sweeps: Sequence[sweep.Sweep], known: int, study_steps: int) -> None:
+    efforts = [search.expected([]) for one in sweeps for search in one.first_searches]
     if known:
         display.announce(f"{known} envelopes of the rivals are already measured.")
     if study_steps:
@@ -269,9 +282,9 @@ def _run_study(
     """Returns each cell's one trial, in the order of the cells."""
     keys = [key for key, own in cells.items() for _ in own]
     every = [cell for own in cells.values() for cell in own]
-    results, refusals = study.run(every, root, runner) if every else ([], [])
-    if refusals:
-        raise ShimError("\n".join(refusals))
+    results, task_errors = study.run(every, root, runner) if every else ([], [])
+    if task_errors:
+        raise ShimError("\n".join(task_errors))
     ended: dict[tuple[str, str], list[Ended]] = collections.defaultdict(list)
     for key, result in zip(keys, results, strict=True):
         ended[key] += result.ended
@@ -279,14 +292,14 @@ def _run_study(
 
 
 def _envelope(
-    heat: _Heat, finding: Finding | None, ended: Sequence[Ended], rules: Rules
+    pair: _EntryOnWorkload, search_result: SearchResult | None, ended: Sequence[Ended], rules: Rules
 ) -> Envelope:
-    workload, seeds = heat.loaded.workload, len(rules.seeds)
+    workload, seeds = pair.loaded.workload, len(rules.seeds)
     metric, higher = workload.target_metric_name, bool(higher_is_better(workload))
-    steps, budgets = rules.steps_on(heat.loaded), []
+    steps, budgets = rules.steps_on(pair.loaded), []
     options = ended[0].trial.options
     for index in range(len(steps)):
-        is_anytime = heat.entry.mode == "anytime"
+        is_anytime = pair.entry.mode == "anytime"
         trials = ended if is_anytime else ended[index * seeds :][:seeds]
         last = trials[0].trial.options.max_global_steps or 0
         step = round(last * steps[index] / steps[-1]) if is_anytime else last
@@ -294,12 +307,12 @@ def _envelope(
             _value_at(step, trial, Objective(metric, higher, by_loss=True)) for trial in trials
         ]
         metrics = [_value_at(step, trial, Objective(metric, False)) for trial in trials]
-        found = finding.by_budget[index] if finding else None
+        found = search_result.by_budget[index] if search_result else None
         budgets.append(
             BudgetResult(
                 steps=step,
                 examples=step * (options.batch_size or 0),
-                hparams=hparams_of(found.winner.point) if found else options.hparams,
+                hparams=hparams_of(found.winner.configuration) if found else options.hparams,
                 tuning_trials=found.trials if found else options.tuned_with or 0,
                 losses=losses,
                 metrics=metrics,
@@ -308,9 +321,9 @@ def _envelope(
             )
         )
     return Envelope(
-        entry=heat.entry.label,
-        workload=heat.loaded.name,
-        mode=heat.entry.mode,
+        entry=pair.entry.label,
+        workload=pair.loaded.name,
+        mode=pair.entry.mode,
         metric=metric,
         higher_is_better=higher,
         batch_size=options.batch_size or 0,
@@ -331,19 +344,28 @@ def _value_at(step: int, trial: Ended, objective: Objective) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _learning_rate_sweep(found: Finding) -> list[tuple[float, float | None]]:
+def _learning_rate_sweep(found: SearchResult) -> list[tuple[float, float | None]]:
     """Returns the trials that differ from the winner in the learning rate alone."""
-    winner = found.winner.point
+    winner = found.winner.configuration
     if LEARNING_RATE not in winner:
         return []
     alike = [
-        x for x in found.searched if x.point | {LEARNING_RATE: winner[LEARNING_RATE]} == winner
+        x
+        for x in found.searched
+        if x.configuration | {LEARNING_RATE: winner[LEARNING_RATE]} == winner
     ]
-    alike.sort(key=lambda result: result.point[LEARNING_RATE])
-    return [(x.point[LEARNING_RATE], x.loss if math.isfinite(x.loss) else None) for x in alike]
+    alike.sort(key=lambda result: result.configuration[LEARNING_RATE])
+    return [
+        (x.configuration[LEARNING_RATE], x.loss if math.isfinite(x.loss) else None) for x in alike
+    ]
 
 
-def _edges(found: Finding) -> list[str]:
+def _edges(found: SearchResult) -> list[str]:
     """Returns the hyperparameters with a range, in which the winner lacks a tried neighbour."""
-    keys = [x.key for x in edges(found.winner.point, [result.point for result in found.searched])]
+    keys = [
+        x.key
+        for x in edges(
+            found.winner.configuration, [result.configuration for result in found.searched]
+        )
+    ]
     return [key for key in keys if not isinstance(found.search.space.axes.get(key), Choice)]

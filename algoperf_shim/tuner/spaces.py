@@ -9,13 +9,19 @@ from submissions.core.hyperparameters import field_name, is_number
 
 from .. import spec
 from ..errors import ShimError
-from ..runner.plan.entrants import resolved_for
 from ..runner.plan.loading import LoadedSubmission
 from ..runner.plan.options import Options
-from ..runner.plan.search_space import Choice, Point, SearchSpace, check_keys, overridden
-from ..runner.plan.tuning import suited
+from ..runner.plan.run_configs import resolved_for
+from ..runner.plan.search_space import (
+    Choice,
+    Configuration,
+    SearchSpace,
+    check_hparam_names,
+    overridden,
+)
+from ..runner.plan.tuning import adapt_to_workload
 from . import ranges
-from .procedure import BROAD, HORIZON, MOST, NEAR
+from .quasi_random import GLOBAL_TRIALS, LOCAL_TRIALS, MAX_SEARCH_TRIALS, TRIAL_FRACTION
 from .ranges import Axis
 from .search import Method, hparams_of
 
@@ -38,21 +44,23 @@ class Request:
     grid: bool = False
     num_tuning_trials: int | None = None
     stop_early: bool = True
-    horizons: Sequence[float] = (HORIZON,)
+    step_fractions: Sequence[float] = (TRIAL_FRACTION,)
     num_seeds: int = 1
     by_loss: bool = False
     more_axes: dict[str, Axis] = dataclasses.field(default_factory=dict)
 
     def budgets_on(self, workload: spec.Workload) -> list[int]:
         """Returns each trial length in steps, rounding only the first down to keep the ratios."""
-        first = max(int(self.horizons[0] * workload.step_hint), 1)
-        return [round(first * horizon / self.horizons[0]) for horizon in self.horizons]
+        first = max(int(self.step_fractions[0] * workload.step_hint), 1)
+        return [
+            round(first * fraction / self.step_fractions[0]) for fraction in self.step_fractions
+        ]
 
 
 def checked_space(
     request: Request,
     options: Options,
-    start: Point,
+    start: Configuration,
     submission: LoadedSubmission,
     workloads: Sequence[spec.Workload],
 ) -> SearchSpace:
@@ -60,18 +68,25 @@ def checked_space(
 
     `start` has the values of the hyperparameters that the space does not name.
     """
-    check_keys(options.hparams, "--hparam")
+    check_hparam_names(options.hparams, "--hparam")
     own = submission.field_names
     path = Path(options.tuning_search_space) if options.tuning_search_space else None
     if request.grid or submission.definition is None:
         path = path or submission.search_space
     if request.grid and request.num_tuning_trials:
         raise ShimError("--grid tries every combination. Remove it, or --num_tuning_trials.")
-    content: list[Point] | dict[str, Axis]
+    content: list[Configuration] | dict[str, Axis]
     if path:
-        keys = {"dropout_rate": 0, "label_smoothing": 0}
-        taken = [suited(keys, options, submission, workload) or {} for workload in workloads]
-        left_out = [key for key in keys if any(key not in point for point in taken)]
+        hparam_names = {"dropout_rate": 0, "label_smoothing": 0}
+        taken = [
+            adapt_to_workload(hparam_names, options, submission, workload) or {}
+            for workload in workloads
+        ]
+        left_out = [
+            hparam
+            for hparam in hparam_names
+            if any(hparam not in configuration for configuration in taken)
+        ]
         content = ranges.from_file(path.expanduser(), left_out)
     elif submission.definition is not None:
         steps = statistics.median_low(request.budgets_on(x)[0] for x in workloads)
@@ -83,31 +98,33 @@ def checked_space(
             "--tuning_search_space=FILE."
         )
     if isinstance(content, list):
-        content = [overridden(start, point, own) for point in content]
+        content = [overridden(start, configuration, own) for configuration in content]
     else:
-        content = overridden({key: Choice([value]) for key, value in start.items()}, content, own)
-    budget = request.num_tuning_trials or BROAD + NEAR
+        content = overridden(
+            {hparam: Choice([value]) for hparam, value in start.items()}, content, own
+        )
+    budget = request.num_tuning_trials or GLOBAL_TRIALS + LOCAL_TRIALS
     space = ranges.space_of(
         content, options.hparams, request.batch_sizes, request.grid, budget, own
     )
-    sample = ([(n + 0.5) / MOST] * len(space.varied) for n in range(MOST))
+    sample = ([(n + 0.5) / MAX_SEARCH_TRIALS] * len(space.varied) for n in range(MAX_SEARCH_TRIALS))
     source = " with ".join(
         [str(path or "The default ranges")] + ["--hparam"] * bool(options.hparams)
     )
-    for point in space.listed or map(space.at, sample):
-        submission.check(hparams_of(point), source)
+    for configuration in space.listed or map(space.at, sample):
+        submission.check(hparams_of(configuration), source)
         for workload in workloads:
-            suited(point, options, submission, workload)
+            adapt_to_workload(configuration, options, submission, workload)
     return space
 
 
 def defaults_in(
     space: SearchSpace,
     submission: LoadedSubmission,
-    start: Point,
+    start: Configuration,
     workload: spec.Workload,
     total_steps: int,
-) -> Point:
+) -> Configuration:
     """Returns the configuration from which coordinate descent starts.
 
     Each hyperparameter has the submission's default if the space allows it, and else the middle of
@@ -115,18 +132,20 @@ def defaults_in(
     """
     if space.listed is not None:
         return space.listed[0]
-    point = space.at([0.5] * len(space.varied))
+    configuration = space.at([0.5] * len(space.varied))
     settings = submission.check(start, "The tuned configuration")
     defaults = vars(resolved_for(settings, workload, total_steps)) if settings else {}
-    for key in space.varied:
-        axis, name = space.axes[key], field_name(key, submission.field_names)
+    for hparam in space.varied:
+        axis, name = space.axes[hparam], field_name(hparam, submission.field_names)
         value = defaults.get(name)
-        if key == "warmup_factor" and not start:
+        if hparam == "warmup_factor" and not start:
             value = _FIRST_WARMUP
-        if is_number(value) and key == f"one_minus_{name}":
+        if is_number(value) and hparam == f"one_minus_{name}":
             value = 1 - value
         if isinstance(axis, Choice):
-            point[key] = value if value is not None and value in axis.values else axis.values[0]
+            configuration[hparam] = (
+                value if value is not None and value in axis.values else axis.values[0]
+            )
         elif is_number(value) and axis.floor <= value <= axis.ceiling and (value or not axis.log):
-            point[key] = float(f"{value:.3g}")
-    return point
+            configuration[hparam] = float(f"{value:.3g}")
+    return configuration

@@ -32,18 +32,22 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--parts", type=int, nargs="+", choices=[1, 2, 3, 4], help="by default all")
+    parser.add_argument(
+        "--parts", type=int, nargs="+", choices=[1, 2, 3, 4], help="Run only these parts."
+    )
     parser.add_argument("--output_dir", type=Path, default=Path("experiments/gpu"))
-    parser.add_argument("--time_limit", type=float, help="stop after so many seconds")
-    parser.add_argument("--text", type=Path, help="a text file for part 4, of 30 MB or more")
+    parser.add_argument("--time_limit", type=float, help="Stop after so many seconds.")
+    parser.add_argument("--text", type=Path, help="Train part 4 on this text of 30 MB or more.")
     parser.add_argument(
         "--submissions",
         nargs="+",
         choices=builtin_names(),
         metavar="NAME",
-        help="take only these in parts 1 and 2",
+        help="Take only these submissions in parts 1 and 2.",
     )
-    parser.add_argument("--tiny", action="store_true", help="rehearse at a size that a CPU can run")
+    parser.add_argument(
+        "--tiny", action="store_true", help="Rehearse at a size that a CPU can run."
+    )
     args = parser.parse_args(argv)
     if args.parts is None:
         args.parts = [1, 2, 3, 4] if args.text else [1, 2, 3]

@@ -92,7 +92,7 @@ def _train(name: str, precision: str, *, tiny: bool) -> tuple[_Log, Any]:
         hyperparameters["precondition_frequency"] = 5
     workload = _full_rank_workload(width=32 if tiny else 128)
     workload.attach_metrics_logger(log)
-    driver = Driver(submission.module, workload, batch_size=32, point=hyperparameters)
+    driver = Driver(submission.module, workload, batch_size=32, configuration=hyperparameters)
     driver.run(STEPS)
     state = jax.device_get(driver.trees["optimizer_state"]["optimizer"])
     driver.prepare_for_eval(STEPS, driver.rng)  # It writes the last row of the log.

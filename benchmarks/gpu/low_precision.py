@@ -26,7 +26,7 @@ def _time_steps(*, width: int, depth: int, context: int) -> list[Row]:
     workload = transformer(width=width, depth=depth, context=context)
     with as_on_accelerator():
         drivers = {
-            mode: Driver(nadamw, workload, batch_size=32, point={"precision": mode})
+            mode: Driver(nadamw, workload, batch_size=32, configuration={"precision": mode})
             for mode in _PRECISIONS
         }
     work = {mode: functools.partial(each.run, _STEPS_PER_ROUND) for mode, each in drivers.items()}

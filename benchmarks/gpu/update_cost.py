@@ -31,9 +31,9 @@ def part(submissions: Sequence[str], *, tiny: bool) -> Part:
 
 def _time_update(name: str, facts: Facts) -> list[Row]:
     submission = load_submission(name)
-    estimated = estimate(submission, point=None, facts=facts)
+    estimated = estimate(submission, configuration=None, facts=facts)
     with as_on_accelerator():
-        measured = measure(submission, point=None, found=estimated)
+        measured = measure(submission, configuration=None, found=estimated)
     if measured is None:
         return [{PROBLEM: "it does not fit into memory"}]
     row = {
@@ -41,6 +41,6 @@ def _time_update(name: str, facts: Facts) -> list[Row]:
         "NAdamW's here, ms": 1e3 * measured.baseline_seconds,
         "Estimate for four A100s, ms": 1e3 * estimated.update.totals.seconds,
         "Official step, ms": 1e3 * facts.step_seconds,
-        "Estimated step over NAdamW's": 1 + estimated.added_share,
+        "Estimated step over NAdamW's": 1 + estimated.added_fraction,
     }
     return [row]

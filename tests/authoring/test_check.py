@@ -5,7 +5,7 @@ import pytest
 
 from algoperf_shim.authoring.check import check, fitting
 from algoperf_shim.authoring.check.findings import Subject
-from algoperf_shim.authoring.check.training import Plain
+from algoperf_shim.authoring.check.training import ReferenceRun
 from algoperf_shim.runner.plan.loading import load_submission
 from algoperf_shim.runner.plan.options import Options
 
@@ -150,7 +150,7 @@ def test_finds_a_broken_search_space(tmp_path, space, is_failure, words):
     assert found[0] == is_failure and words in found[1]
 
 
-def test_an_ignored_key_is_a_failure_only_if_the_search_space_has_it(tmp_path):
+def test_an_ignored_hyperparameter_is_a_failure_only_if_the_search_space_has_it(tmp_path):
     edits = [(', dropout_rate=h["dropout_rate"]', ""), (', h["label_smoothing"]', "")]
     space = json.dumps([{"learning_rate": 0.1, "dropout_rate": 0.0}] * 5)
     found = findings_of(write(tmp_path, edits, space), "regularisation")
@@ -201,7 +201,7 @@ def test_finds_the_faults_of_the_leaderboards_schedule_free(shim, leaderboard):
 @pytest.mark.once
 def test_state_that_crowds_an_official_card_gets_a_warning(mode, warned, tmp_path):
     (space := tmp_path / "space.json").write_text(json.dumps([{"sharding": mode}]))
-    findings = list(fitting.memory(Plain(Subject(load_submission("sprint"), space))))
+    findings = list(fitting.memory(ReferenceRun(Subject(load_submission("sprint"), space))))
     assert [f.is_failure for f in findings] == [False] * warned
     assert all(
         "finewebedu_lm, where its state and weights take 8.3 GB" in f.problem for f in findings

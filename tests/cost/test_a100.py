@@ -42,8 +42,8 @@ def at_the_shapes_of(name, workload):
     return compiled.programs_of(config, None, compiled.shapes_of(empty_batch(4)))
 
 
-def test_tiles_that_the_devices_do_not_divide_are_only_gathered_once():
-    """Sprint has 41 tiles on ogbg."""
+def test_blocks_that_the_devices_do_not_divide_are_only_gathered_once():
+    """Sprint has 41 blocks on ogbg."""
     programs = compiled.in_own_process(at_the_shapes_of, "sprint", "ogbg")
     plain, periodic = (programs[name].contents for name in (compiled.UPDATE, compiled.PERIODIC))
     assert plain[:2] == periodic[:2] and set(plain.collectives) <= {"all-gather", "all-reduce"}

@@ -20,7 +20,7 @@ from submissions.core.step import jitted
 from ..support import python
 
 # With the least and the most that the model may make of XLA's transfers. It is exact for stacks
-# that divide among the devices, as sprint's tiles do, and rough for those that don't.
+# that divide among the devices, as sprint's blocks do, and rough for those that don't.
 CASES = {"sprint fastmri": (0.99, 1.01), "sprint ogbg": (0.99, 1.01), "soap ogbg": (0.5, 2)}
 
 
@@ -41,21 +41,21 @@ def test_the_steady_step_is_as_xla_compiles_it():
 def compare(name, workload):
     submission = load_submission(name)
     trial = memory.official_trial(submission, None, facts.official_facts()[workload])
-    walk, _ = estimate._TracedStep(trial, "omit", np.arange(1)).walk(np.ones(1, bool))
+    tracer, _ = estimate._TracedStep(trial, "omit", np.arange(1)).count_cost(np.ones(1, bool))
     shapes = trial.workload.shapes
     config = StepConfig.create(submission.definition, trial.workload, shapes, trial.settings)
     config = config.with_periodic_work("omit")
     arguments = (trial.state, shapes, None, empty_batch(4), np.zeros(2, np.uint32), None, False)
     compiled = jitted(config).train_step.trace(config, *arguments).lower().compile()
-    # The share of a collective's result that a device receives from the three others, on a ring.
-    shares = {"all-gather": 0.75, "all-to-all": 0.75, "all-reduce": 1.5, "collective-permute": 1}
+    # The fraction of a collective's result that a device receives from the three others, on a ring.
+    fractions = {"all-gather": 0.75, "all-to-all": 0.75, "all-reduce": 1.5, "collective-permute": 1}
     received = sum(
-        shares[kind] * size
+        fractions[kind] * size
         for kind, size in contents_of(compiled.as_text()).collective_bytes.items()
     )
     return {
-        "flops": {"model": walk.ledger.totals.flops, "xla": compiled.cost_analysis()["flops"]},
-        "received": {"model": walk.ledger.totals.collective_bytes, "xla": received},
+        "flops": {"model": tracer.counter.totals.flops, "xla": compiled.cost_analysis()["flops"]},
+        "received": {"model": tracer.counter.totals.collective_bytes, "xla": received},
     }
 
 

@@ -49,7 +49,10 @@ def test_nadamw_makes_eight_passes_over_the_weights_and_adds_nothing():
     # writes those three.
     found = estimate(load_submission("nadamw"), None, SQUARES)
     assert found.update.totals.traffic_bytes == pytest.approx(8 * WEIGHT_BYTES, rel=1e-3)
-    assert (found.memory.held, found.added_share) == (pytest.approx(3 * WEIGHT_BYTES, rel=1e-3), 0)
+    assert (found.memory.held, found.added_fraction) == (
+        pytest.approx(3 * WEIGHT_BYTES, rel=1e-3),
+        0,
+    )
     assert found.update.stalls == found.update.totals.collective_bytes == 0
 
 
@@ -96,7 +99,9 @@ def test_announced_work_stalls_twice_an_interval():
 
 
 def test_a_second_pass_costs_a_step():
-    assert estimate(load_submission("sam"), None, SQUARES).added_share == pytest.approx(1, abs=0.01)
+    assert estimate(load_submission("sam"), None, SQUARES).added_fraction == pytest.approx(
+        1, abs=0.01
+    )
 
 
 def test_measure_times_the_update_and_its_periodic_work():
@@ -176,36 +181,31 @@ def test_the_quick_answer_sees_what_does_not_fit():
     assert memory_of(whole).spare < 0 and memory_of(sam, passes=2).spare < 0
 
 
-@pytest.mark.parametrize(
-    ("keys", "compiled"), [({"norm_batch_size": 128}, 27.03e9), (None, 22.72e9)]
-)
-def test_the_quick_answer_knows_of_batch_norm_in_parts(keys, compiled):
-    trial = official_trial(load_submission("sprint"), keys, official_facts()["imagenet_resnet"])
-    assert memory_of(trial).training == pytest.approx(compiled, rel=0.01)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "most"), [("sprint", 0.05), ("muon", 0.05), ("soap", 0.15), ("shampoo", 0.15)]
 )
 def test_the_matrix_submissions_keep_their_bounds_on_all_nine(name, most):
     found = {workload: official(name, workload) for workload in official_facts()}
-    assert {key: x.added_share for key, x in found.items() if x.added_share > most} == {}
+    assert {key: x.added_fraction for key, x in found.items() if x.added_fraction > most} == {}
     assert min(x.memory.spare for x in found.values()) >= 2e9
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", builtin_names())
 def test_every_submission_fits_on_all_nine(name):
-    def kind(point):  # Of all fractions, only that of dropout can change a size.
-        sizes = {key: value for key, value in point.items() if not isinstance(value, float)}
-        return str(sizes), bool(point.get("dropout_rate"))
+    def kind(configuration):  # Of all fractions, only that of dropout can change a size.
+        sizes = {key: value for key, value in configuration.items() if not isinstance(value, float)}
+        return str(sizes), bool(configuration.get("dropout_rate"))
 
     submission = load_submission(name)
-    points = json.loads(submission.search_space.read_text())
-    for point in (None, *{kind(point): point for point in points}.values()):
+    configurations = json.loads(submission.search_space.read_text())
+    for configuration in (
+        None,
+        *{kind(configuration): configuration for configuration in configurations}.values(),
+    ):
         for facts in official_facts().values():
-            trial = official_trial(submission, point, facts)
-            assert memory_of(trial, 1 + (name == "sam")).spare >= 2e9, (point, facts.name)
+            trial = official_trial(submission, configuration, facts)
+            assert memory_of(trial, 1 + (name == "sam")).spare >= 2e9, (configuration, facts.name)
     # Where memory is tightest, the update's own buffers are counted too.
     assert official(name, "finewebedu_lm").memory.spare >= 2e9

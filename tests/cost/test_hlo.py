@@ -11,7 +11,7 @@ from algoperf_shim.cost.hlo import contents_of, scratch_bytes
 
 
 @given(st.lists(st.integers(1, 50), max_size=3), st.integers(1, 9), st.sampled_from([8, 16, 32]))
-def test_a_collective_counts_once_for_each_turn_of_its_loop(shape, turns, bits):
+def test_a_collective_counts_once_for_each_turn_of_its_loop(shape, iterations, bits):
     array = f"s{bits}[{','.join(map(str, shape))}]{{0}}"
     text = f"""HloModule m
 
@@ -22,12 +22,16 @@ def test_a_collective_counts_once_for_each_turn_of_its_loop(shape, turns, bits):
 
 ENTRY %main (x: {array}) -> {array} {{
   %sum = ({array}, /*index=1*/f32[]) all-reduce(%x, %y), to_apply=%add
-  %loop = ({array}) while(%x), condition=%c, body=%body.1, backend_config={{"known_trip_count":{{"n":"{turns}"}}}}
+  %loop = ({array}) while(%x), condition=%c, body=%body.1, backend_config={{"known_trip_count":{{"n":"{iterations}"}}}}
 }}
 """  # noqa: E501
     size = math.prod(shape) * bits // 8
-    counts = {"all-reduce": 1, "all-gather": turns}
-    assert contents_of(text) == (counts, {"all-reduce": size + 4, "all-gather": turns * size}, 0)
+    counts = {"all-reduce": 1, "all-gather": iterations}
+    assert contents_of(text) == (
+        counts,
+        {"all-reduce": size + 4, "all-gather": iterations * size},
+        0,
+    )
 
 
 def test_it_reads_what_the_compiler_at_hand_writes(tmp_path):

@@ -51,7 +51,7 @@ def test_every_byte_of_an_array_counts_also_after_a_change_in_place():
     assert data_digest(workload, None) == before
 
 
-@pytest.mark.parametrize("validation", [0.1, (X[:20], Y[:20])], ids=["share", "arrays"])
+@pytest.mark.parametrize("validation", [0.1, (X[:20], Y[:20])], ids=["fraction", "arrays"])
 def test_a_streams_training_data_counts_and_its_order_does_not(validation):
     forms = (loader(), loader(size=64, shuffles=True), list(loader()()), loader()())
     (expected,) = {digest(data, validation=validation) for data in forms}

@@ -11,7 +11,7 @@ import pytest
 from algoperf_shim.errors import ShimError
 from algoperf_shim.runner.plan.loading import load_submission
 from algoperf_shim.runner.plan.options import Options
-from algoperf_shim.runner.plan.tuning import suited
+from algoperf_shim.runner.plan.tuning import adapt_to_workload
 from algoperf_shim.workloads import make_workload
 
 pytestmark = pytest.mark.usefixtures("other_peoples_code")
@@ -51,8 +51,10 @@ def test_a_loss_that_lines_its_shapes_up_itself_is_taken():
         == 0
     )
     with pytest.raises(ShimError, match="label_smoothing would have no effect"):
-        point = {"label_smoothing": 0.1}
-        suited(point, Options(hparams=point), load_submission("adamw"), workload)
+        configuration = {"label_smoothing": 0.1}
+        adapt_to_workload(
+            configuration, Options(hparams=configuration), load_submission("adamw"), workload
+        )
 
 
 @pytest.mark.parametrize("shuffles", [False, True])

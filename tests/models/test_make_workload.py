@@ -173,7 +173,7 @@ def test_a_stream_is_cut_to_any_size(sizes, size, held_out):
         ({"data": iter([(X, Y), (X[:, :2], Y)])}, "Pad or reshape"),
         ({"validation": (X[:, :2], Y)}, "validation has examples of shapes"),
         ({"validation": (X[:0], Y[:0])}, "validation split has no examples"),
-        ({"validation": 0}, "Give a share"),
+        ({"validation": 0}, "Give a fraction"),
         ({"loss": lambda x, y: CROSS_ENTROPY(x, y).mean()}, "without taking its mean"),
         ({"loss": lambda x, y: x[:, :1] - y}, "every example with every other"),
         ({"loss": lambda x, y: x - y}, r"float32\[batch,4\] and targets int32\[batch\]"),

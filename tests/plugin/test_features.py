@@ -10,7 +10,7 @@ import pytest
 from algoperf_shim.runner.plan.job import make_job
 from algoperf_shim.runner.plan.loading import hparams_dir, load_submission
 from algoperf_shim.runner.plan.options import Options
-from algoperf_shim.runner.plan.search_space import load_points
+from algoperf_shim.runner.plan.search_space import load_configurations as load_points
 from algoperf_shim.runner.trial.loop import TrialLoop
 from submissions.core import HyperparameterError
 

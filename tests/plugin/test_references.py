@@ -15,7 +15,7 @@ import pytest
 import scipy.linalg
 
 from algoperf_shim.importing import import_file
-from algoperf_shim.runner.plan.search_space import load_points
+from algoperf_shim.runner.plan.search_space import load_configurations as load_points
 from submissions import optim
 
 from ..support import Run, distance

@@ -102,5 +102,5 @@ def test_the_runner_and_the_reader_agree_on_divergence(tmp_path, losses, metrics
     header = "global_step,score,validation/accuracy,validation/loss"
     write_curve(tmp_path, "mine", rows, header=header)
     (trial,) = read_logs(tmp_path).trials
-    assert trial.blow_up() == start
+    assert trial.divergence_index() == start
     assert outcome([9, 8, 7], losses, metrics, pytest.fail).message == message

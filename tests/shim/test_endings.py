@@ -9,7 +9,7 @@ from tensorboardX.record_writer import masked_crc32c
 
 from algoperf_shim.runner.plan.loading import load_submission
 from algoperf_shim.runner.plan.options import Options
-from algoperf_shim.runner.plan.tuning import suited
+from algoperf_shim.runner.plan.tuning import adapt_to_workload
 from algoperf_shim.runner.store import checkpoint
 from algoperf_shim.runner.store.folders import claim
 from algoperf_shim.runner.store.logger import MetricsLogger
@@ -68,7 +68,7 @@ def test_what_a_killed_overwrite_left_is_not_resumed(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_a_self_tuning_run_keeps_its_values_when_it_is_resumed_with_a_key(shim):
+def test_a_self_tuning_run_keeps_its_values_when_it_is_resumed_with_a_hyperparameter(shim):
     run = ("run", f"--workload={TOY_FILE}", "--tuning_ruleset=self")
     shim(*run, "--experiment_name=whole", "--max_global_steps=6")
     shim(*run, "--experiment_name=cut", "--max_global_steps=3")
@@ -91,13 +91,13 @@ def test_the_compile_is_charged_once_however_often_a_run_is_resumed(shim, monkey
     assert now.count(100) == 3
 
 
-def test_a_run_stops_when_its_rate_stays_at_0_and_says_why(shim):
+def test_a_run_stops_when_its_learning_rate_stays_at_0_and_says_why(shim):
     assert "The learning rate is 0 from step 40 on" in shim(*RUN)
     assert (outcome()["ending"], outcome()["steps"]) == ("schedule over", 50)
     assert "step limit" in shim(*RUN, "--resume_last_run", "--max_global_steps=60")
 
 
-def test_a_run_whose_rate_stays_above_0_goes_on(shim):
+def test_a_run_whose_learning_rate_stays_above_0_goes_on(shim):
     Path("far.py").write_text(
         "from tests.line import Line\nclass Far(Line):\n    validation_target_value = 0.01"
     )
@@ -116,11 +116,13 @@ def test_a_shipped_dropout_rate_is_left_out_for_a_model_without_one(shim):
     "options", [{"hparams": {"dropout_rate": 0.1}}, {"tuning_search_space": "mine.json"}]
 )
 def test_the_users_own_dropout_rate_is_never_left_out(options):
-    point, config = {"dropout_rate": 0.1}, Options(tuning_ruleset="external", **options)
-    assert suited(point, config, load_submission("nadamw"), Line()) == point
+    configuration, config = {"dropout_rate": 0.1}, Options(tuning_ruleset="external", **options)
+    assert (
+        adapt_to_workload(configuration, config, load_submission("nadamw"), Line()) == configuration
+    )
 
 
-def test_a_huge_sample_is_refused_and_a_repeated_point_is_named(shim):
+def test_a_huge_sample_is_refused_and_a_repeated_configuration_is_named(shim):
     fixed = {f"key{n}": {"feasible_points": [n]} for n in range(3000)}
     Path("huge.json").write_text(json.dumps(fixed))
     flags = ("--tuning_search_space=huge.json", "--num_tuning_trials=10000")
@@ -128,7 +130,7 @@ def test_a_huge_sample_is_refused_and_a_repeated_point_is_named(shim):
     Path("two.json").write_text('{"learning_rate": {"feasible_points": [0.1, 0.2]}}')
     flags = ("--tuning_search_space=two.json", "--max_global_steps=1", "--overwrite")
     assert "repeats" not in shim(*RUN, *flags, "--num_tuning_trials=2")
-    assert "the 3 trials try only 2 points" in shim(*RUN, *flags, "--num_tuning_trials=3")
+    assert "the 3 trials try only 2 configurations" in shim(*RUN, *flags, "--num_tuning_trials=3")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from algoperf_shim.cache import CACHE_VARIABLE
 from algoperf_shim.imports import Imports, code_digest
 from algoperf_shim.runner.plan.loading import PLUGIN
 from algoperf_shim.runner.store.identity import Identity
-from algoperf_shim.runner.store.labels import Occupant, Wanted, places_for
+from algoperf_shim.runner.store.labels import ExistingTrial, TrialGroup, places_for
 from algoperf_shim.runner.store.versions import Version
 from algoperf_shim.runner.trial import compiles
 
@@ -202,22 +202,24 @@ COMMANDS = st.tuples(st.sampled_from(["mine", "mine_v2"]), VERSIONS, st.sampled_
 
 @given(st.lists(st.tuples(COMMANDS, st.sets(st.integers(0, 3), min_size=1)), max_size=6))
 def test_no_series_of_commands_pools_two_experiments_and_each_finds_its_place_again(commands):
-    occupants, first_places = [], []
+    existing_trials, first_places = [], []
     for (label, version, settings), seeds in commands:
         wanted = [
-            Wanted(label, "w", Identity(version, seed, "", settings), 9, has_one_configuration=True)
+            TrialGroup(
+                label, "w", Identity(version, seed, "", settings), 9, has_one_configuration=True
+            )
             for seed in seeds
         ]
-        first_places.append(places := places_for(wanted, occupants))
-        occupants += [Occupant(place, one.identity, 9) for one, place in places.items()]
-    for a in occupants:
-        for b in occupants:
+        first_places.append(places := places_for(wanted, existing_trials))
+        existing_trials += [ExistingTrial(place, one.identity, 9) for one, place in places.items()]
+    for a in existing_trials:
+        for b in existing_trials:
             old, new = a.identity.version, b.identity.version
             assert a.place.label != b.place.label or old.code == new.code
             assert (a.place.workload == b.place.workload) == (old.workload == new.workload)
             assert a.place != b.place or a.identity == b.identity
     for places in first_places:
-        assert places_for(list(places), occupants) == places
+        assert places_for(list(places), existing_trials) == places
 
 
 @pytest.fixture

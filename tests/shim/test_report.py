@@ -33,10 +33,10 @@ fault/update/Dense_2/w
 """
 
 
-def write_point(root, point, rows, *, name="a", **where):
+def write_configuration(root, configuration, rows, *, name="a", **where):
     """`rows` are steps and accuracies on mnist, whose target is 0.97."""
     folder = write_curve(root, name, [(step, step / 10, value) for step, value in rows], **where)
-    (folder / "hparams.json").write_text(json.dumps(point))
+    (folder / "hparams.json").write_text(json.dumps(configuration))
     return folder
 
 
@@ -94,7 +94,7 @@ def test_lines_that_coincide_in_the_profile_all_show():
             assert (abs(cut - colour).max(axis=-1) < 0.02).sum() >= 2
 
 
-def test_the_result_is_drawn_against_each_key_that_differs(tmp_path):
+def test_the_result_is_drawn_against_each_hyperparameter_that_differs(tmp_path):
     runs = {
         0.001: [(100, 0.5), (900, 0.9)],
         0.01: [(200, 0.98)],
@@ -102,9 +102,11 @@ def test_the_result_is_drawn_against_each_key_that_differs(tmp_path):
         1: [(100, 0.3), (200, math.nan)],
     }
     for trial, (rate, rows) in enumerate(runs.items()):
-        write_point(tmp_path, {"rate": rate, "fixed": 0 if trial else 0.0}, rows, trial=trial)
+        write_configuration(
+            tmp_path, {"rate": rate, "fixed": 0 if trial else 0.0}, rows, trial=trial
+        )
     for study, steps in ((1, 300), (2, 700)):
-        write_point(tmp_path, {"rate": 0.01, "fixed": 0}, [(steps, 0.98)], study=study)
+        write_configuration(tmp_path, {"rate": 0.01, "fixed": 0}, [(steps, 0.98)], study=study)
     charts = charts_of(tmp_path)
     assert [name for name in charts if "against" in name] == ["mnist-against-rate"]
     soon, near = charts["mnist-against-rate"].draw().axes
@@ -116,7 +118,7 @@ def test_the_result_is_drawn_against_each_key_that_differs(tmp_path):
 
 def test_a_swept_batch_size_is_judged_by_examples(tmp_path):
     for trial, (size, steps) in enumerate([(32, 300), (128, 100)]):
-        write_point(tmp_path, {"batch_size": size}, [(steps, 0.98)], trial=trial)
+        write_configuration(tmp_path, {"batch_size": size}, [(steps, 0.98)], trial=trial)
     (axes,) = charts_of(tmp_path)["mnist-against-batch_size"].draw().axes
     assert (marks(axes, "*"), marks(axes, "o")) == ([(32, 9600)], [(128, 12800)])
 
@@ -130,13 +132,13 @@ def test_a_swept_batch_size_is_judged_by_examples(tmp_path):
         ["$x^$", None, True, [1, 2], 3],
     ],
 )
-def test_any_values_of_a_key_lie_apart_and_in_view(tmp_path, values):
+def test_any_values_of_a_hyperparameter_lie_apart_and_in_view(tmp_path, values):
     for trial, value in enumerate(values):
-        write_point(tmp_path, {"key": value}, [(100 + trial, 0.98)], trial=trial)
+        write_configuration(tmp_path, {"key": value}, [(100 + trial, 0.98)], trial=trial)
     (axes,) = charts_of(tmp_path)["mnist-against-key"].draw().axes
     axes.autoscale_view()
-    points = marks(axes, "*") + marks(axes, "o")
-    places = (axes.transScale + axes.transLimits).transform(points)
+    configurations = marks(axes, "*") + marks(axes, "o")
+    places = (axes.transScale + axes.transLimits).transform(configurations)
     assert len(places) == len(values) and ((places > 0) & (places < 1)).all()
     assert np.diff(sorted(places[:, 0])).min() > 0.1
 
@@ -147,7 +149,7 @@ def test_any_values_of_a_key_lie_apart_and_in_view(tmp_path, values):
     ids=["ours", "official", "capitals"],
 )
 def test_the_map_of_layers_shows_each_value_and_the_fault(tmp_path, log):
-    (write_point(tmp_path, {}, [(20, 0.5)]) / "measurements.csv").write_text(log)
+    (write_configuration(tmp_path, {}, [(20, 0.5)]) / "measurements.csv").write_text(log)
     axes = charts_of(tmp_path)["mnist-layers-a-study_0-trial_1-grad_norm"].draw().axes[0]
     rows = {label.get_text(): label.get_position()[1] for label in axes.get_yticklabels()}
     assert rows == {"Dense_2/w": 0, "Dense_10/w": 1}
@@ -165,8 +167,8 @@ def test_the_map_of_layers_shows_each_value_and_the_fault(tmp_path, log):
 
 def test_names_that_differ_only_in_signs_get_files_of_their_own(tmp_path):
     for trial in range(2):
-        point = dict.fromkeys(("a/../b", "A b", "a_b"), trial)
-        write_point(tmp_path, point, [(100, 0.98)], trial=trial)
+        configuration = dict.fromkeys(("a/../b", "A b", "a_b"), trial)
+        write_configuration(tmp_path, configuration, [(100, 0.98)], trial=trial)
     names = [name for name in charts_of(tmp_path) if "against" in name]
     assert len(names) == 3 and all(re.fullmatch(r"[a-z0-9_-]+", name) for name in names)
 
@@ -186,9 +188,9 @@ class Page(HTMLParser):
 
 
 def test_the_report_is_self_contained_and_names_stay_text(shim, tmp_path):
-    folder = write_point(tmp_path, {"<img src=x>": "<b>"}, [(20, 0.5)], name=NAME)
+    folder = write_configuration(tmp_path, {"<img src=x>": "<b>"}, [(20, 0.5)], name=NAME)
     (folder / "measurements.csv").write_text(LAYERS.replace("Dense_10", "<b>$^$"))
-    write_point(tmp_path, {}, [(20, 0.98)])
+    write_configuration(tmp_path, {}, [(20, 0.98)])
     shim("report", ".", "--baseline=a")
     page = Page(Path("report.html").read_text(encoding="utf-8"))
     assert not {"script", "img", "b", "link"} & set(page.tags)
@@ -204,7 +206,7 @@ def test_the_report_is_self_contained_and_names_stay_text(shim, tmp_path):
 
 def test_charts_and_tables_are_saved_for_a_paper(shim, tmp_path):
     for name, steps in (("_x$^$", 100), ("b", 200), ("hidden", 50)):
-        write_point(tmp_path, {}, [(steps, 0.98)], name=name)
+        write_configuration(tmp_path, {}, [(steps, 0.98)], name=name)
     flags = ("--show=_x$^$,b", "--output_dir=out", "--formats=pdf,svg,png,tex,md")
     shim("report", ".", "--baseline=b", "--profile_image=profile.pdf", *flags)
     charts = ("profile", "validation", "mnist-validation")
@@ -236,7 +238,7 @@ def test_charts_and_tables_are_saved_for_a_paper(shim, tmp_path):
     ],
 )
 def test_a_wrong_flag_is_refused_before_anything_is_written(shim, tmp_path, flags, message):
-    write_point(tmp_path, {}, [(100, 0.98)], name="mine")
+    write_configuration(tmp_path, {}, [(100, 0.98)], name="mine")
     assert message in shim("report", ".", *flags.split(), status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 
@@ -277,4 +279,4 @@ def test_every_chart_is_drawn_for_a_workload_without_a_target(
     (axes,) = charts["own-against-rate"].draw().axes
     np.testing.assert_allclose(marks(axes, "*"), [(2, best)])
     np.testing.assert_allclose(marks(axes, "o"), [(1, others[0]), (3, others[1])])
-    assert axes.get_legend_handles_labels()[1] == ["finished", "best point"]
+    assert axes.get_legend_handles_labels()[1] == ["finished", "best configuration"]

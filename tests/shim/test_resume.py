@@ -25,7 +25,7 @@ from .test_run import tensorboard_steps
 
 pytestmark = [pytest.mark.devices, pytest.mark.once]
 
-# The rate is too low to reach the target, so the step limit ends each run.
+# The learning rate is too low to reach the target, so the step limit ends each run.
 RUN = ("run", "--hparam=learning_rate=1e-5", "--eval_period_steps=10", "--rng_seed=7")
 
 

@@ -88,8 +88,8 @@ def test_a_slice_of_trials_with_an_override_and_a_rerun_from_hparams_json(shim):
     )
     assert sorted(p.name for p in TRIAL.parent.glob("trial_*")) == ["trial_2", "trial_3"]
     third = TRIAL.with_name("trial_3")
-    point = json.loads((third / "hparams.json").read_text())
-    assert point["beta1"] == 0.5 and "one_minus_beta1" not in point
+    configuration = json.loads((third / "hparams.json").read_text())
+    assert configuration["beta1"] == 0.5 and "one_minus_beta1" not in configuration
 
     shim(*common, f"--tuning_search_space={third}/hparams.json")  # Gets the next free name.
     again = read_csv("experiments/nadamw_2/digits_jax/trial_1/eval_measurements.csv")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algoperf_shim.errors import ShimError
-from algoperf_shim.runner.plan.search_space import load_points, overridden
+from algoperf_shim.runner.plan.search_space import load_configurations, overridden
 
 SPACE = {
     "learning_rate": {"min": 1e-4, "max": 1e-1, "scaling": "log"},
@@ -24,17 +24,17 @@ def load(tmp_path):
         content = content if isinstance(content, (str, bytes)) else json.dumps(content)
         path = tmp_path / "space.json"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_points(path, count, seed)
+        return load_configurations(path, count, seed)
 
     return call
 
 
 def test_samples_fill_each_range_evenly(load):
-    points = load(SPACE, 300)
-    decades = np.histogram([math.log10(p["learning_rate"]) for p in points], 3, (-4, -1))[0]
-    quarters = np.histogram([p["beta1"] for p in points], 4, (0.5, 0.9))[0]
+    configurations = load(SPACE, 300)
+    decades = np.histogram([math.log10(p["learning_rate"]) for p in configurations], 3, (-4, -1))[0]
+    quarters = np.histogram([p["beta1"] for p in configurations], 4, (0.5, 0.9))[0]
     assert abs(decades - 100).max() <= 3 and abs(quarters - 75).max() <= 3
-    assert abs(sum(p["schedule"] == "wsd" for p in points) - 150) <= 3
+    assert abs(sum(p["schedule"] == "wsd" for p in configurations) - 150) <= 3
 
 
 def test_samples_depend_on_the_seed_alone(load):
@@ -43,14 +43,14 @@ def test_samples_depend_on_the_seed_alone(load):
 
 
 def test_a_list_is_taken_in_order(load):
-    points = [{"a": 1, "b": None}, {"b": 2, "a": "x"}]
-    assert load(points, 1) == points[:1]
-    assert load(points, 5) == points
+    configurations = [{"a": 1, "b": None}, {"b": 2, "a": "x"}]
+    assert load(configurations, 1) == configurations[:1]
+    assert load(configurations, 5) == configurations
 
 
-def test_a_single_point_is_one_trial(load):
-    point = {"learning_rate": 0.1, "loss_scale": {"initial_scale": 8, "growth_interval": 5}}
-    assert load(point) == [point]
+def test_a_single_configuration_is_one_trial(load):
+    configuration = {"learning_rate": 0.1, "loss_scale": {"initial_scale": 8, "growth_interval": 5}}
+    assert load(configuration) == [configuration]
 
 
 @pytest.mark.parametrize(
@@ -89,10 +89,10 @@ def test_a_bare_string_is_not_split_into_letters(load, caplog):
         (b'{"a": "\xe9"}', "Save it as UTF-8"),
         pytest.param("[" * 100_000, "nest too deeply|Expecting value", id="deep"),
         pytest.param(" " * (2**20 + 1), "1 MiB", id="large"),
-        (3, "list of points"),
+        (3, "list of configurations"),
         ([], "list is empty"),
-        ([1], "point 1 must be an object"),
-        ([{"a": 1}, {"b": 1}], "point 2 and point 1 differ in 'a', 'b'"),
+        ([1], "configuration 1 must be an object"),
+        ([{"a": 1}, {"b": 1}], "configuration 2 and configuration 1 differ in 'a', 'b'"),
         ([SPACE], "'learning_rate'.*remove the"),
         ({"learning-rate": 1}, "'learning-rate' can't name"),
         ({"a": {"feasible_point": [1]}}, "'a'.*Did you mean feasible_points"),
@@ -116,8 +116,8 @@ def test_refusals_name_the_file_and_the_fix(load, content, message):
     st.sampled_from(["log", "linear"]),
 )
 def test_samples_stay_in_range(load, ends, scaling):
-    points = load({"a": {"min": ends[0], "max": ends[1], "scaling": scaling}})
-    assert len(points) == 5 and all(ends[0] <= p["a"] <= ends[1] for p in points)
+    configurations = load({"a": {"min": ends[0], "max": ends[1], "scaling": scaling}})
+    assert len(configurations) == 5 and all(ends[0] <= p["a"] <= ends[1] for p in configurations)
 
 
 words = st.sampled_from(["min", "max", "scaling", "feasible_points", "log", "a", "_", ""])
@@ -128,16 +128,18 @@ documents = st.recursive(
 
 
 @given(documents.map(json.dumps) | st.binary(max_size=20))
-def test_any_file_gives_points_or_a_message(load, content):
+def test_any_file_gives_configurations_or_a_message(load, content):
     try:
-        points = load(content)
+        configurations = load(content)
     except ShimError as error:
         assert "space.json" in str(error)
     else:
-        assert points and all(point.keys() == points[0].keys() for point in points)
+        assert configurations and all(
+            configuration.keys() == configurations[0].keys() for configuration in configurations
+        )
 
 
 def test_an_override_displaces_other_spellings():
-    point = {"one_minus_beta1": 0.1, "warmup_factor": 0.1, "beta2": 0.9}
+    configuration = {"one_minus_beta1": 0.1, "warmup_factor": 0.1, "beta2": 0.9}
     overrides = {"beta1": 0.5, "warmup_steps": 3}
-    assert overridden(point, overrides) == {"beta2": 0.9, **overrides}
+    assert overridden(configuration, overrides) == {"beta2": 0.9, **overrides}

@@ -16,7 +16,7 @@ from algoperf_shim import api
 from algoperf_shim.errors import ShimError
 from algoperf_shim.runner.plan.loading import load_submission
 from algoperf_shim.runner.trial.compiles import compiles
-from algoperf_shim.tuner.ranges import around_defaults, left_alone, space_of
+from algoperf_shim.tuner.ranges import around_defaults, not_searched, space_of
 
 from ..support import ROOT, python, read_csv
 from .logs import write_curve
@@ -112,25 +112,25 @@ def test_a_package_in_the_working_folder_does_not_hide_ours(shim):
     subprocess.run([*command, *flags], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
 
 
-def test_declared_keys_are_searched_and_the_rest_are_named(mine):
+def test_declared_hyperparameters_are_searched_and_the_rest_are_named(mine):
     submission = load_submission(mine)
     axes = around_defaults(submission, 100)
     assert (axes["one_minus_memory"].low, axes["one_minus_memory"].high) == (0.01, 0.2)
     assert (axes["eps"].low, axes["eps"].high) == (0.001, 1)
     assert submission.check({"one_minus_memory": 0.25}, "").memory == 0.75
-    assert left_alone(submission, space_of(axes, {}, (), False, 24)) == ["epsilon"]
+    assert not_searched(submission, space_of(axes, {}, (), False, 24)) == ["epsilon"]
 
 
-def test_a_tuned_point_is_taken_wherever_a_submission_is(mine):
-    point = {"submission_path": mine, "hparams": {"eps": 0.25, "memory": 0.5}}
-    Path("point.json").write_text(json.dumps(point))
-    settings = api.explain("point.json", LINE, hparams={"epsilon": 0.125}).explanation.settings
+def test_a_tuned_configuration_is_taken_wherever_a_submission_is(mine):
+    configuration = {"submission_path": mine, "hparams": {"eps": 0.25, "memory": 0.5}}
+    Path("settings.json").write_text(json.dumps(configuration))
+    settings = api.explain("settings.json", LINE, hparams={"epsilon": 0.125}).explanation.settings
     assert (settings.eps, settings.epsilon, settings.memory) == (0.25, 0.125, 0.5)
-    assert api.catalogue("point.json").to_frame().set_index("key").default["memory"] == 0.5
-    (row,) = api.run("point.json", LINE, max_global_steps=1).rows
+    assert api.catalogue("settings.json").to_frame().set_index("key").default["memory"] == 0.5
+    (row,) = api.run("settings.json", LINE, max_global_steps=1).rows
     assert row["hparam/memory"] == 0.5
     with pytest.raises(ShimError, match="is the unchanged optimizer"):
-        api.ablate("point.json", LINE, [{"one_minus_memory": 0.5}])
+        api.ablate("settings.json", LINE, [{"one_minus_memory": 0.5}])
 
 
 def test_an_ablation_that_the_first_weights_make_void_is_refused(shim):

@@ -52,8 +52,8 @@ def test_each_trial_is_a_run_with_every_row_of_its_log(shim, tmp_path, monkeypat
         found = list(records(file))
         run = next(record.run for record in found if record.HasField("run"))
         assert set(run.tags) == {"line", "jax"}
-        point = json.loads((trial / "hparams.json").read_text())
-        assert point.items() <= values(run.config.update).items()
+        configuration = json.loads((trial / "hparams.json").read_text())
+        assert configuration.items() <= values(run.config.update).items()
         logged = [values(record.history.item) for record in found if record.HasField("history")]
         written = [
             {k: float(v) for k, v in r.items() if v} for r in read_csv(trial / "measurements.csv")

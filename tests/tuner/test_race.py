@@ -13,14 +13,14 @@ from algoperf_shim import api
 from algoperf_shim.rivals import RIVALS, read_rival
 from algoperf_shim.runner.launch import launchers
 from algoperf_shim.runner.launch.subjects import Subjects, load_workloads
-from algoperf_shim.runner.plan.entrants import entrant_of
 from algoperf_shim.runner.plan.loading import builtin_names, load_submission
 from algoperf_shim.runner.plan.options import Options
+from algoperf_shim.runner.plan.run_configs import run_config_of
 from algoperf_shim.runner.plan.search_space import Choice, Range, SearchSpace
 from algoperf_shim.runner.store.versions import code_of
 from algoperf_shim.tuner import protocol
 from algoperf_shim.tuner.coordinates import descend
-from algoperf_shim.tuner.procedure import Result, edges
+from algoperf_shim.tuner.quasi_random import Result, edges
 from algoperf_shim.workloads import builtin, expanded
 from benchmarks import rivals as measuring
 
@@ -41,37 +41,45 @@ STALE = "The code has changed. Run `python -m benchmarks.rivals confirm`, or els
 
 @given(st.floats(-5, 0), st.floats(-3, 1), st.sampled_from(["none", "growing"]))
 def test_coordinate_descent_finds_a_bowls_bottom_and_tries_both_sides_of_it(rate, decay, average):
-    def attempt(point):
-        tried.append(point)
-        x, y = math.log10(point["learning_rate"]) - rate, math.log10(point["weight_decay"]) - decay
-        loss = x**2 + y**2 + (point["average"] != average)
-        return Result(point, 0, loss) if x < 0.7 else Result(point, 1, math.inf)
+    def attempt(configuration):
+        tried.append(configuration)
+        x, y = (
+            math.log10(configuration["learning_rate"]) - rate,
+            math.log10(configuration["weight_decay"]) - decay,
+        )
+        loss = x**2 + y**2 + (configuration["average"] != average)
+        return Result(configuration, 0, loss) if x < 0.7 else Result(configuration, 1, math.inf)
 
     tried = []
     results, best = descend(SPACE, START, SPACE.varied, 48, attempt)
-    assert [result.point for result in results] == tried
-    assert len({repr(point) for point in tried}) == len(tried) < 48
-    assert abs(math.log10(best.point["learning_rate"]) - rate) < 0.51 * math.log10(2) + 0.01
-    assert abs(math.log10(best.point["weight_decay"]) - decay) < 0.51 * math.log10(3) + 0.01
-    assert best.point["average"] == average and not edges(best.point, tried)
+    assert [result.configuration for result in results] == tried
+    assert len({repr(configuration) for configuration in tried}) == len(tried) < 48
+    assert abs(math.log10(best.configuration["learning_rate"]) - rate) < 0.51 * math.log10(2) + 0.01
+    assert abs(math.log10(best.configuration["weight_decay"]) - decay) < 0.51 * math.log10(3) + 0.01
+    assert best.configuration["average"] == average and not edges(best.configuration, tried)
 
 
 def test_coordinate_descent_keeps_to_its_trials_and_its_limits():
-    def attempt(point):
-        return Result(point, 0, -point["learning_rate"])
+    def attempt(configuration):
+        return Result(configuration, 0, -configuration["learning_rate"])
 
     results, best = descend(SPACE, START, ["learning_rate"], 4, attempt)
-    assert [x.point["learning_rate"] for x in results] == [0.002, 0.004, 0.008, 0.016]
-    assert edges(best.point, [x.point for x in results]) == [("learning_rate", "highest")]
+    assert [x.configuration["learning_rate"] for x in results] == [0.002, 0.004, 0.008, 0.016]
+    assert edges(best.configuration, [x.configuration for x in results]) == [
+        ("learning_rate", "highest")
+    ]
     bounded = SearchSpace({**SPACE.axes, "learning_rate": Range(1e-3, 0.01, ceiling=0.01)})
-    assert descend(bounded, START, ["learning_rate"], 48, attempt)[1].point["learning_rate"] == 0.01
+    assert (
+        descend(bounded, START, ["learning_rate"], 48, attempt)[1].configuration["learning_rate"]
+        == 0.01
+    )
 
 
 @pytest.mark.parametrize("name", builtin_names())
 def test_every_submission_can_enter(name):
-    entry = protocol.Entry(name, entrant_of(name), "tuned")
-    heat = protocol._Heat(entry, load_workloads(Line(), None)["line"])
-    (search,) = protocol._campaign(
+    entry = protocol.Entry(name, run_config_of(name), "tuned")
+    heat = protocol._EntryOnWorkload(entry, load_workloads(Line(), None)["line"])
+    (search,) = protocol._plan_sweep(
         entry, [heat], protocol.Rules(), Options(), Subjects()
     ).first_searches
     assert "learning_rate" in search.space.varied and [*search.smaller_steps, search.steps] == [
@@ -108,8 +116,8 @@ def test_a_race_tunes_each_budget_runs_fresh_seeds_and_resumes(shim):
         winners = sorted(root.glob(f"seeds/nadamw_budget{fraction}/*/*/trial_1"))
         assert [read(trial, "flags_0")["rng_seed"] for trial in winners] == [0, 1, 2]
         assert {read(trial, "outcome")["schedule_steps"] for trial in winners} == {steps}
-        point = read(winners[0], "hparams")
-        (winner,) = (x for x in own if read(x, "hparams").items() <= point.items())
+        configuration = read(winners[0], "hparams")
+        (winner,) = (x for x in own if read(x, "hparams").items() <= configuration.items())
         assert read(winner, "outcome")["validation"] == pytest.approx(best, rel=1e-3)
     assert len(list(root.glob("seeds/whole/*/*/trial_*"))) == 3
 

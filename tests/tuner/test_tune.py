@@ -23,8 +23,8 @@ from ..support import ROOT, read_csv
 LINE = ROOT / "tests" / "line.py"
 TUNE = ("tune", f"--workloads={LINE}")
 FOUND = Path("experiments/tune/nadamw")
-# Its teacher is small, so it wants a lower rate. Its metric should be high, and it has a target.
-NEAR = """
+# Its teacher is small, so it wants a lower learning rate. Its metric should rise to a target.
+LOCAL_TRIALS = """
 from tests.line import TEACHER, Line
 
 class Near(Line):
@@ -81,7 +81,7 @@ def test_a_grid_shares_a_compile_stops_hopeless_trials_and_names_an_edge(here):
     assert "edge" not in printed and "[6/6" in printed
 
     assert "[" not in here(*TUNE, "--grid", space).partition("Final")[0]  # Nothing runs again.
-    # Nothing stops the point 0.001 among these rivals, so it alone runs again.
+    # Nothing stops the learning rate 0.001 among these trials, so it alone runs again.
     printed = here(*TUNE, write_choices(weight_decay=[0.0], learning_rate=[0.02, 0.001, 0.01]))
     assert "it has the highest learning_rate" in printed
     assert [(p["learning_rate"], log[-1][0]) for p, log in trials(FOUND)[6:]] == [(0.001, "30")]
@@ -91,7 +91,7 @@ def test_a_grid_shares_a_compile_stops_hopeless_trials_and_names_an_edge(here):
 @pytest.mark.slow
 @pytest.mark.once
 def test_a_search_gains_a_workload_and_a_seed_and_runs_nothing_again(here):
-    Path("near.py").write_text(NEAR)
+    Path("near.py").write_text(LOCAL_TRIALS)
     space = write_choices(learning_rate=[0.006, 0.1])
     here(*TUNE, space)
     before = {path: path.stat().st_mtime_ns for path in FOUND.rglob("outcome.json")}
@@ -103,7 +103,7 @@ def test_a_search_gains_a_workload_and_a_seed_and_runs_nothing_again(here):
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_the_best_point_was_run_whatever_became_of_the_folders_or_the_keys_order(here):
+def test_the_best_configuration_was_run_whatever_became_of_the_folders_or_the_files_order(here):
     ends = {"min": 0.001, "max": 1, "scaling": "log"}
     Path("a.json").write_text(json.dumps({"weight_decay": ends, "learning_rate": ends}))
     Path("b.json").write_text(json.dumps({"learning_rate": ends, "weight_decay": ends}))
@@ -113,7 +113,7 @@ def test_the_best_point_was_run_whatever_became_of_the_folders_or_the_keys_order
     (folder / "trial_6").rename(folder / "trial_1")
     here(*TUNE, "--tuning_search_space=b.json", "--num_tuning_trials=6")
     assert read(FOUND / "tuned.json")["hparams"] == best
-    assert best in [point for point, _ in trials(FOUND)] and len(trials(FOUND)) == 6
+    assert best in [configuration for configuration, _ in trials(FOUND)] and len(trials(FOUND)) == 6
 
 
 def test_an_interrupted_search_leaves_the_earlier_result_in_place(here):
@@ -136,8 +136,8 @@ def test_a_diverged_trial_ends_at_its_next_evaluation(here):
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_each_workload_gets_its_point_and_study_and_export_take_them(here):
-    Path("near.py").write_text(NEAR)
+def test_each_workload_gets_its_configuration_and_study_and_export_take_them(here):
+    Path("near.py").write_text(LOCAL_TRIALS)
     workloads = f"--workloads={LINE},near.py"
     space = write_choices(learning_rate=[0.0003, 0.0004, 0.0005, 0.006, 0.1])
     here("tune", workloads, space, "--nostop_early")
@@ -151,10 +151,10 @@ def test_each_workload_gets_its_point_and_study_and_export_take_them(here):
     shared = read(FOUND / "shared.json")["hparams"]["learning_rate"]
     for ruleset in ("self", "external"):
         here("export", FOUND / "shared.json", f"--tuning_ruleset={ruleset}", "--output_dir=out")
-    points = read("out/external_tuning/nadamw/tuning_search_space.json")
-    assert [point["learning_rate"] for point in points][:2] == pytest.approx(
-        [shared, 0.106 - shared]
-    )
+    configurations = read("out/external_tuning/nadamw/tuning_search_space.json")
+    assert [configuration["learning_rate"] for configuration in configurations][
+        :2
+    ] == pytest.approx([shared, 0.106 - shared])
     entry = load_submission("out/self_tuning/nadamw").module.SUBMISSION.settings.SELF_TUNING
     assert (entry["learning_rate"], entry["dropout_rate"]) == (shared, None)
     assert entry["finish_by_clock"]

@@ -75,13 +75,15 @@ def check(
         yield from _on_workload(own_workload.OnWorkload(subject, workload, options.data_dir))
     if not submission_too:
         return
-    plain = training.Plain(subject)
+    reference = training.ReferenceRun(subject)
     for reading in _READING:
         yield (result := _run(reading, subject, subject))
         blocked = blocked or _blocks(result)
     for test in _TRAINING:
         yield (
-            result := Result(test.__name__, [], blocked) if blocked else _run(test, plain, subject)
+            result := Result(test.__name__, [], blocked)
+            if blocked
+            else _run(test, reference, subject)
         )
         blocked = blocked or _blocks(result)
 

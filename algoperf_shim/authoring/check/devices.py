@@ -14,7 +14,7 @@ import numpy as np
 from ...runner.plan.loading import load_submission
 from .findings import Finding, Findings, Subject
 from .probe import Probe, ProbeTrial, flat
-from .training import Plain
+from .training import ReferenceRun
 
 _SEVERAL = 4
 _FIX = (
@@ -23,10 +23,12 @@ _FIX = (
 )
 
 
-def devices(plain: Plain) -> Findings:
+def devices(reference: ReferenceRun) -> Findings:
     """Checks that training gives the same weights on another number of devices."""
     count = _SEVERAL if jax.device_count() == 1 else 1
-    task = pickle.dumps((plain.subject.submission.source, plain.subject.point, plain.steps))
+    task = pickle.dumps(
+        (reference.subject.submission.source, reference.subject.configuration, reference.steps)
+    )
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         done = subprocess.run(
@@ -42,17 +44,17 @@ def devices(plain: Plain) -> Findings:
         )
     if isinstance(answer, str):
         yield Finding(f"With a device count of {count} it stops with {answer}", _FIX)
-    elif (gap := plain.gap(np.array(answer))) > plain.tolerance:
+    elif (gap := reference.gap(np.array(answer))) > reference.tolerance:
         counts = f"{jax.device_count()} and {count}"
         yield Finding(f"The results on {counts} devices differ by {gap:.0%}.", _FIX)
 
 
 def serve() -> None:
     """Trains in the second process, and writes the weights or the error to the result file."""
-    source, point, steps = pickle.load(sys.stdin.buffer)
+    source, configuration, steps = pickle.load(sys.stdin.buffer)
     submission = load_submission(source)
     try:
-        trial = ProbeTrial(submission.module, Probe(), point).train(steps).evaluated()
+        trial = ProbeTrial(submission.module, Probe(), configuration).train(steps).evaluated()
         answer = flat(trial.params).tolist()
     except Exception as error:
         answer = Subject(submission, None).describe(error)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ...errors import ShimError, summary
 from ...runner.plan.loading import LoadedSubmission
-from ...runner.plan.search_space import Point, read_search_space
-from ...runner.plan.tuning import self_tuning_point
+from ...runner.plan.search_space import Configuration, read_search_space
+from ...runner.plan.tuning import self_tuning_configuration
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,19 +35,19 @@ class Subject:
     submission: LoadedSubmission
     search_space: Path | None
     # The hyperparameters from a settings file.
-    tuned: Point = dataclasses.field(default_factory=dict)
+    tuned: Configuration = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
-    def point(self) -> Point | None:
+    def configuration(self) -> Configuration | None:
         """Returns the configuration that the checks train with."""
         if self.search_space is None:
-            return self_tuning_point(self.submission, self.tuned) if self.tuned else None
+            return self_tuning_configuration(self.submission, self.tuned) if self.tuned else None
         try:
-            (point,) = read_search_space(self.search_space).points(1, 0)
-            self.submission.check(point, str(self.search_space))
+            (configuration,) = read_search_space(self.search_space).points(1, 0)
+            self.submission.check(configuration, str(self.search_space))
         except ShimError:
             raise Skipped("search_space failed") from None
-        return point
+        return configuration
 
     def describe(self, error: BaseException) -> str:
         """Returns an error in one line, with its last place in the submission's folder."""

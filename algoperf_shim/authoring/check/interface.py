@@ -79,9 +79,9 @@ def search_space(subject: Subject) -> Findings:
         raise Skipped("self-tuning has none")
     try:
         space = read_search_space(path)
-        points = space.points(TRIALS, 0)
-        for number, point in enumerate(points, 1):
-            subject.submission.check(point, f"{path}, trial {number}")
+        configurations = space.points(TRIALS, 0)
+        for number, configuration in enumerate(configurations, 1):
+            subject.submission.check(configuration, f"{path}, trial {number}")
     except ShimError as error:
         yield Finding(str(error), "Correct the search space.")
         return
@@ -94,9 +94,10 @@ def search_space(subject: Subject) -> Findings:
             f"The official runner can't decode {path}.",
             "Save it as UTF-8, without a byte-order mark or no-break spaces.",
         )
-    if len(points) < TRIALS:
+    if len(configurations) < TRIALS:
         yield Finding(
-            f"{path} has {len(points)} of the {TRIALS} points that a study may try.",
+            f"{path} has {len(configurations)} of the {TRIALS} configurations that a study may "
+            "try.",
             "Add more: a study counts only its fastest trial.",
             is_failure=False,
         )

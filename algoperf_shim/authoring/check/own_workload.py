@@ -33,8 +33,8 @@ class OnWorkload:
 
     def new_trial(self) -> Calls:
         """Returns a trial with fresh weights, from the same seed each time."""
-        module, point = self.subject.submission.module, self.subject.point
-        return Calls(module, self.workload, point, _key(0), _key(1))
+        module, configuration = self.subject.submission.module, self.subject.configuration
+        return Calls(module, self.workload, configuration, _key(0), _key(1))
 
     def queue(self, start: int) -> Iterator[Batch]:
         """Returns the training batches from this index on."""
@@ -85,7 +85,7 @@ def workload_training(run: OnWorkload) -> Findings:
     if not np.isfinite(run.weights).all() or np.array_equal(run.weights, run.start):
         yield Finding(
             f"After {_STEPS} steps the weights have not moved, or are not finite.",
-            "Look for NaN in the data and in the loss's gradient, and check the rate.",
+            "Look for NaN in the data and in the loss's gradient, and check the learning rate.",
         )
     if run.compiled:
         yield Finding(

@@ -12,7 +12,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ... import spec
-from ...runner.plan.search_space import Point
+from ...runner.plan.search_space import Configuration
 from ...runner.trial.calls import Calls
 from ...runner.trial.progress import Progress
 from ...workloads.base import SmallWorkload
@@ -24,12 +24,12 @@ _ROWS, _CLASSES = 64, 12
 class _Model(nn.Module):
     @nn.compact
     def __call__(
-        self, batch: Batch, train: bool, update_batch_norm: bool, rate: float
+        self, batch: Batch, train: bool, update_batch_norm: bool, dropout_rate: float
     ) -> jax.Array:
         x = nn.Conv(3, (2, 2), padding="VALID", use_bias=False)(batch["inputs"])
         x = jnp.tanh(nn.BatchNorm(not update_batch_norm, momentum=0.9)(x)).reshape(len(x), -1)
         # A deterministic stand-in for dropout, so that a run is the same on any number of devices.
-        x = jnp.tanh(nn.Dense(12)(x)) * (1 - rate if train else 1)
+        x = jnp.tanh(nn.Dense(12)(x)) * (1 - dropout_rate if train else 1)
         return nn.Dense(_CLASSES)(x)
 
 
@@ -110,8 +110,10 @@ class Probe(SmallWorkload):
 class ProbeTrial(Calls):
     """Runs a trial on the probe, always with the same initial weights, batches and keys."""
 
-    def __init__(self, module: ModuleType, probe: Probe, point: Point | None) -> None:
-        super().__init__(module, probe, point, *jax.random.split(jax.random.PRNGKey(0)))
+    def __init__(
+        self, module: ModuleType, probe: Probe, configuration: Configuration | None
+    ) -> None:
+        super().__init__(module, probe, configuration, *jax.random.split(jax.random.PRNGKey(0)))
         self.step = 0
         self.queue: Iterator[Batch] = map(batch_at, itertools.count())
 

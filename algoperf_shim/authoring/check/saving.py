@@ -11,7 +11,7 @@ from flax import serialization
 
 from .findings import Finding, Findings, summary
 from .probe import ProbeTrial, flat
-from .training import Plain
+from .training import ReferenceRun
 
 _SAVED_AT = 5
 
@@ -41,9 +41,9 @@ def _imported_anew(module: ModuleType) -> ModuleType:
     return fresh
 
 
-def checkpoints(plain: Plain) -> Findings:
+def checkpoints(reference: ReferenceRun) -> Findings:
     """Checks that a trial survives the official runner's saving and restoring."""
-    whole = plain.new_trial().train(_SAVED_AT).evaluated()
+    whole = reference.new_trial().train(_SAVED_AT).evaluated()
     if flaws := _flaws(serialization.to_state_dict(whole.optimizer_state[0]), "state"):
         yield Finding(
             f"The official runner can't save and restore {'; '.join(flaws[:3])}.",
@@ -55,26 +55,26 @@ def checkpoints(plain: Plain) -> Findings:
     module = _imported_anew(whole.module)
 
     def resumed(arrive: Callable[[np.ndarray], jax.Array]) -> np.ndarray:
-        trial = ProbeTrial(module, plain.probe, plain.subject.point)
+        trial = ProbeTrial(module, reference.probe, reference.subject.configuration)
         trial.trees = jax.tree.map(arrive, serialization.from_bytes(trial.trees, saved))
         trial.step = _SAVED_AT
         for _ in range(_SAVED_AT):
             next(trial.queue)
-        return flat(trial.train(plain.steps - _SAVED_AT).evaluated().params)
+        return flat(trial.train(reference.steps - _SAVED_AT).evaluated().params)
 
-    expected = flat(whole.train(plain.steps - _SAVED_AT).evaluated().params)
+    expected = flat(whole.train(reference.steps - _SAVED_AT).evaluated().params)
     fix = "Keep all that changes in the first item of the optimizer state: only that is saved."
     try:
-        gap = plain.gap(resumed(jnp.asarray), expected)
+        gap = reference.gap(resumed(jnp.asarray), expected)
     except Exception as error:
-        yield Finding(f"A resumed trial stops with {plain.subject.describe(error)}", fix)
+        yield Finding(f"A resumed trial stops with {reference.subject.describe(error)}", fix)
         return
-    if gap > plain.tolerance:
+    if gap > reference.tolerance:
         yield Finding(f"A resumed trial differs from an unbroken one by {gap:.0%}.", fix)
         return
     try:
         result = resumed(lambda leaf: jnp.stack([jnp.asarray(leaf)] * jax.device_count()))
-        same = plain.gap(result, expected) <= plain.tolerance
+        same = reference.gap(result, expected) <= reference.tolerance
         outcome = "" if same else "training goes another way"
     except Exception as error:
         outcome = f"it stops with {summary(error).partition(':')[0]}"

@@ -20,7 +20,7 @@ _STEPS, _PATIENT_STEPS = 12, 300
 _REGULARISERS = {"dropout_rate": "workload.model_fn", "label_smoothing": "workload.loss_fn"}
 
 
-class Plain:
+class ReferenceRun:
     """The reference run trains on the probe without evaluating, and records what happens."""
 
     def __init__(self, subject: Subject) -> None:
@@ -41,8 +41,12 @@ class Plain:
 
     def new_trial(self, **changes: float) -> ProbeTrial:
         """Returns a fresh trial on the probe, with some hyperparameters changed."""
-        point = None if self.subject.point is None else {**self.subject.point, **changes}
-        return ProbeTrial(self.subject.submission.module, self.probe, point)
+        configuration = (
+            None
+            if self.subject.configuration is None
+            else {**self.subject.configuration, **changes}
+        )
+        return ProbeTrial(self.subject.submission.module, self.probe, configuration)
 
     def gap(self, weights: np.ndarray, expected: np.ndarray | None = None) -> float:
         """Returns ‖weights − expected‖ / ‖this run's final weights − its initial weights‖.
@@ -53,31 +57,31 @@ class Plain:
         return float(np.nan_to_num(distance / np.linalg.norm(self.weights - self.start), nan=1))
 
 
-def learning(plain: Plain) -> Findings:
+def learning(reference: ReferenceRun) -> Findings:
     """Makes the reference run, and checks that the weights move downhill and stay finite."""
-    plain.run(_STEPS)
-    if np.array_equal(plain.weights, plain.start):  # It may update them only now and then.
-        plain.run(_PATIENT_STEPS)
-    if not np.isfinite(plain.weights).all():
+    reference.run(_STEPS)
+    if np.array_equal(reference.weights, reference.start):  # It may update them only now and then.
+        reference.run(_PATIENT_STEPS)
+    if not np.isfinite(reference.weights).all():
         yield Finding(
-            f"The weights are not finite after {plain.steps} steps on ordinary data.",
-            "Look for a division by zero, such as by a rate or a moment that starts at 0.",
+            f"The weights are not finite after {reference.steps} steps on ordinary data.",
+            "Look for a division by zero, as by a learning rate or a moment that starts at 0.",
         )
-    elif np.array_equal(plain.weights, plain.start):
+    elif np.array_equal(reference.weights, reference.start):
         yield Finding(
-            f"The weights have not moved after {plain.steps} steps.",
-            "Return the updated parameters from update_params, and check the rate.",
+            f"The weights have not moved after {reference.steps} steps.",
+            "Return the updated parameters from update_params, and check the learning rate.",
         )
-    elif _climbs(plain):
+    elif _climbs(reference):
         yield Finding(
             "It goes uphill: its steps point along the gradient, and not against it.",
             "Check the update's sign. `descend` and `optax.scale_by_learning_rate` both flip it.",
         )
 
 
-def _climbs(plain: Plain) -> bool:
+def _climbs(reference: ReferenceRun) -> bool:
     """Returns whether the weights moved along the gradient. The loss can't tell in a warm-up."""
-    probe, (params, state) = Probe(), plain.form
+    probe, (params, state) = Probe(), reference.form
 
     @jax.jit
     def gradient(batch: Batch) -> spec.ParameterContainer:
@@ -88,52 +92,52 @@ def _climbs(plain: Plain) -> bool:
 
         return jax.grad(loss)(params)
 
-    uphill = sum(flat(gradient(batch_at(step))) for step in range(plain.steps))
-    return bool(np.dot(uphill, plain.trained - plain.start) > 0)
+    uphill = sum(flat(gradient(batch_at(step))) for step in range(reference.steps))
+    return bool(np.dot(uphill, reference.trained - reference.start) > 0)
 
 
-def repeatability(plain: Plain) -> Findings:
+def repeatability(reference: ReferenceRun) -> Findings:
     """Checks that the same seed gives the same weights.
 
     It also measures how much rounding changes the result, and sets the later checks' tolerance.
     """
     if (
-        gap := plain.gap(flat(plain.new_trial().train(plain.steps).evaluated().params))
+        gap := reference.gap(flat(reference.new_trial().train(reference.steps).evaluated().params))
     ) > _ROUNDING:
         yield Finding(
             f"A second trial with the same seed differs by {gap:.0%}.",
             "Trials share a process. Keep no state in the module, and draw only from `rng`.",
         )
-    trial = plain.new_trial()
+    trial = reference.new_trial()
     trial.queue = ({**b, "inputs": np.nextafter(b["inputs"], np.float32(9))} for b in trial.queue)
-    noise = plain.gap(flat(trial.train(plain.steps).evaluated().params))
-    plain.tolerance = max(_ROUNDING, 3 * noise)
+    noise = reference.gap(flat(trial.train(reference.steps).evaluated().params))
+    reference.tolerance = max(_ROUNDING, 3 * noise)
 
 
-def recompiling(plain: Plain) -> Findings:
+def recompiling(reference: ReferenceRun) -> Findings:
     """Checks that later steps compile nothing."""
-    late = plain.compiled[plain.steps // 2 :]
+    late = reference.compiled[reference.steps // 2 :]
     if sum(map(bool, late)) > len(late) // 2:
         name = next(names[0] for names in late if names)
         yield Finding(
             f"It compiles {name} again at each step.",
-            "Define jitted functions once, outside update_params. Pass the step, the rate and "
-            "all else that changes as ordinary arguments, not static ones.",
+            "Define jitted functions once, outside update_params. Pass the step, the learning "
+            "rate and all else that changes as ordinary arguments, not static ones.",
         )
 
 
-def regularisation(plain: Plain) -> Findings:
+def regularisation(reference: ReferenceRun) -> Findings:
     """Checks that the dropout rate and the label smoothing reach the workload."""
-    subject = plain.subject
+    subject = reference.subject
     for key, function in _REGULARISERS.items():
         fix, declared = f"Pass {key} to {function}.", _declared(subject, key)
-        if subject.point is not None:
-            plain.new_trial(**{key: 0.125}).train(2)
+        if subject.configuration is not None:
+            reference.new_trial(**{key: 0.125}).train(2)
             jax.effects_barrier()
-            if 0.125 not in plain.probe.received[key]:
+            if 0.125 not in reference.probe.received[key]:
                 what = "The search space sets" if declared else "A search space might set"
                 yield Finding(f"{what} {key}, but the workload never gets it.", fix, bool(declared))
-        elif declared and not any(plain.probe.received[key]):
+        elif declared and not any(reference.probe.received[key]):
             yield Finding(f"It sets {key} to {declared}, but the workload never gets it.", fix)
 
 
@@ -142,8 +146,8 @@ def _declared(subject: Subject, key: str) -> object:
 
     A self-tuning entry may keep the value in a constant, or in a mapping or an object of them.
     """
-    if subject.point is not None:
-        return key in subject.point
+    if subject.configuration is not None:
+        return key in subject.configuration
     if settings := subject.submission.check(None, "SELF_TUNING"):
         return getattr(settings, key)
     constants = vars(subject.submission.module)
@@ -155,21 +159,21 @@ def _declared(subject: Subject, key: str) -> object:
     return None
 
 
-def batch_norm(plain: Plain) -> Findings:
+def batch_norm(reference: ReferenceRun) -> Findings:
     """Checks that batch norm trains on the batch, and that its statistics are updated."""
-    if plain.probe.gradient_modes == {False}:
+    if reference.probe.gradient_modes == {False}:
         yield Finding(
             "Gradients are taken with update_batch_norm=False, so batch norm trains on its running "
             "statistics and not on the batch's. Deep batch-norm models then barely learn.",
             "Pass update_batch_norm=True to model_fn, and return the state that it gives.",
         )
-    if np.array_equal(plain.statistics, plain.first_statistics):
+    if np.array_equal(reference.statistics, reference.first_statistics):
         yield Finding(
             "The batch-norm statistics are never updated.",
             "Return from update_params the state that model_fn gives with update_batch_norm=True.",
         )
-    elif plain.gap(plain.trained) > _ROUNDING and np.array_equal(
-        plain.statistics, plain.trained_statistics
+    elif reference.gap(reference.trained) > _ROUNDING and np.array_equal(
+        reference.statistics, reference.trained_statistics
     ):
         yield Finding(
             "prepare_for_eval changes the weights but not the batch-norm statistics.",
@@ -178,10 +182,10 @@ def batch_norm(plain: Plain) -> Findings:
         )
 
 
-def evaluation(plain: Plain) -> Findings:
+def evaluation(reference: ReferenceRun) -> Findings:
     """Checks that evaluations along the way do not change the result."""
-    trial = plain.new_trial().train(plain.steps, evaluate_after=(1, 5, 9)).evaluated()
-    if (gap := plain.gap(flat(trial.params))) > plain.tolerance:
+    trial = reference.new_trial().train(reference.steps, evaluate_after=(1, 5, 9)).evaluated()
+    if (gap := reference.gap(flat(trial.params))) > reference.tolerance:
         yield Finding(
             f"Three evaluations on the way change the result by {gap:.0%}.",
             "The next update_params gets what prepare_for_eval returned. Keep the training "
@@ -189,12 +193,12 @@ def evaluation(plain: Plain) -> Findings:
         )
 
 
-def masked_batch(plain: Plain) -> Findings:
+def masked_batch(reference: ReferenceRun) -> Findings:
     """Checks that a batch without any valid example leaves the weights finite."""
-    trial, empty = plain.new_trial().train(3), batch_at(0)
+    trial, empty = reference.new_trial().train(3), batch_at(0)
     empty["weights"][:] = 0
     trial.queue = itertools.chain([empty], trial.queue)
-    if not np.isfinite(flat(trial.train(plain.steps).evaluated().params)).all():
+    if not np.isfinite(flat(trial.train(reference.steps).evaluated().params)).all():
         yield Finding(
             "One batch with no valid example turns the weights to NaN for good.",
             "Divide by jnp.maximum(n_valid_examples, 1), or skip such a step.",

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import jax
 
 from ...errors import ShimError
-from .gpus import equal_share, visible_gpus
+from .gpus import equal_part, visible_gpus
 
 _PATIENCE_SECONDS = 30  # How long a process may be silent before it counts as lost.
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\]):\d+")
@@ -84,7 +84,7 @@ def _own_gpus(
         index = int(environment["SLURM_LOCALID"])
     elif not _LOOPBACK.fullmatch(address) or "CUDA_VISIBLE_DEVICES" in environment:
         return None  # The processes may be on different machines, or the user has chosen.
-    return equal_share(gpus, count, index) or None
+    return equal_part(gpus, count, index) or None
 
 
 def tasks_by_node(counts: str) -> list[int]:

@@ -18,8 +18,13 @@ from ..plan.job import Job, make_job
 from ..plan.loading import LoadedSubmission, workload_name
 from ..plan.objects import is_description
 from ..plan.options import Options
-from ..plan.search_space import Point
-from ..plan.tuning import default_ruleset, self_tuning_point, suited, trial_points
+from ..plan.search_space import Configuration
+from ..plan.tuning import (
+    adapt_to_workload,
+    default_ruleset,
+    self_tuning_configuration,
+    trial_configurations,
+)
 from ..store import identity as store
 from ..store import records
 from ..store.dashboard import Dashboard, require_wandb
@@ -44,7 +49,7 @@ class Experiment:
 
     job: Job
     folder: Path
-    trials: dict[int, tuple[Point | None, Outcome]]
+    trials: dict[int, tuple[Configuration | None, Outcome]]
 
 
 def silent(job: Job, number: int) -> OnStep:
@@ -62,7 +67,7 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
     subjects = Subjects()
     submission = subjects.submission(options.submission_path)
     overrides, names = dict(options.hparams), (submission.name, workload_name(options.workload))
-    first_names, first, folder, points = hosts.on_first(_plan, options, submission)
+    first_names, first, folder, configurations = hosts.on_first(_plan, options, submission)
     if names != first_names:
         raise ShimError(
             f"This process was given {' on '.join(names)}, and the first one "
@@ -73,25 +78,31 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
     subject = subjects.of(options.submission_path, loaded)
     job = make_job(options, submission, loaded=(loaded.name, loaded.workload))
     options.batch_size = job.batch_size
-    points = {n: suited(point, options, submission, job.workload) for n, point in points.items()}
+    configurations = {
+        n: adapt_to_workload(configuration, options, submission, job.workload)
+        for n, configuration in configurations.items()
+    }
     self_tuned = None
     if submission.definition is not None:
-        self_tuned = suited(self_tuning_point(submission, {}), options, submission, job.workload)
+        self_tuned = adapt_to_workload(
+            self_tuning_configuration(submission, {}), options, submission, job.workload
+        )
 
     with contextlib.ExitStack() as stack:
         hosts.on_first(
             stack.enter_context, claim(folder, options.resume_last_run, options.overwrite)
         )
-        folders, replace = {n: folder / f"trial_{n}" for n in points}, options.overwrite
+        folders, replace = {n: folder / f"trial_{n}" for n in configurations}, options.overwrite
         if not replace:
             hosts.on_first(_refuse_edits, folder, subject.version, job.max_global_steps)
             fields = job.submission.field_names
-            resumed = functools.partial(hosts.on_first, records.resumed_point)
-            points = {
-                n: resumed(folders[n], self_tuned, p, overrides, fields) for n, p in points.items()
+            resumed = functools.partial(hosts.on_first, records.resumed_configuration)
+            configurations = {
+                n: resumed(folders[n], self_tuned, p, overrides, fields)
+                for n, p in configurations.items()
             }
         trials = {}
-        for number, point in points.items():
+        for number, configuration in configurations.items():
             outcome = None if replace else hosts.on_first(store.read_outcome, folders[number])
             if (
                 not outcome
@@ -102,13 +113,13 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
                     job,
                     folder=folders[number],
                     options=options,
-                    point=point,
-                    identity=store.identity_of(subject.version, submission, options, point),
+                    configuration=configuration,
+                    identity=store.identity_of(subject.version, submission, options, configuration),
                     origin=subject.origin,
                     on_step=on_trial(job, number),
                     replace=replace,
                 )
-            trials[number], replace = (point, outcome), False
+            trials[number], replace = (configuration, outcome), False
     return Experiment(job, folder, trials)
 
 
@@ -167,7 +178,7 @@ def _refuse_edits(folder: Path, version: Version, max_global_steps: int | None) 
 
 def _plan(
     options: Options, submission: LoadedSubmission
-) -> tuple[tuple[str, str], Options, Path, dict[int, Point | None]]:
+) -> tuple[tuple[str, str], Options, Path, dict[int, Configuration | None]]:
     """Returns the names, the completed options, the folder and each trial's configuration."""
     names = submission.name, workload_name(options.workload)
     folder = workload_folder(options, *names)
@@ -177,7 +188,7 @@ def _plan(
     options.rng_seed = options.rng_seed or 0
     options.timed = bool(options.loader_sec) if options.timed is None else options.timed
     options.tuning_ruleset = options.tuning_ruleset or default_ruleset(options, submission)
-    return names, options, folder, trial_points(options, submission)
+    return names, options, folder, trial_configurations(options, submission)
 
 
 def _folder_to_resume(folder: Path, options: Options, submission: LoadedSubmission) -> Path:
@@ -231,7 +242,7 @@ def run_trial(
     *,
     folder: Path,
     options: Options,
-    point: Point | None,
+    configuration: Configuration | None,
     identity: Identity,
     origin: Origin,
     on_step: OnStep,
@@ -247,7 +258,7 @@ def run_trial(
             discard(folder.parent)
         folder.mkdir(exist_ok=True)
         _write_identity(folder, identity, origin)
-        records.write_start(folder, job, point, options)
+        records.write_start(folder, job, configuration, options)
 
     has_stepped = False
 
@@ -259,12 +270,14 @@ def run_trial(
     try:
         with compile_caches(job.timed), contextlib.ExitStack() as stack:
             if replace:
-                loop = TrialLoop(job, point, folder, 0, lambda: hosts.on_first(begin))
+                loop = TrialLoop(job, configuration, folder, 0, lambda: hosts.on_first(begin))
             else:
                 hosts.on_first(lambda: folder.mkdir(exist_ok=True))
-                loop = TrialLoop(job, point, folder, hosts.on_first(records.times_started, folder))
+                loop = TrialLoop(
+                    job, configuration, folder, hosts.on_first(records.times_started, folder)
+                )
                 hosts.on_first(begin)
-            dashboard = Dashboard(job, point, options) if options.use_wandb else None
+            dashboard = Dashboard(job, configuration, options) if options.use_wandb else None
             outcome = loop.run(after_step, dashboard and stack.enter_context(dashboard))
     # Some hyperparameters can be checked only against the first batch.
     except HyperparameterError as error:

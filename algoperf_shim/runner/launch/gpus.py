@@ -22,7 +22,7 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str]:
     return re.findall(r"^GPU (\d+):", listing, re.MULTILINE)
 
 
-def equal_share(count: int, processes: int, index: int) -> list[int]:
+def equal_part(count: int, processes: int, index: int) -> list[int]:
     """Returns the positions, among `count` GPUs or cores, that belong to one of `processes`."""
     size = count // processes
     return list(range(index * size, (index + 1) * size))
@@ -32,6 +32,6 @@ def worker_variables(gpus: list[str], workers: int, index: int) -> dict[str, str
     """Returns the environment variables for one of several independent workers."""
     if not gpus or workers == 1:
         return {}
-    if own := equal_share(len(gpus), workers, index):
+    if own := equal_part(len(gpus), workers, index):
         return {_VISIBLE: ",".join(gpus[position] for position in own)}
     return {_VISIBLE: gpus[index % len(gpus)], "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

@@ -21,10 +21,10 @@ import threadpoolctl
 from ...declaring import Declared, option
 from ...errors import ShimError
 from ...garbage import collect_garbage_rarely
-from .gpus import equal_share, visible_gpus, worker_variables
+from .gpus import equal_part, visible_gpus, worker_variables
 from .slurm import SlurmLauncher
 from .tasks import Task
-from .workers import SPARE_SECONDS, Complaint, Handle, Launcher, run_tasks, work
+from .workers import SPARE_SECONDS, Handle, Launcher, WorkerError, run_tasks, work
 
 _LOG = logging.getLogger(__name__)
 _PRELOADED = ["algoperf_shim.runner.launch.study", "sklearn.metrics"]
@@ -72,7 +72,7 @@ class _LocalHandle:
     def is_queued(self) -> bool:
         return False
 
-    def result(self) -> Complaint:
+    def result(self) -> WorkerError:
         self._process.join(_EXIT_SECONDS)
         self.cancel()  # A thread that the submission left behind may keep it from ending.
         with contextlib.suppress(EOFError):
@@ -111,13 +111,13 @@ class LocalLauncher:
 
     def start(self, task: Task, slot: int) -> Handle:
         """Starts a task's process on the cores and GPUs of a slot."""
-        cores = [self._cores[i] for i in equal_share(len(self._cores), self.slots, slot)]
+        cores = [self._cores[i] for i in equal_part(len(self._cores), self.slots, slot)]
         variables = worker_variables(self._gpus, self.slots, slot)
         return _LocalHandle(self._context, task, cores, variables)
 
 
 class _Finished(NamedTuple):
-    complaint: Complaint
+    worker_error: WorkerError
 
     def done(self) -> bool:
         return True
@@ -125,8 +125,8 @@ class _Finished(NamedTuple):
     def is_queued(self) -> bool:
         return False
 
-    def result(self) -> Complaint:
-        return self.complaint
+    def result(self) -> WorkerError:
+        return self.worker_error
 
     def cancel(self) -> None:
         pass
@@ -171,14 +171,16 @@ class Runner:
 class Launch(Declared):
     """These options say where a command's trials run."""
 
-    launcher: Literal["local", "slurm"] = option("local", "Where the trials run.")
+    launcher: Literal["local", "slurm"] = option(
+        "local", "Run the trials on this machine, or as Slurm jobs."
+    )
     jobs: int | None = option(
         None,
-        "How many processes run at once: by default 1, or 100 on Slurm. With 0, the trials run in "
+        "Run so many processes at once: by default 1, or 100 on Slurm. With 0, the trials run in "
         "the calling process.",
         at_least=0,
     )
-    sbatch: Sequence[str] = option((), "Options for sbatch, each as NAME=VALUE, such as gpus=1.")
+    sbatch: Sequence[str] = option((), "Pass an option to sbatch as NAME=VALUE, such as gpus=1.")
     stuck_after_sec: float | None = option(
         None,
         "End a trial that takes no step for this long. The default is self-tuning's time budget "

@@ -93,7 +93,7 @@ def _longest(trials: Sequence[Stored]) -> Stored:
 def _planned(candidate: Candidate, trial: Stored) -> Planned:
     """Returns a stored trial as today's code would plan it."""
     flags, path = read_json(trial.folder / "flags_0.json"), trial.folder / "hparams.json"
-    point = read_json(path) if path.exists() else None
+    configuration = read_json(path) if path.exists() else None
     is_of_a_search = (trial.folder.parents[2] / "search.json").exists()
     options = Options.of(
         candidate.options,
@@ -103,8 +103,8 @@ def _planned(candidate: Candidate, trial: Stored) -> Planned:
         **{name: flags.get(name) for name in (*store.BUDGET, "rng_seed")},
     )
     submission = load_submission(candidate.subject.submission)
-    identity = store.identity_of(candidate.subject.version, submission, options, point)
-    return Planned("", trial.folder.parent, options, point, identity)
+    identity = store.identity_of(candidate.subject.version, submission, options, configuration)
+    return Planned("", trial.folder.parent, options, configuration, identity)
 
 
 def _replay(candidate: Candidate, trials: Sequence[Stored]) -> list[Task]:
@@ -123,8 +123,8 @@ def _replay(candidate: Candidate, trials: Sequence[Stored]) -> list[Task]:
         title=f"{candidate.label} on {candidate.loaded.name}, to check an earlier release's result",
         folder=root / _FOLDER / longest.folder.parent.relative_to(root),
         options=options,
-        point=planned.point,
-        identity=store.identity_of(subject.version, submission, options, planned.point),
+        configuration=planned.configuration,
+        identity=store.identity_of(subject.version, submission, options, planned.configuration),
     )
     return [Task(subject, Listed([again]))]
 

@@ -15,7 +15,7 @@ from typing import Any
 from ...errors import ShimError
 from ...garbage import collect_garbage_rarely
 from .tasks import Task
-from .workers import Complaint, Handle, Interrupted, work
+from .workers import Handle, Interrupted, WorkerError, work
 
 _SQUEUE_SECONDS = 10
 _RESULT_SECONDS = 30  # A shared file system may show a result some time after its job ends.
@@ -38,7 +38,7 @@ def _states(tick: int) -> dict[str, str] | None:
     return None if query.returncode else dict(re.findall(r"(\S+) (\S+)", query.stdout))
 
 
-def _work(task: Task) -> Complaint:
+def _work(task: Task) -> WorkerError:
     """Runs a task in a Slurm job, which ends at once if Slurm tells it to.
 
     The task then goes on from its last checkpoint in a new job.
@@ -67,7 +67,7 @@ class _SlurmHandle:
     def is_queued(self) -> bool:
         return self._state != "RUNNING"
 
-    def result(self) -> Complaint:
+    def result(self) -> WorkerError:
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
         self.cancel()  # Slurm may yet put a preempted job back in its queue.

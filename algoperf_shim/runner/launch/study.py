@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 from ... import spec
 from ...errors import ShimError
-from ..plan.entrants import Entrant
 from ..plan.job import check_batch_size, rescaled
 from ..plan.loading import load_submission
 from ..plan.options import Options
-from ..plan.tuning import suited, trial_points
+from ..plan.run_configs import RunConfig
+from ..plan.tuning import adapt_to_workload, trial_configurations
 from ..store import identity as store
 from ..store import records
 from ..store.folders import claim
 from ..store.identity import Identity
-from ..store.labels import Place, Wanted
+from ..store.labels import Place, TrialGroup
 from ..store.reservations import ALL_WORKLOADS, reserved
 from .launchers import Runner
 from .released import Candidate, adopt
@@ -46,7 +46,7 @@ class CellResult(NamedTuple):
 
 
 def plan(
-    entrants: Mapping[str, Entrant],
+    run_configs: Mapping[str, RunConfig],
     workloads: Mapping[str, LoadedWorkload],
     seeds: Iterable[int],
     max_steps_factor: float,
@@ -57,32 +57,36 @@ def plan(
 
     The submissions alternate, so that a drift in the machine's speed affects all alike.
     """
-    if not entrants:
+    if not run_configs:
         raise ShimError("There is nothing to run. Name at least one submission.")
     is_external = shared.tuning_search_space or shared.tuning_ruleset != "self"
-    if is_external and all(entrant.is_configured for entrant in entrants.values()):
+    if is_external and all(run_config.is_configured for run_config in run_configs.values()):
         raise ShimError(
             "What is already tuned runs one trial. Remove the flags of external tuning."
         )
-    for entrant in entrants.values():
-        entrant.check_workloads(workloads)
+    for run_config in run_configs.values():
+        run_config.check_workloads(workloads)
     subjects, cells = subjects or Subjects(), []
-    for seed, (name, loaded), label in itertools.product(seeds, workloads.items(), entrants):
-        entrant, workload = entrants[label], loaded.workload
+    for seed, (name, loaded), label in itertools.product(seeds, workloads.items(), run_configs):
+        run_config, workload = run_configs[label], loaded.workload
         options = shared.but(workload=loaded.source, rng_seed=seed)
-        options = in_examples(entrant.options(options, name, workload), name, workload)
+        options = in_examples(run_config.options(options, name, workload), name, workload)
         steps = max(int(max_steps_factor * (options.step_hint or workload.step_hint)), 1)
         options.max_global_steps = shared.max_global_steps or steps
         submission, subject = (
-            subjects.submission(entrant.source),
-            subjects.of(entrant.source, loaded),
+            subjects.submission(run_config.source),
+            subjects.of(run_config.source, loaded),
         )
         trials: list[Planned] = []
-        for given in trial_points(options, submission).values():
-            point = suited(given, options, submission, workload)
-            identity = store.identity_of(subject.version, submission, options, point)
-            repeat = sum(trial.identity == identity for trial in trials)
-            trials.append(Planned("", Path(), options, point, identity, repeat=repeat))
+        for given in trial_configurations(options, submission).values():
+            configuration = adapt_to_workload(given, options, submission, workload)
+            identity = store.identity_of(subject.version, submission, options, configuration)
+            duplicate_index = sum(trial.identity == identity for trial in trials)
+            trials.append(
+                Planned(
+                    "", Path(), options, configuration, identity, duplicate_index=duplicate_index
+                )
+            )
         cells.append(Cell(label, loaded, subject, options, trials))
     return cells
 
@@ -109,7 +113,7 @@ def run(cells: Sequence[Cell], root: Path, runner: Runner) -> tuple[list[CellRes
     }
     earlier_names = adopt(root, candidates.values(), runner)
     wanted = [
-        Wanted(
+        TrialGroup(
             label=cell.label,
             workload=cell.loaded.name,
             identity=cell.trials[0].identity,
@@ -121,15 +125,15 @@ def run(cells: Sequence[Cell], root: Path, runner: Runner) -> tuple[list[CellRes
     ]
     with reserved(root, wanted) as places:
         placed = [_placed(cell, places[one], root) for cell, one in zip(cells, wanted, strict=True)]
-        _copy_twins([trial for cell in placed for trial in cell.trials], root)
-        refusals = runner(_tasks(placed, runner.slots))
+        _copy_from_other_labels([trial for cell in placed for trial in cell.trials], root)
+        task_errors = runner(_tasks(placed, runner.slots))
         results, found = Results(), []
         for cell, one in zip(placed, wanted, strict=True):
             ended = list(filter(None, map(results.find, cell.trials)))
             for folder in (x.folder for x in ended if (x.folder / "flags_0.json").exists()):
                 records.write_tuning(folder, cell.options)
             found.append(CellResult(cell, places[one], ended))
-    return found, refusals
+    return found, task_errors
 
 
 def _placed(cell: Cell, place: Place, root: Path) -> Cell:
@@ -142,7 +146,7 @@ def _placed(cell: Cell, place: Place, root: Path) -> Cell:
     return cell._replace(options=options, trials=trials)
 
 
-def _copy_twins(trials: Sequence[Planned], root: Path) -> None:
+def _copy_from_other_labels(trials: Sequence[Planned], root: Path) -> None:
     """Copies the result of each trial that has already finished under another label."""
     twins: dict[Identity | None, list[store.Stored]] = collections.defaultdict(list)
     for stored in store.stored_in(root, ALL_WORKLOADS):
@@ -153,7 +157,7 @@ def _copy_twins(trials: Sequence[Planned], root: Path) -> None:
         if twin and not results.find(trial):
             with claim(trial.folder, resume=True, overwrite=False, wait=True):
                 begun = sum(x.identity == trial.identity for x in store.stored_in(trial.folder))
-                if begun <= trial.repeat:
+                if begun <= trial.duplicate_index:
                     store.copy_result(twin.folder, store.free_folder(trial.folder))
 
 

@@ -8,9 +8,9 @@ from ...declaring import PathLike
 from ...errors import ShimError
 from ...importing import forget_file
 from ..plan.accepting import several, workload_source
-from ..plan.entrants import check_label
 from ..plan.loading import LoadedSubmission, load_submission, load_workload, workload_name
 from ..plan.objects import Source
+from ..plan.run_configs import check_label
 from ..store.origin import Origin, origin_of
 from ..store.versions import Code, Version, WorkloadVersion, code_of, workload_version
 

@@ -16,7 +16,7 @@ from ...workloads import data_digest, prepare_data
 from ..plan.job import Pruner, make_job, set_fact
 from ..plan.loading import load_submission, load_workload
 from ..plan.options import Options
-from ..plan.search_space import Point
+from ..plan.search_space import Configuration
 from ..store import identity as store
 from ..store.folders import claim
 from ..store.identity import Identity, Stored
@@ -36,17 +36,17 @@ class Planned:
         folder: The workload's folder, in which the trial gets a number when it starts.
         pruner: It may end the trial early. A stored trial that was ended early serves only if
             `would_prune` accepts its outcome.
-        repeat: How many earlier trials of its folder have the same identity.
+        duplicate_index: How many earlier trials of its folder have the same identity.
     """
 
     title: str
     folder: Path
     options: Options
-    point: Point | None
+    configuration: Configuration | None
     identity: Identity
     pruner: Pruner | None = None
     would_prune: Callable[[Outcome], bool] | None = None
-    repeat: int = 0
+    duplicate_index: int = 0
 
     def is_served_by(self, stored: Stored) -> bool:
         """Returns whether a stored trial has the result that this one would give."""
@@ -140,7 +140,7 @@ class Results:
                     known[path] = before[path] if is_known else (written, store.read_stored(path))
             self._read[trial.folder] = known
         serving = [stored for _, stored in known.values() if trial.is_served_by(stored)]
-        for stored in serving[trial.repeat :]:
+        for stored in serving[trial.duplicate_index :]:
             assert stored.outcome is not None
             return Ended(trial, stored.folder, stored.outcome)
         return None
@@ -232,7 +232,7 @@ class Task:
                     dataclasses.replace(job, pruner=trial.pruner),
                     folder=folder,
                     options=options,
-                    point=trial.point,
+                    configuration=trial.configuration,
                     identity=trial.identity,
                     origin=subject.origin,
                     on_step=on_step(trial.folder),

@@ -12,7 +12,7 @@ from typing import Protocol
 from submissions.core.trial import SELF_TUNING_BUDGET
 
 from ...errors import ShimError, is_disk_full
-from ..store.folders import last_sign_of_life, show_life
+from ..store.folders import last_heartbeat, write_heartbeat
 from .tasks import Task
 
 SPARE_SECONDS = 60  # For what is off a trial's clock: loading, evaluating and saving.
@@ -22,7 +22,7 @@ _BEAT_SECONDS = 0.5
 _LONGEST_POLL = 5  # After a longer gap the watcher was suspended, and perhaps its workers too.
 
 # What a worker sends back: nothing, or why it gave up.
-Complaint = ShimError | OSError | None
+WorkerError = ShimError | OSError | None
 
 
 class Interrupted(Exception):
@@ -38,7 +38,7 @@ class Handle(Protocol):
     def is_queued(self) -> bool:
         """Returns whether the process is still waiting to start."""
 
-    def result(self) -> Complaint:
+    def result(self) -> WorkerError:
         """Returns what `work` returned, or raises `ChildProcessError` or `Interrupted`."""
 
     def cancel(self) -> None:
@@ -55,7 +55,7 @@ class Launcher(Protocol):
         """Starts a task in one of the slots."""
 
 
-def work(task: Task) -> Complaint:
+def work(task: Task) -> WorkerError:
     """Runs a task in a worker, and returns the error that made it give up, if any."""
     if not logging.getLogger().handlers:  # Planning has shown the warnings.
         logging.getLogger().addHandler(logging.NullHandler())
@@ -64,7 +64,7 @@ def work(task: Task) -> Complaint:
     def on_step(folder: Path, step: int, result: dict[str, float] | None) -> None:
         nonlocal last_beat
         if result is not None or time.monotonic() - last_beat > _BEAT_SECONDS:
-            show_life(folder)
+            write_heartbeat(folder)
             last_beat = time.monotonic()
 
     try:
@@ -80,10 +80,10 @@ def _saved_work(task: Task) -> set[Path]:
     return {*(trial.folder for trial in ended), *checkpoints}
 
 
-def _sign_of_life(task: Task) -> tuple[int, int | None]:
+def _progress_marker(task: Task) -> tuple[int, int | None]:
     """Returns a value that changes whenever the task takes steps or ends a trial."""
     ended, pending = task.status()
-    return len(ended), last_sign_of_life(pending.folder) if pending else None
+    return len(ended), last_heartbeat(pending.folder) if pending else None
 
 
 class _Worker:
@@ -92,18 +92,18 @@ class _Worker:
         self._patience = (
             stuck_after_sec or SELF_TUNING_BUDGET * task.subject.seconds + SPARE_SECONDS
         )
-        self._sign, self._silence = _sign_of_life(task), 0.0
+        self._sign, self._silence = _progress_marker(task), 0.0
         self._last_poll, self.saved = time.monotonic(), _saved_work(task)
 
     def is_over(self) -> bool:
-        sign, now = _sign_of_life(self.task), time.monotonic()
+        sign, now = _progress_marker(self.task), time.monotonic()
         self._silence += min(now - self._last_poll, _LONGEST_POLL)
         if sign != self._sign or self.handle.is_queued():
             self._silence = 0
         self._sign, self._last_poll = sign, now
         return self.handle.done() or self._silence > self._patience
 
-    def result(self) -> Complaint:
+    def result(self) -> WorkerError:
         if self.handle.done():
             return self.handle.result()
         self.handle.cancel()
@@ -125,7 +125,7 @@ def run_tasks(
     """
     waiting = collections.deque(task for task in tasks if task.status().pending)
     running: dict[int, _Worker] = {}
-    refusals = []
+    task_errors = []
     try:
         while waiting or running:
             while waiting and len(running) < launcher.slots:
@@ -136,25 +136,27 @@ def run_tasks(
             for slot in [slot for slot, worker in running.items() if worker.is_over()]:
                 task = running[slot].task
                 try:
-                    complaint = running[slot].result()
+                    worker_error = running[slot].result()
                 except Interrupted as interruption:
                     is_futile = interruption.args[0] and running[slot].saved == _saved_work(task)
-                    complaint = ShimError(_TOO_SHORT) if is_futile else None
+                    worker_error = ShimError(_TOO_SHORT) if is_futile else None
                     if not is_futile and task.status().pending:
                         waiting.appendleft(task)
                 except ChildProcessError as error:
-                    complaint = None
+                    worker_error = None
                     task.record_death(str(error))
                     if task.status().pending:
                         waiting.appendleft(task)
                 del running[slot]
-                if complaint is not None:
-                    if is_disk_full(complaint):  # No other task would fare better.
-                        raise complaint
+                if worker_error is not None:
+                    if is_disk_full(worker_error):  # No other task would fare better.
+                        raise worker_error
                     trial = task.status().pending
-                    refusals.append(f"{trial.title}: {complaint}" if trial else str(complaint))
+                    task_errors.append(
+                        f"{trial.title}: {worker_error}" if trial else str(worker_error)
+                    )
             on_poll(active)
     finally:
         with concurrent.futures.ThreadPoolExecutor(32) as pool:  # Each may wait for Slurm.
             list(pool.map(lambda worker: worker.handle.cancel(), running.values()))
-    return refusals
+    return task_errors

@@ -10,8 +10,8 @@ from ...files import JsonObject
 MAX_BYTES = 1 << 20
 _RULES = (
     'JSON takes straight double quotes ("), true, false and null in lower case, '
-    "and a digit on each side of a point. It has no comments, no Markdown fence, and no comma "
-    "before a closing bracket."
+    "and a digit on each side of a decimal point. It has no comments, no Markdown fence, and no "
+    "comma before a closing bracket."
 )
 
 
@@ -21,10 +21,10 @@ def read_user_json(path: Path) -> object:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise ValueError("it is over the limit of 1 MiB. Use ranges in place of many points")
+            raise ValueError("it is over the limit of 1 MiB. Use ranges in place of a long list")
         # Text pasted from a web page may be indented with no-break spaces.
         if not (text := data.decode(json.detect_encoding(data)).replace("\xa0", " ")).strip():
-            raise ValueError('it is empty. Write at least one point: {"learning_rate": 0.001}')
+            raise ValueError('it is empty. Write a configuration: {"learning_rate": 0.001}')
         return json.loads(text, object_pairs_hook=_object)
     except OSError as error:
         raise ShimError(f"{path} can't be read: {error.strerror}. Check the path.") from None

@@ -24,7 +24,7 @@ from ...old_api import old_api_notice
 from . import optax_names
 from .accepting import submission_of
 from .objects import Given, Source, is_description
-from .search_space import Point
+from .search_space import Configuration
 
 _LOG = logging.getLogger(__name__)
 _REQUIRED = ("init_optimizer_state", "update_params", "data_selection", "get_batch_size")
@@ -58,7 +58,7 @@ class LoadedSubmission:
         """Returns the names of the declared hyperparameters."""
         return set(fields_of(self.definition.settings)) if self.definition else set()
 
-    def check(self, point: Point | None, source: str) -> Settings | None:
+    def check(self, configuration: Configuration | None, source: str) -> Settings | None:
         """Returns the settings for a configuration, or raises a `ShimError` that names `source`.
 
         It returns `None` for a submission that declares no hyperparameters.
@@ -66,7 +66,7 @@ class LoadedSubmission:
         if self.definition is None:
             return None
         try:
-            return read_settings(self.definition.settings, point)
+            return read_settings(self.definition.settings, configuration)
         except HyperparameterError as error:
             raise ShimError(f"{source}: {error}") from None
 

@@ -22,17 +22,17 @@ class TrialOptions(Declared):
 
     hparams: dict[str, Any] = option(
         None,
-        "Hyperparameters to set in every trial. From the shell, each is KEY=VALUE, where VALUE is "
-        "read as JSON or else as text. Among several submissions, LABEL:KEY applies to one.",
+        "Set these hyperparameters in every trial. From the shell, each is KEY=VALUE, where VALUE "
+        "is read as JSON or else as text. Among several submissions, LABEL:KEY applies to one.",
         flag="hparam",
     )
-    experiment_dir: PathLike = option("experiments", "The folder for the trials.")
+    experiment_dir: PathLike = option("experiments", "Write the trials into this folder.")
     data_dir: PathLike | None = option(
-        None, "The folder with the data. Without it, the data is downloaded into a cache."
+        None, "Read the data from this folder. Without it, the data is downloaded into a cache."
     )
     rng_seed: int | None = option(
         None,
-        "The seed, or the first of several. The default is 0, and for a search it is 100.",
+        "Use this seed, or count several up from it. The default is 0, or 100 for a search.",
         at_least=0,
         at_most=2**32 - 1001,
     )
@@ -63,12 +63,12 @@ class SpaceOptions(Declared):
 
     tuning_search_space: PathLike | None = option(
         None,
-        "The search space, a JSON file. The default is the one that comes with the submission, "
-        "and for a search it is ranges around the submission's defaults.",
+        "Read the search space from this JSON file. The default is the one that comes with the "
+        "submission. For `tune`, it is ranges around the submission's defaults.",
     )
     num_tuning_trials: int | None = option(
         None,
-        "How many configurations to try. The default is 1 for `run`, 5 for a study under external "
+        "Try so many configurations. The default is 1 for `run`, 5 for a study under external "
         "tuning, and from 24 to 48 for a search.",
         above=0,
         at_most=MOST_TRIALS,
@@ -81,7 +81,7 @@ class NameOptions(Declared):
 
     experiment_name: str | None = option(
         None,
-        "The experiment's name. The default is the submission's, with a number if that is taken.",
+        "Name the experiment. The default is the submission's name, numbered if that is taken.",
     )
 
 
@@ -93,7 +93,7 @@ class BudgetOptions(Declared):
         None, "End each trial at this step, wherever its schedule is by then.", above=0
     )
     step_hint: int | None = option(
-        None, "The steps that schedules span, in place of the workload's step hint.", above=0
+        None, "Let schedules span so many steps, in place of the workload's step hint.", above=0
     )
     eval_period_steps: int | None = option(None, "Evaluate every so many steps.", above=0)
     eval_period_sec: float | None = option(None, "Evaluate every so many seconds.", at_least=1e-3)
@@ -110,8 +110,8 @@ class ScoringOptions(Declared):
 
     tuning_ruleset: Ruleset | None = option(
         None,
-        "The ruleset. A study is self-tuning by default. Otherwise the default is external if "
-        "there is a search space, and else self.",
+        "Run under this ruleset. A study is self-tuning by default. Otherwise the default is "
+        "external if there is a search space, and else self.",
     )
     stop_at_target: bool | None = option(
         None, "End a trial at its target, which is the default. `compare` needs it to be off."

@@ -8,7 +8,7 @@ from ...errors import ShimError, summary
 from ...files import JsonObject
 from ..plan.job import Job
 from ..plan.options import Options
-from ..plan.search_space import Point
+from ..plan.search_space import Configuration
 
 
 def require_wandb() -> None:
@@ -23,10 +23,10 @@ def require_wandb() -> None:
 class Dashboard(contextlib.ExitStack):
     """Logs a trial as one Weights & Biases run, which ends with the `with` block."""
 
-    def __init__(self, job: Job, point: Point | None, options: Options) -> None:
+    def __init__(self, job: Job, configuration: Configuration | None, options: Options) -> None:
         super().__init__()
         self._tags = [job.workload_name, options.framework]
-        self._config = {**options.as_flags(), "batch_size": job.batch_size, **(point or {})}
+        self._config = {**options.as_flags(), "batch_size": job.batch_size, **(configuration or {})}
 
     def start(self, folder: Path) -> None:
         """Starts the run, with its files in the trial's folder."""

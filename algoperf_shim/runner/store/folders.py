@@ -88,13 +88,13 @@ def _contents(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if path.name not in (_LOCK, _DISCARDED)]
 
 
-def show_life(folder: Path) -> None:
+def write_heartbeat(folder: Path) -> None:
     """Touches a claimed folder's lock, to show a watcher on any machine that work goes on."""
     with contextlib.suppress(OSError):
         os.utime(folder / _LOCK)
 
 
-def last_sign_of_life(folder: Path) -> int | None:
+def last_heartbeat(folder: Path) -> int | None:
     """Returns when `write_heartbeat` last touched the folder, in nanoseconds, or `None`."""
     try:
         return (folder / _LOCK).stat().st_mtime_ns

@@ -17,8 +17,8 @@ from submissions.core.hyperparameters import fields_of
 from ...files import JsonObject, read_json, write_json
 from ..plan.loading import LoadedSubmission
 from ..plan.options import Options
-from ..plan.search_space import Point
-from ..plan.tuning import self_tuning_point
+from ..plan.search_space import Configuration
+from ..plan.tuning import self_tuning_configuration
 from ..trial.progress import CRASHED, SCHEDULE_OVER, STEP_LIMIT, Outcome
 from .folders import is_discarded
 from .versions import Version
@@ -69,16 +69,19 @@ class Identity:
 
 
 def identity_of(
-    version: Version, submission: LoadedSubmission, options: Options, point: Point | None
+    version: Version,
+    submission: LoadedSubmission,
+    options: Options,
+    configuration: Configuration | None,
 ) -> Identity:
     """Returns the identity of a trial. `options` must have their batch size filled in."""
-    values = self_tuning_point(submission, {}) if point is None else point
+    values = self_tuning_configuration(submission, {}) if configuration is None else configuration
     if settings := submission.check(values, "--hparam"):
         values = {name: getattr(settings, name) for name in fields_of(type(settings))}
     budget: JsonObject = {name: getattr(options, name) for name in BUDGET}
     budget |= {"stop_at_target": options.stop_at_target is not False, "timed": bool(options.timed)}
     # Under a step limit echoing is on only if asked for, even where it is the default.
-    if (point or {}).get("echo_limit"):
+    if (configuration or {}).get("echo_limit"):
         budget["asks_for_echoing"] = True
     return Identity(version, options.rng_seed or 0, _text(budget), _text(values))
 

@@ -35,7 +35,7 @@ def place_of(folder: Path) -> Place | None:
     return study and Place(folder.parents[1].name, int(study[1]), folder.name.removesuffix("_jax"))
 
 
-class Occupant(NamedTuple):
+class ExistingTrial(NamedTuple):
     """An existing trial is one that is stored, or that a running command has planned."""
 
     place: Place
@@ -45,7 +45,7 @@ class Occupant(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Wanted:
+class TrialGroup:
     """A group describes the trials of one label, workload and seed, which need a folder."""
 
     label: str
@@ -56,9 +56,11 @@ class Wanted:
     earlier_names: Collection[str] = ()  # Where trials of earlier releases ran this workload.
 
 
-def places_for(wanted: Sequence[Wanted], occupants: Sequence[Occupant]) -> dict[Wanted, Place]:
+def places_for(
+    wanted: Sequence[TrialGroup], existing_trials: Sequence[ExistingTrial]
+) -> dict[TrialGroup, Place]:
     """Returns a place for each group, where its trials mix with no different ones."""
-    counted = [occupant for occupant in occupants if occupant.counts]
+    counted = [existing for existing in existing_trials if existing.counts]
     names: dict[str, str] = {}
     for one in wanted:
         if one.workload not in names:
@@ -69,11 +71,11 @@ def places_for(wanted: Sequence[Wanted], occupants: Sequence[Occupant]) -> dict[
         others = {one.label for one in wanted} - {label}
         own = [one for one in wanted if one.label == label]
         labels[label] = _label(own, names, counted, taken=others | {*labels.values()})
-    places, known = {}, list(occupants)
+    places, known = {}, list(existing_trials)
     for one in wanted:
         label, name = labels[one.label], names[one.workload]
         places[one] = Place(label, _study_number(one.identity.seed, label, name, known), name)
-        known.append(Occupant(places[one], one.identity, steps=0))
+        known.append(ExistingTrial(places[one], one.identity, steps=0))
     return places
 
 
@@ -82,17 +84,21 @@ def _versions_of(name: str, taken: Collection[str]) -> Iterator[str]:
     return (candidate for candidate in every if candidate not in taken)
 
 
-def _workload_name(one: Wanted, occupants: Sequence[Occupant], taken: Collection[str]) -> str:
-    def is_same(occupant: Occupant) -> bool:
-        if (version := occupant.identity.version) is None:
-            return occupant.place.workload in one.earlier_names
+def _workload_name(
+    one: TrialGroup, existing_trials: Sequence[ExistingTrial], taken: Collection[str]
+) -> str:
+    def is_same(existing: ExistingTrial) -> bool:
+        if (version := existing.identity.version) is None:
+            return existing.place.workload in one.earlier_names
         return (
             one.identity.version is not None and version.workload == one.identity.version.workload
         )
 
     versions = _versions_of(one.workload, taken)
     for name in itertools.chain(sorted(one.earlier_names), versions):
-        if all(is_same(occupant) for occupant in occupants if occupant.place.workload == name):
+        if all(
+            is_same(existing) for existing in existing_trials if existing.place.workload == name
+        ):
             break
     if name != one.workload and name not in one.earlier_names:
         _LOG.warning(
@@ -105,14 +111,14 @@ def _workload_name(one: Wanted, occupants: Sequence[Occupant], taken: Collection
 
 
 def _label(
-    wanted: Sequence[Wanted],
+    wanted: Sequence[TrialGroup],
     names: dict[str, str],
-    occupants: Sequence[Occupant],
+    existing_trials: Sequence[ExistingTrial],
     taken: Collection[str],
 ) -> str:
     def difference(label: str) -> str | None:
-        pairs = itertools.product(wanted, (x for x in occupants if x.place.label == label))
-        found = (_difference(one, names[one.workload], occupant) for one, occupant in pairs)
+        pairs = itertools.product(wanted, (x for x in existing_trials if x.place.label == label))
+        found = (_difference(one, names[one.workload], existing) for one, existing in pairs)
         return next(filter(None, found), None)
 
     asked = wanted[0].label
@@ -128,30 +134,32 @@ def _label(
     return label
 
 
-def _difference(one: Wanted, workload: str, occupant: Occupant) -> str | None:
+def _difference(one: TrialGroup, workload: str, existing: ExistingTrial) -> str | None:
     """Returns what keeps the wanted trials from joining one that has their label."""
-    new, old = one.identity, occupant.identity
+    new, old = one.identity, existing.identity
     if not (new.version and old.version):
         return "the code of an earlier release"
     if (old.version.code, old.version.plugin) != (new.version.code, new.version.plugin):
         return "another version of the code"
     if one.max_steps is None:  # The files that a search writes name each workload once.
-        is_namesake = re.fullmatch(rf"{re.escape(one.workload)}(_v\d+)?", occupant.place.workload)
-        is_other = is_namesake and occupant.place.workload != workload
+        is_namesake = re.fullmatch(rf"{re.escape(one.workload)}(_v\d+)?", existing.place.workload)
+        is_other = is_namesake and existing.place.workload != workload
         return "another version of the workload" if is_other else None
-    if occupant.place.workload != workload:
+    if existing.place.workload != workload:
         return None
-    if old.budget != new.budget or occupant.steps > one.max_steps:
+    if old.budget != new.budget or existing.steps > one.max_steps:
         return "another batch size or budget"
     is_other = one.has_one_configuration and old.settings != new.settings
     return "other hyperparameters" if is_other else None
 
 
-def _study_number(seed: int, label: str, workload: str, occupants: Sequence[Occupant]) -> int:
+def _study_number(
+    seed: int, label: str, workload: str, existing_trials: Sequence[ExistingTrial]
+) -> int:
     """Returns the N of the `study_N` that a seed already has, or else the first free one."""
-    here = [x for x in occupants if (x.place.label, x.place.workload) == (label, workload)]
+    here = [x for x in existing_trials if (x.place.label, x.place.workload) == (label, workload)]
     blocked = {x.place.study for x in here if x.identity.seed != seed}
-    same = (x.place.study for x in (*here, *occupants) if x.identity.seed == seed)
-    in_use = {occupant.place.study for occupant in occupants}
+    same = (x.place.study for x in (*here, *existing_trials) if x.identity.seed == seed)
+    in_use = {existing.place.study for existing in existing_trials}
     free = (number for number in itertools.count() if number not in in_use)
     return next(number for number in itertools.chain(same, free) if number not in blocked)

@@ -19,7 +19,7 @@ from ...files import JsonObject, read_json, write_json
 from ..plan.job import Job
 from ..plan.loading import LoadedSubmission
 from ..plan.options import Options
-from ..plan.search_space import Point, overridden
+from ..plan.search_space import Configuration, overridden
 from .folders import is_discarded
 from .identity import BUDGET
 
@@ -82,18 +82,22 @@ def inherit_flags(options: Options, folder: Path, submission: LoadedSubmission) 
     options.hparams = overridden(begun_with, options.hparams, submission.field_names)
 
 
-def _still_known(saved: Point, fields: Collection[str]) -> Point:
+def _still_known(saved: Configuration, fields: Collection[str]) -> Configuration:
     """Leaves out the hyperparameters that the submission no longer has, so that it can resume."""
-    return {key: x for key, x in saved.items() if not fields or field_name(key, fields) in fields}
+    return {
+        hparam: x
+        for hparam, x in saved.items()
+        if not fields or field_name(hparam, fields) in fields
+    }
 
 
-def resumed_point(
+def resumed_configuration(
     folder: Path,
-    self_tuned: Point | None,
-    asked: Point | None,
-    overrides: Point,
+    self_tuned: Configuration | None,
+    asked: Configuration | None,
+    overrides: Configuration,
     fields: Collection[str],
-) -> Point | None:
+) -> Configuration | None:
     """Returns the configuration with which a trial resumes.
 
     It keeps the hyperparameters that it began with, except for those in `_CHANGEABLE`.
@@ -110,7 +114,7 @@ def resumed_point(
     if saved is not None:
         saved |= {k: v for k, v in (asked or {}).items() if k in _CHANGEABLE}
     changed = [k for k, v in (asked or {}).items() if (k, v) not in (saved or {}).items()]
-    if refused := [key for key in changed if key in overrides]:
+    if refused := [hparam for hparam in changed if hparam in overrides]:
         raise ShimError(
             f"{folder} began with another {refused[0]}, which can't change in mid-trial. Remove "
             "that --hparam, or choose another --experiment_name."
@@ -127,11 +131,13 @@ def times_started(folder: Path) -> int:
     return len(list(folder.glob("flags_*.json")))
 
 
-def write_start(folder: Path, job: Job, point: Point | None, options: Options) -> None:
+def write_start(
+    folder: Path, job: Job, configuration: Configuration | None, options: Options
+) -> None:
     """Writes a trial's hyperparameters, and numbered flags and metadata for this start."""
     count = times_started(folder)
-    if point is not None:
-        write_json(folder / "hparams.json", point)
+    if configuration is not None:
+        write_json(folder / "hparams.json", configuration)
     else:  # A start that was cut short may have left one.
         (folder / "hparams.json").unlink(missing_ok=True)
     write_json(folder / f"meta_data_{count}.json", _meta_data(job))

@@ -11,7 +11,7 @@ from submissions.core.trial import Trial
 from ... import spec
 from ...errors import ShimError
 from ...workloads.batches import Batch
-from ..plan.search_space import Point, as_namedtuple
+from ..plan.search_space import Configuration, as_namedtuple
 from ..store.checkpoint import Trees
 
 
@@ -25,13 +25,13 @@ class Calls:
         self,
         module: ModuleType,
         workload: spec.Workload,
-        point: Point | None,
+        configuration: Configuration | None,
         model_rng: spec.RandomState,
         optimizer_rng: spec.RandomState,
         self_tuning: bool = False,
     ) -> None:
         self.module, self.workload = module, workload
-        self.hyperparameters = as_namedtuple(point, self_tuning)
+        self.hyperparameters = as_namedtuple(configuration, self_tuning)
         self.eval_results: list[tuple[int, dict[str, float]]] = []
         self._wants_state = "train_state" in inspect.signature(module.update_params).parameters
         self.params, self.model_state = workload.init_model_fn(model_rng)

@@ -15,7 +15,7 @@ from ...files import JsonObject
 from ...results.divergence import validation_loss
 from ...workloads.batches import Batch
 from ..plan.job import Job
-from ..plan.search_space import Point
+from ..plan.search_space import Configuration
 from ..plan.tuning import under_step_limit
 from ..store import checkpoint
 from ..store.dashboard import Dashboard
@@ -23,9 +23,9 @@ from ..store.logger import MetricsLogger, Row, rows_at
 from ..store.restore import restore
 from .calls import Calls
 from .clock import Clock
+from .plateau import PlateauCheck
 from .progress import SCHEDULE_OVER, STOPPED_EARLY, CountedQueue, Outcome, Progress, outcome_of
 from .slow_loader import SlowLoader
-from .standstill import Standstill
 
 # Called between steps, off the clock, with the step count and the evaluation just made, if any.
 OnStep = Callable[[int, dict[str, float] | None], None]
@@ -47,32 +47,37 @@ class TrialLoop:
     def __init__(
         self,
         job: Job,
-        point: Point | None,
+        configuration: Configuration | None,
         folder: Path,
         preemption_count: int,
-        make_way: Callable[[], None] | None = None,
+        clear_folder: Callable[[], None] | None = None,
     ) -> None:
-        self._job, self._point, self._folder, self._make_way = job, point, folder, make_way
+        self._job, self._configuration, self._folder, self._clear_folder = (
+            job,
+            configuration,
+            folder,
+            clear_folder,
+        )
         self._workload = job.workload
         root = jax.random.split(jax.random.PRNGKey(job.seed))[0]
         data_rng, optimizer_rng, self._model_rng, self._rng = jax.random.split(root, 4)
         queue = self._workload._build_input_queue(
             data_rng, "train", data_dir=job.data_dir, global_batch_size=job.batch_size
         )
-        saved = None if make_way else hosts.on_first(checkpoint.load_latest, folder)
+        saved = None if clear_folder else hosts.on_first(checkpoint.load_latest, folder)
         if job.max_global_steps:
-            point = under_step_limit(point, job.submission, job.workload)
+            configuration = under_step_limit(configuration, job.submission, job.workload)
         self._calls = Calls(
             job.submission.module,
             job.workload,
-            point,
+            configuration,
             self._model_rng,
             optimizer_rng,
             job.tuning_ruleset == "self",
         )
-        self._progress, self._rows, standstill = self._resume(saved)
+        self._progress, self._rows, plateau_state = self._resume(saved)
         self._clock = Clock(resumed=self._progress.global_step > 0)
-        self._standstill = Standstill(job, self._calls, standstill)
+        self._plateau_check = PlateauCheck(job, self._calls, plateau_state)
         self._progress.preemption_count = preemption_count
         self._queue: Iterator[Batch] = CountedQueue(queue, self._progress)
         if job.loader_sec:
@@ -99,7 +104,7 @@ class TrialLoop:
         period = next(period for period in (500, 100, 50, 10, 5, 1) if period <= max(steps / 50, 1))
         self._logger = MetricsLogger(None, self._rows, dashboard, period)
         try:
-            if not self._make_way:
+            if not self._clear_folder:
                 self._start_writing()
             self._workload.attach_metrics_logger(self._logger)
             self._wait()
@@ -142,7 +147,7 @@ class TrialLoop:
         """Returns the ending and its message, or `None` while the trial goes on."""
         if ending := self._progress.ending(self._job.max_global_steps):
             return ending, self._progress.stop_message
-        if reason := self._standstill.reason:
+        if reason := self._plateau_check.reason:
             return SCHEDULE_OVER, reason
         results, pruner = self._calls.eval_results, self._job.pruner
         if pruner and results and results[-1][0] == self._progress.global_step:
@@ -161,15 +166,15 @@ class TrialLoop:
         progress.global_step += 1
         state["training_complete"] = progress.ending(self._job.max_global_steps) is not None
         (is_due,) = hosts.agree(self._is_eval_due())
-        is_at_rest = self._standstill.is_due(progress.global_step)
-        if not (state["training_complete"] or is_due or is_at_rest):
+        is_plateau_check_due = self._plateau_check.is_due(progress.global_step)
+        if not (state["training_complete"] or is_due or is_plateau_check_due):
             return None
 
         self._timed(self._calls.prepare_for_eval, progress.global_step, prepare_rng)
         state["is_time_remaining"] = state["accumulated_submission_time"] < self._job.budget
         result = self._evaluate(eval_rng) if state["is_time_remaining"] else None
-        if is_at_rest:
-            self._standstill.look(progress.global_step)
+        if is_plateau_check_due:
+            self._plateau_check.check(progress.global_step)
         started = time.perf_counter()
         self._record(result)
         state["accumulated_logging_time"] += time.perf_counter() - started
@@ -237,9 +242,9 @@ class TrialLoop:
 
     def _record(self, result: dict[str, float] | None) -> None:
         progress = self._progress
-        if self._make_way:
-            self._make_way()
-            self._make_way = None
+        if self._clear_folder:
+            self._clear_folder()
+            self._clear_folder = None
             self._start_writing()
         if result is not None:
             self._logger.append_scalar_metrics(
@@ -249,8 +254,8 @@ class TrialLoop:
             saved = {
                 "loop": dataclasses.asdict(progress),
                 "rows": len(self._logger.rows),
-                "hparams": self._point,
-                "standstill": self._standstill.state,
+                "hparams": self._configuration,
+                "standstill": self._plateau_check.state,
             }
             trees = hosts.gathered(self._calls.trees)
             hosts.on_first(

@@ -20,7 +20,7 @@ from .resizable import Resizable
 _HEAD = 32
 
 
-def _turned_and_normalised(x: jax.Array) -> jax.Array:
+def _rotary_unit_vectors(x: jax.Array) -> jax.Array:
     """Applies rotary position encodings, and scales each vector to unit length."""
     sin, cos = np.split(sinusoids(x.shape[1], _HEAD)[:, :, None], 2, -1)
     a, b = jnp.split(x, 2, -1)
@@ -42,7 +42,7 @@ class _DecoderBlock(nn.Module):
         y = nn.RMSNorm()(x)
         q, k, v = (inner((width // _HEAD, _HEAD), name=n)(y) for n in ("query", "key", "value"))
         start = nn.initializers.constant(math.log2(length**2 - length))
-        scores = jnp.einsum("bqhd,bkhd->bhqk", *map(_turned_and_normalised, (q, k)))
+        scores = jnp.einsum("bqhd,bkhd->bhqk", *map(_rotary_unit_vectors, (q, k)))
         scores *= self.param("attn_scale", start, ())
         weights = nn.softmax(jnp.where(jnp.tri(length, dtype=bool)[None, None], scores, -1e30))
         x += outer(name="attn_out_proj")(jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape))

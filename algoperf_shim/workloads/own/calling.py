@@ -13,7 +13,7 @@ _TRUE_IN_TRAINING = ("train", "training", "is_training")
 _TRUE_IN_EVALUATION = ("deterministic", "inference", "use_running_average")
 
 
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     """This describes one forward pass. With a `dropout_rate` of `None`, the model keeps its own."""
 
     train: bool
@@ -45,7 +45,7 @@ class Apply(Protocol):
         params: spec.ParameterContainer,
         state: spec.ModelAuxiliaryState,
         inputs: spec.Tensor,
-        how: Pass,
+        forward_pass: ForwardPass,
         /,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]: ...
 

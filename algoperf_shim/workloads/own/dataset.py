@@ -29,15 +29,15 @@ class Dataset:
     digests: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def _held_out(stream: Stream, share: float, most: int) -> tuple[Split, frozenset[int], int]:
+def _held_out(stream: Stream, fraction: float, most: int) -> tuple[Split, frozenset[int], int]:
     """Holds examples of a stream out by fingerprint.
 
     It returns them, their fingerprints, and the number of examples that remain.
     """
     fix = "Pass validation data of its own, and `steps`."
     first = [x for batch in stream.finite_pass(0, fix) for x in fingerprints(batch)]
-    count = _count(share, len(first))
-    chosen = frozenset(sorted(first)[: min(count, most) if share < 1 else count])
+    count = _count(fraction, len(first))
+    chosen = frozenset(sorted(first)[: min(count, most) if fraction < 1 else count])
     parts, seen = [], []
     for batch in stream.finite_pass(1, fix):
         seen.append(own := fingerprints(batch))
@@ -103,7 +103,7 @@ def read_dataset(data: object, validation: object, test: object, needs_length: b
 def _count(validation: float, size: int) -> int:
     if not (0 < validation < 1 or (validation >= 1 and validation.is_integer())):
         raise ShimError(
-            f"validation is {validation:g}. Give a share between 0 and 1, a number of examples, "
+            f"validation is {validation:g}. Give a fraction between 0 and 1, a number of examples, "
             "or data."
         )
     count = int(validation) if validation >= 1 else max(round(validation * size), 1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ... import spec
 from ...errors import ShimError
-from .calling import Pass, call
+from .calling import ForwardPass, call
 
 # A module, or the pair that `eqx.nn.make_with_state` returns.
 Given = eqx.Module | tuple[eqx.Module, eqx.nn.State]
@@ -54,21 +54,21 @@ class EquinoxModel:
         params: spec.ParameterContainer,
         saved: spec.ModelAuxiliaryState,
         inputs: spec.Tensor,
-        how: Pass,
+        forward_pass: ForwardPass,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
         buffers = (saved or {}).get("buffers", [])
         model = eqx.combine(params, jax.tree.unflatten(self._forms[1], buffers), self._static)
-        model = eqx.nn.inference_mode(model, not how.train)
-        if how.train and how.dropout_rate is not None:
-            model = _with_dropout(model, how.dropout_rate)
+        model = eqx.nn.inference_mode(model, not forward_pass.train)
+        if forward_pass.train and forward_pass.dropout_rate is not None:
+            model = _with_dropout(model, forward_pass.dropout_rate)
 
         def one(example: spec.Tensor, key: jax.Array) -> tuple[spec.Tensor, eqx.nn.State]:
-            offered, state = how._replace(key=key).offered(), self._state(saved)
+            offered, state = forward_pass._replace(key=key).offered(), self._state(saved)
             if not self._indices:
                 return call(model.__call__, [example], offered), state
             return call(model.__call__, [example, state], offered)
 
-        keys = jax.random.split(how.key, len(jax.tree.leaves(inputs)[0]))
+        keys = jax.random.split(forward_pass.key, len(jax.tree.leaves(inputs)[0]))
         outputs, state = jax.vmap(one, out_axes=(0, None), axis_name=self._axis)(inputs, keys)
         return outputs, self._saved(state, buffers)
 

@@ -15,22 +15,24 @@ import jax
 from flax.linen.module import InterceptorContext
 
 from ... import spec
-from .calling import Apply, Init, Pass, drop, named
+from .calling import Apply, ForwardPass, Init, drop, named
 
 
 def functions_of(module: nn.Module) -> tuple[Init, Apply]:
     """Returns the `init` and `apply` functions of a linen module."""
 
-    def prepared(how: Pass) -> tuple[nn.Module, dict[str, Any]]:
+    def prepared(forward_pass: ForwardPass) -> tuple[nn.Module, dict[str, Any]]:
         """Returns the module with the mode in its fields, and the arguments for its call."""
-        arguments = named(module.__call__, how.offered())
+        arguments = named(module.__call__, forward_pass.offered())
         fields = {field.name for field in dataclasses.fields(module)} - arguments.keys()
-        flags: dict[str, Any] = {name: x for name, x in how.flags().items() if name in fields}
-        keys = dict(zip(("params", "dropout"), jax.random.split(how.key), strict=True))
+        flags: dict[str, Any] = {
+            name: x for name, x in forward_pass.flags().items() if name in fields
+        }
+        keys = dict(zip(("params", "dropout"), jax.random.split(forward_pass.key), strict=True))
         return module.clone(**flags), {**arguments, "rngs": keys}
 
     def init(key: jax.Array, example: spec.Tensor) -> spec.ModelInitState:
-        model, arguments = prepared(Pass(True, key))
+        model, arguments = prepared(ForwardPass(True, key))
         variables = dict(nn.meta.unbox(model.init(arguments.pop("rngs"), example, **arguments)))
         params = variables.pop("params", {})
         return params, {name: x for name, x in variables.items() if not _is_sown(x)} or None
@@ -39,10 +41,10 @@ def functions_of(module: nn.Module) -> tuple[Init, Apply]:
         params: spec.ParameterContainer,
         state: spec.ModelAuxiliaryState,
         inputs: spec.Tensor,
-        how: Pass,
+        forward_pass: ForwardPass,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
-        (model, arguments), state = prepared(how), state or {}
-        with nn.intercept_methods(functools.partial(_intercept, how)):
+        (model, arguments), state = prepared(forward_pass), state or {}
+        with nn.intercept_methods(functools.partial(_intercept, forward_pass)):
             outputs, new_state = model.apply(
                 {"params": params, **state}, inputs, mutable=list(state), **arguments
             )
@@ -58,7 +60,7 @@ def _is_sown(collection: object) -> bool:
 
 
 def _intercept(
-    how: Pass,
+    forward_pass: ForwardPass,
     method: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -70,13 +72,13 @@ def _intercept(
         return method(*args, **kwargs)
     given = inspect.signature(type(layer).__call__).bind(layer, *args, **kwargs).arguments
     del given["self"]
-    if isinstance(layer, nn.BatchNorm) and not how.train:
+    if isinstance(layer, nn.BatchNorm) and not forward_pass.train:
         object.__setattr__(layer, "use_running_average", None)  # It is this call's own copy.
         given["use_running_average"] = True
     elif isinstance(layer, nn.Dropout):
-        if not how.train or layer.deterministic or given.get("deterministic"):
+        if not forward_pass.train or layer.deterministic or given.get("deterministic"):
             return given["inputs"]
-        if how.dropout_rate is not None:
+        if forward_pass.dropout_rate is not None:
             key = layer.make_rng(layer.rng_collection) if given.get("rng") is None else given["rng"]
-            return drop(given["inputs"], key, layer.broadcast_dims, how.dropout_rate)
+            return drop(given["inputs"], key, layer.broadcast_dims, forward_pass.dropout_rate)
     return method(**given)

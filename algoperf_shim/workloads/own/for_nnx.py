@@ -10,7 +10,7 @@ from flax import nnx
 from jax.lax import stop_gradient
 
 from ... import spec
-from .calling import Pass, call, drop
+from .calling import ForwardPass, call, drop
 
 
 class NnxModel:
@@ -30,18 +30,20 @@ class NnxModel:
         params: spec.ParameterContainer,
         state: spec.ModelAuxiliaryState,
         inputs: spec.Tensor,
-        how: Pass,
+        forward_pass: ForwardPass,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
-        stream_key, argument_key, call_key = jax.random.split(how.key, 3)
+        stream_key, argument_key, call_key = jax.random.split(forward_pass.key, 3)
         model = nnx.merge(self._graph, params, self._fresh_streams(stream_key), state or {})
-        (model.train if how.train else model.eval)()
-        for _, layer in list(nnx.iter_graph(model)) if how.train else ():
+        (model.train if forward_pass.train else model.eval)()
+        for _, layer in list(nnx.iter_graph(model)) if forward_pass.train else ():
             if type(layer) is nnx.BatchNorm:
                 object.__setattr__(layer, "__class__", _BatchNormWithDerivative)
-            elif type(layer) is nnx.Dropout and how.dropout_rate is not None:
+            elif type(layer) is nnx.Dropout and forward_pass.dropout_rate is not None:
                 object.__setattr__(layer, "__class__", _DropoutAtAnyRate)
-                cast(_DropoutAtAnyRate, layer).drop = functools.partial(drop, rate=how.dropout_rate)
-        offered = {**how._replace(key=call_key).offered(), "rngs": nnx.Rngs(argument_key)}
+                cast(_DropoutAtAnyRate, layer).drop = functools.partial(
+                    drop, rate=forward_pass.dropout_rate
+                )
+        offered = {**forward_pass._replace(key=call_key).offered(), "rngs": nnx.Rngs(argument_key)}
         outputs = call(model, [inputs], offered)
         nnx.pop(model, nnx.Intermediate)
         return outputs, self.arrays_of(model)[1]

@@ -19,7 +19,7 @@ from ..base import QUICK_COMPILE, SmallWorkload
 from ..batches import Batch, Split, size_of, take
 from ..names import check_name
 from .arrays import shapes_of
-from .calling import Pass
+from .calling import ForwardPass
 from .criteria import Criteria, Measure, check_labels, criteria_of, summed, widened
 from .dataset import Dataset, read_dataset
 from .models import Functions, functions_of
@@ -115,9 +115,9 @@ def _traced(model: Any, example: spec.Tensor, inputs: spec.Tensor) -> tuple[Func
     try:
         functions = functions_of(model)
         params, state = jax.eval_shape(lambda key: functions.init(key, example), key)
-        how = Pass(True, key)
+        forward_pass = ForwardPass(True, key)
         outputs, _ = jax.eval_shape(
-            lambda p, s, x: functions.apply(p, s, x, how), params, state, inputs
+            lambda p, s, x: functions.apply(p, s, x, forward_pass), params, state, inputs
         )
     except (TypeError, ValueError, IndexError, FlaxError) as error:
         shapes = ", ".join(str(shape[1:]) for shape in shapes_of(inputs).values())
@@ -219,8 +219,8 @@ class MadeWorkload(SmallWorkload):
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
         """Runs the model, and returns its outputs and its new state."""
         inputs = jax.tree.map(jnp.asarray, augmented_and_preprocessed_input_batch["inputs"])
-        how = Pass(mode.name == "TRAIN", rng, dropout_rate)
-        outputs, new_state = self._functions.apply(params, model_state, inputs, how)
+        forward_pass = ForwardPass(mode.name == "TRAIN", rng, dropout_rate)
+        outputs, new_state = self._functions.apply(params, model_state, inputs, forward_pass)
         return outputs, new_state if update_batch_norm else model_state
 
     def loss_fn(

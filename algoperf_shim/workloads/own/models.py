@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from ... import spec
 from ...errors import ShimError
 from . import for_linen
-from .calling import Apply, Init, Pass, call, parameters_of
+from .calling import Apply, ForwardPass, Init, call, parameters_of
 
 _KINDS = (
     "Give a linen, NNX or Equinox module, a function that makes one from a key, or the pair "
@@ -97,16 +97,16 @@ def _of_pair(own_init: Callable[..., Any], own_apply: Callable[..., Any]) -> tup
     needed = [p for p in parameters_of(own_init).values() if p.default is p.empty]
 
     def init(key: jax.Array, example: spec.Tensor) -> spec.ModelInitState:
-        made = call(own_init, [key, example][: len(needed)], Pass(True, key).flags())
+        made = call(own_init, [key, example][: len(needed)], ForwardPass(True, key).flags())
         return made if has_state else (made, None)
 
     def apply(
         params: spec.ParameterContainer,
         state: spec.ModelAuxiliaryState,
         inputs: spec.Tensor,
-        how: Pass,
+        forward_pass: ForwardPass,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
-        result = call(own_apply, [params, inputs], {**how.offered(), "state": state})
+        result = call(own_apply, [params, inputs], {**forward_pass.offered(), "state": state})
         return result if has_state else (result, None)
 
     return init, apply

@@ -15,7 +15,7 @@ from ...errors import ShimError
 from ..base import QUICK_COMPILE
 from ..batches import Split, size_of, take
 from .arrays import BATCH_THEM
-from .calling import Pass
+from .calling import ForwardPass
 from .models import Functions
 
 _ROWS = 8  # Of the batch that the model is tried on.
@@ -71,7 +71,7 @@ def _mixes_rows(functions: Functions, inputs: spec.Tensor, rows: np.ndarray) -> 
     @jit
     def outputs_of(params: spec.Tensor, state: spec.Tensor, batch: spec.Tensor) -> spec.Tensor:
         params = jax.tree.map(_perturbed, params)
-        return jax.tree.leaves(functions.apply(params, state, batch, Pass(False, key))[0])
+        return jax.tree.leaves(functions.apply(params, state, batch, ForwardPass(False, key))[0])
 
     before, after = (jax.device_get(outputs_of(params, state, batch)) for batch in batches)
     return any(

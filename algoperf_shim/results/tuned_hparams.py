@@ -16,20 +16,20 @@ BATCH_SIZE = "batch_size"
 class Result(NamedTuple):
     """A configuration's result holds the medians over its trials, with infinity for a miss."""
 
-    point: JsonObject
+    configuration: JsonObject
     to_target: float
     shortfall: float  # How far the best value is on the wrong side of the target, or else of 0.
-    given_up: bool = False  # Its trials were ended early, so it might have done better.
+    pruned: bool = False  # Its trials were ended early, so it might have done better.
 
 
 class Search(NamedTuple):
     """A search holds a submission's varied hyperparameters and each configuration's result."""
 
-    keys: list[str]
+    hparam_names: list[str]
     results: list[Result]  # The best is first.
 
 
-def point_of(logs: Logs, trial: Trial) -> JsonObject:
+def configuration_of(logs: Logs, trial: Trial) -> JsonObject:
     """Returns a trial's hyperparameters, and its batch size if our runner recorded one."""
     size = logs.read_json(trial.folder / "flags_0.json").get(BATCH_SIZE)
     recorded = {BATCH_SIZE: size} if isinstance(size, int) else {}
@@ -42,34 +42,42 @@ def searches(logs: Logs, trials: Sequence[Trial], by: str) -> tuple[dict[str, Se
     Steps of different sizes can't be compared, so with a swept batch size they become examples.
     """
     groups: dict[str, dict[str, list[Trial]]] = collections.defaultdict(dict)
-    points = {}
+    configurations = {}
     for trial in trials:
-        point = point_of(logs, trial)
-        points[identity := _identity(point)] = point
+        configuration = configuration_of(logs, trial)
+        configurations[identity := _identity(configuration)] = configuration
         groups[trial.submission].setdefault(identity, []).append(trial)
     tuned = {
-        name: keys
+        name: hparam_names
         for name, found in groups.items()
-        if (keys := _varied([points[i] for i in found]))
+        if (hparam_names := _varied([configurations[i] for i in found]))
     }
     in_examples = (
         by == "steps"
-        and any(BATCH_SIZE in keys for keys in tuned.values())
-        and all(isinstance(points[i].get(BATCH_SIZE), int) for name in tuned for i in groups[name])
+        and any(BATCH_SIZE in hparam_names for hparam_names in tuned.values())
+        and all(
+            isinstance(configurations[i].get(BATCH_SIZE), int)
+            for name in tuned
+            for i in groups[name]
+        )
     )
 
-    def result(point: JsonObject, repeats: list[Trial]) -> Result:
-        needed = statistics.median(trial.to_target(by) for trial in repeats)
-        size = point[BATCH_SIZE] if in_examples else 1
-        shortfall = statistics.median(map(_shortfall, repeats))
-        return Result(point, needed * size, shortfall, all(map(Trial.was_given_up, repeats)))
+    def result(configuration: JsonObject, own_trials: list[Trial]) -> Result:
+        needed = statistics.median(trial.to_target(by) for trial in own_trials)
+        size = configuration[BATCH_SIZE] if in_examples else 1
+        shortfall = statistics.median(map(_shortfall, own_trials))
+        return Result(
+            configuration, needed * size, shortfall, all(map(Trial.was_pruned, own_trials))
+        )
 
     found = {
         name: Search(
-            keys,
-            sorted((result(points[i], t) for i, t in groups[name].items()), key=lambda r: r[1:]),
+            hparam_names,
+            sorted(
+                (result(configurations[i], t) for i, t in groups[name].items()), key=lambda r: r[1:]
+            ),
         )
-        for name, keys in tuned.items()
+        for name, hparam_names in tuned.items()
     }
     return found, "examples" if in_examples else "steps" if by == "steps" else "seconds"
 
@@ -79,9 +87,13 @@ def _identity(value: object) -> str:
     return repr(json.loads(json.dumps(value, sort_keys=True), parse_int=float))
 
 
-def _varied(points: list[JsonObject]) -> list[str]:
-    keys = sorted({key for point in points for key in point})
-    return [key for key in keys if len({_identity(point.get(key)) for point in points}) > 1]
+def _varied(configurations: list[JsonObject]) -> list[str]:
+    hparam_names = sorted({hparam for configuration in configurations for hparam in configuration})
+    return [
+        hparam
+        for hparam in hparam_names
+        if len({_identity(configuration.get(hparam)) for configuration in configurations}) > 1
+    ]
 
 
 def _shortfall(trial: Trial) -> float:

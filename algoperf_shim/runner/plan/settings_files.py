@@ -17,17 +17,17 @@ from ..store.versions import digest_of_code
 from .json_file import read_user_json
 from .loading import LoadedSubmission, load_submission
 from .options import Options
-from .search_space import Point, check_keys, overridden
+from .search_space import Configuration, check_hparam_names, overridden
 
 BASELINE = "tuned_nadamw"
 TUNING_SEED = 100  # Studies count from 0, so theirs are fresh.
 # Tuning turns it off, and an exported entry must get its default back.
-CLOCK_KEY = "finish_by_clock"
+FINISH_BY_CLOCK = "finish_by_clock"
 
 _LOG = logging.getLogger(__name__)
 
 
-class Setting(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
+class TunedSettings(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
     """Tuned settings hold hyperparameters and a batch size, and the effort that found them."""
 
     hparams: dict[str, Any] | None = None
@@ -36,7 +36,7 @@ class Setting(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, kw
     tuning_steps: int | None = None
 
 
-class Preset(Setting, kw_only=True):
+class SettingsFile(TunedSettings, kw_only=True):
     """A settings file names a submission, with settings for all workloads and for single ones.
 
     The inherited fields hold the shared settings, which those in `workloads` override.
@@ -44,18 +44,21 @@ class Preset(Setting, kw_only=True):
 
     submission_path: str
     name: str | None = None
-    workloads: dict[str, Setting] | None = None
+    workloads: dict[str, TunedSettings] | None = None
     tuning_seed: int | None = None
     tuning_search_space: str | None = None
     tuned_code: str | None = None  # The digest of the submission's code when it was tuned.
 
-    def setting_on(self, submission: LoadedSubmission, workload: str | None) -> Setting:
+    def settings_on(self, submission: LoadedSubmission, workload: str | None) -> TunedSettings:
         """Returns the workload's own setting, laid over the shared one."""
-        own, point = (self.workloads or {}).get(workload or "", Setting()), _untuned(submission)
+        own, configuration = (
+            (self.workloads or {}).get(workload or "", TunedSettings()),
+            _untuned(submission),
+        )
         for layer in (self.hparams, own.hparams):
-            point = overridden(point, layer or {}, submission.field_names)
-        return Setting(
-            hparams=point,
+            configuration = overridden(configuration, layer or {}, submission.field_names)
+        return TunedSettings(
+            hparams=configuration,
             batch_size=own.batch_size or self.batch_size,
             tuning_trials=own.tuning_trials or self.tuning_trials,
         )
@@ -63,7 +66,7 @@ class Preset(Setting, kw_only=True):
     def under(self, options: Options, workload: str | None) -> Options:
         """Returns the options for a trial on a workload. Values in `options` take precedence."""
         submission = load_submission(options.submission_path)
-        own = self.setting_on(submission, workload)
+        own = self.settings_on(submission, workload)
         if self.tuning_seed is not None and self.tuning_seed == options.rng_seed:
             _LOG.warning(
                 "%s was tuned on seed %d, so that study flatters it. Choose another --rng_seed.",
@@ -89,9 +92,9 @@ class Preset(Setting, kw_only=True):
         named = (self.workloads or {}).keys()
         if (lacking := set(asked) - named) and (unused := named - {*asked, *NAMES}):
             raise ShimError(
-                f"{self.name} has a point for {min(unused)!r}, which is not among the workloads, "
-                f"and none for {min(lacking)}.{did_you_mean(min(unused), lacking)} Correct the "
-                "name, or take a file without `workloads`, such as shared.json."
+                f"{self.name} has a configuration for {min(unused)!r}, which is not among the "
+                f"workloads, and none for {min(lacking)}.{did_you_mean(min(unused), lacking)} "
+                "Correct the name, or take a file without `workloads`, such as shared.json."
             )
         if lacking and named and (self.hparams is None or self.tuning_seed is not None):
             raise ShimError(
@@ -104,8 +107,8 @@ class Preset(Setting, kw_only=True):
         """Returns the options for an exported entry, which has one setting for all workloads."""
         if any(s.hparams not in (None, self.hparams) for s in (self.workloads or {}).values()):
             raise ShimError(
-                f"{self.name} has a point for each workload, which an entry can't have. Take the "
-                "shared.json beside it."
+                f"{self.name} has a configuration for each workload, which an entry can't have. "
+                "Take the shared.json beside it."
             )
         if self.batch_size:
             raise ShimError(
@@ -117,52 +120,52 @@ class Preset(Setting, kw_only=True):
             if space:
                 return options.but(tuning_search_space=space)
         found = self.under(options, None)
-        if CLOCK_KEY not in {*(self.hparams or {}), *options.hparams}:
-            found.hparams.pop(CLOCK_KEY, None)
+        if FINISH_BY_CLOCK not in {*(self.hparams or {}), *options.hparams}:
+            found.hparams.pop(FINISH_BY_CLOCK, None)
         if options.tuning_ruleset == "external":  # A search space's own values stay.
             own = load_submission(options.submission_path).field_names
             found.hparams = overridden(self.hparams or {}, options.hparams, own)
         return found
 
 
-def _untuned(submission: LoadedSubmission) -> Point:
+def _untuned(submission: LoadedSubmission) -> Configuration:
     """Returns the plain defaults of the hyperparameters that self-tuning sets, such as dropout."""
     if submission.definition is None:
         return {}
     settings = submission.definition.settings
-    changed = {field_name(key, submission.field_names) for key in settings.SELF_TUNING}
+    changed = {field_name(hparam, submission.field_names) for hparam in settings.SELF_TUNING}
     return {name: field.default for name, field in fields_of(settings).items() if name in changed}
 
 
-def baseline_for(name: str | None, workload: spec.Workload | None) -> Preset:
+def baseline_for(name: str | None, workload: spec.Workload | None) -> SettingsFile:
     """Returns the configuration of NAdamW that set a built-in workload's target."""
-    if not (point := getattr(workload, "baseline", None)):
+    if not (configuration := getattr(workload, "baseline", None)):
         raise ShimError(
             f"{BASELINE} has settings for the built-in groups, but not for "
             f"{name or 'the official workloads'}. Run `algoperf-shim tune` for nadamw, and name "
             "the file that it writes."
         )
-    return Preset(
+    return SettingsFile(
         submission_path="nadamw",
         name=BASELINE,
-        hparams=point,
+        hparams=configuration,
         tuning_seed=TUNING_SEED,
         tuning_trials=getattr(workload, "baseline_trials", None),
         tuned_code=rivals.code_of_rival("nadamw"),
     )
 
 
-def tuned_rival(rival: str) -> Preset:
+def tuned_rival(rival: str) -> SettingsFile:
     """Returns a rival's configurations for the largest budget at which they were measured."""
     settings = {}
     for envelope in rivals.read_rival(rival).envelopes:
         best = envelope.budgets[-1]
-        settings[envelope.workload] = Setting(
+        settings[envelope.workload] = TunedSettings(
             hparams=best.hparams,
             tuning_trials=sum(budget.tuning_trials for budget in envelope.budgets),
             tuning_steps=best.steps,
         )
-    return Preset(
+    return SettingsFile(
         submission_path=rival,
         name=f"tuned_{rival}",
         workloads=settings,
@@ -171,7 +174,7 @@ def tuned_rival(rival: str) -> Preset:
     )
 
 
-def read_preset(reference: str) -> Preset:
+def read_settings_file(reference: str) -> SettingsFile:
     """Reads and checks a settings file.
 
     Paths in the file start from its folder.
@@ -184,18 +187,18 @@ def read_preset(reference: str) -> Preset:
             "shared.json that `tune` wrote. A search space goes to --tuning_search_space."
         )
     try:
-        preset = msgspec.convert(content, Preset)
+        settings_file = msgspec.convert(content, SettingsFile)
     except msgspec.ValidationError as error:
         unknown = re.search("unknown field `(.*?)`", str(error))
-        hint = did_you_mean(unknown[1], Preset.__struct_fields__) if unknown else ""
+        hint = did_you_mean(unknown[1], SettingsFile.__struct_fields__) if unknown else ""
         raise ShimError(f"{path}: {error}.{hint}") from None
-    for setting in (preset, *(preset.workloads or {}).values()):
-        check_keys(setting.hparams or {}, str(path))
-    source, space = preset.submission_path, preset.tuning_search_space
+    for setting in (settings_file, *(settings_file.workloads or {}).values()):
+        check_hparam_names(setting.hparams or {}, str(path))
+    source, space = settings_file.submission_path, settings_file.tuning_search_space
     beside = path.parent / Path(source).expanduser()
-    preset.submission_path = str(beside.resolve()) if source.endswith(".py") else source
-    preset.name, preset.tuning_search_space = (
-        preset.name or path.stem,
+    settings_file.submission_path = str(beside.resolve()) if source.endswith(".py") else source
+    settings_file.name, settings_file.tuning_search_space = (
+        settings_file.name or path.stem,
         space and str(path.parent / space),
     )
-    return preset
+    return settings_file

@@ -13,7 +13,7 @@ from . import a100
 
 # A function that gives a small array's value at each simulated step. It is a function so that the
 # values are computed only when a branch depends on them.
-Course = Callable[[], jax.Array]
+ValueByStep = Callable[[], jax.Array]
 
 
 @dataclasses.dataclass
@@ -36,9 +36,9 @@ class Buffer:
     """A buffer is an array in device memory, with the span of time in which it is live."""
 
     size: float  # In bytes on one device.
-    ways: int
+    shards: int
     stage: int  # How many kernels lie on the longest path to it.
-    born: int
+    first_used: int
     last_used: int
     is_scratch: bool = True  # The state and the weights are counted apart, and updated in place.
 
@@ -51,7 +51,7 @@ class Value:
         size: Its bytes, summed over its shards.
         reads: The parts of buffers that it is computed from, with their bytes over all shards.
         is_stored: Whether it is one buffer as it stands, so that it takes no kernel to make.
-        ways: The number of shards.
+        shards: The number of shards.
         shards_per_matrix: Among how many devices each single matrix is split.
         split_axes: Which of its axes are split, as long as that is known.
     """
@@ -59,10 +59,10 @@ class Value:
     size: float
     reads: Mapping[tuple[Buffer, Hashable], float] = dataclasses.field(default_factory=dict)
     is_stored: bool = False
-    ways: int = 1
-    within: int = 1
+    shards: int = 1
+    shards_per_matrix: int = 1
     split_axes: tuple[int, ...] | None = None
-    course: Course | None = None
+    by_step: ValueByStep | None = None
 
     @property
     def stage(self) -> int:
@@ -70,7 +70,7 @@ class Value:
         return max((buffer.stage for buffer, _ in self.reads), default=0)
 
 
-class Ledger:
+class CostCounter:
     """Adds up the kernels, transfers and buffers of a step on one device.
 
     Elementwise kernels of the same stage and sharding read a buffer once, as XLA's fusions do.
@@ -86,7 +86,7 @@ class Ledger:
     def store(self, value: Value, stage: int, is_scratch: bool = True) -> Value:
         """Makes `value` a buffer of its own, at no cost."""
         now = next(self._clock)
-        buffer = Buffer(value.size / value.ways, value.ways, stage, now, now, is_scratch)
+        buffer = Buffer(value.size / value.shards, value.shards, stage, now, now, is_scratch)
         self._buffers.append(buffer)
         value.reads, value.is_stored = {(buffer, None): value.size}, True
         return value
@@ -95,13 +95,13 @@ class Ledger:
         """Adds a kernel that computes its operands as it goes, and writes `result`."""
         operands = list(operands)
         stage = max((operand.stage for operand in operands), default=0)
-        traffic, is_new = result.size / result.ways, True
+        traffic, is_new = result.size / result.shards, True
         for operand in operands:
             for (buffer, part), size in operand.reads.items():
-                share = size / max(operand.ways, buffer.ways)
-                if self._is_first(("read", buffer, part, stage, operand.ways)):
-                    traffic += share
-                elif share >= result.size / result.ways / 2:
+                own_bytes = size / max(operand.shards, buffer.shards)
+                if self._is_first(("read", buffer, part, stage, operand.shards)):
+                    traffic += own_bytes
+                elif own_bytes >= result.size / result.shards / 2:
                     is_new = False
         self.touch(operands)
         is_kernel = is_new and traffic > 1024  # Scalar arithmetic joins some other kernel.
@@ -119,7 +119,7 @@ class Ledger:
         self.touch(operands)
         for result in results:
             self.store(result, stage + 1)
-        return sum(value.size / value.ways for value in (*results, *operands))
+        return sum(value.size / value.shards for value in (*results, *operands))
 
     def transfer(self, received: float, stage: int) -> None:
         """Adds a transfer. Those of one stage count as one collective, as XLA combines them."""
@@ -143,7 +143,7 @@ class Ledger:
         """Returns the most bytes that the scratch buffers take at once."""
         changes = np.zeros(next(self._clock) + 3)
         for buffer in (buffer for buffer in self._buffers if buffer.is_scratch):
-            changes[buffer.born] += buffer.size
+            changes[buffer.first_used] += buffer.size
             changes[buffer.last_used + 1] -= buffer.size
         return float(np.cumsum(changes).max())
 
@@ -159,6 +159,6 @@ def value_like(array: jax.core.ShapedArray, sharding: jax.NamedSharding | None =
     if sharding is not None and value.size:
         pairs = zip(array.shape, sharding.shard_shape(array.shape), strict=True)
         splits = [whole // part for whole, part in pairs]
-        value.ways, value.within = math.prod(splits), math.prod(splits[-2:])
+        value.shards, value.shards_per_matrix = math.prod(splits), math.prod(splits[-2:])
         value.split_axes = tuple(splits)
     return value

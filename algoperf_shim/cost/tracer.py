@@ -15,7 +15,7 @@ from submissions import _jax_versions
 from submissions._jax_versions import array_type
 
 from . import a100
-from .ledger import Course, Ledger, Value, value_like
+from .counter import CostCounter, Value, ValueByStep, value_like
 from .stand_in import GRADIENT
 
 _VIEWS = {"reshape", "squeeze", "transpose", "copy", "copy_p", "name", "pvary", "stop_gradient"}
@@ -30,10 +30,10 @@ _BATCHED_SOLVERS = {
 }  # FLOPs over size × side.
 _COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_", "reduce_scatter")
 _SMALL = 64  # Arrays of up to so many entries have their values computed for each simulated step.
-_ASSUMED_TURNS = 10  # Of a `while_loop`, whose length a trace does not show.
+_ASSUMED_ITERATIONS = 10  # Of a `while_loop`, whose length a trace does not show.
 
 
-class Walk:
+class CostTracer:
     """Interprets one jaxpr for many consecutive steps at once, and counts their mean cost.
 
     It computes the small values, such as step counts, to learn how often each branch is taken.
@@ -45,15 +45,15 @@ class Walk:
 
     def __init__(self, runs: np.ndarray) -> None:
         """Starts a count, where `runs` says for each step whether it runs this program at all."""
-        self.ledger = Ledger(weight=float(runs.mean()))
+        self.counter = CostCounter(weight=float(runs.mean()))
         self.waits, self.due = np.zeros_like(runs), np.zeros_like(runs)
         self._reached = runs  # The steps that come to the current operation.
 
     def jaxpr(self, closed: _jax_versions.Jaxpr, inputs: Sequence[Value]) -> list[Value]:
         """Counts the cost of a closed jaxpr, and returns its outputs."""
-        return self.open(*_jax_versions.open_jaxpr(closed), inputs)
+        return self.jaxpr_with_constants(*_jax_versions.open_jaxpr(closed), inputs)
 
-    def open(
+    def jaxpr_with_constants(
         self, jaxpr: core.Jaxpr, constants: Sequence[jax.Array], inputs: Sequence[Value]
     ) -> list[Value]:
         """Counts the cost of a jaxpr with these constants, and returns its outputs."""
@@ -71,7 +71,7 @@ class Walk:
             values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def constant_course(self, array: jax.typing.ArrayLike) -> Course:
+    def constant_by_step(self, array: jax.typing.ArrayLike) -> ValueByStep:
         """Returns the `ValueByStep` of an array that is the same at every step."""
         return lambda: jnp.broadcast_to(array, (len(self.waits), *np.shape(array)))
 
@@ -80,17 +80,17 @@ class Walk:
         if math.prod(array_type(atom).shape) <= _SMALL and isinstance(
             array_type(atom).dtype, np.dtype
         ):
-            value.course = self.constant_course(np.asarray(array, array_type(atom).dtype))
+            value.by_step = self.constant_by_step(np.asarray(array, array_type(atom).dtype))
         return value
 
     def _equation(self, equation: core.JaxprEqn, operands: list[Value]) -> list[Value]:
-        name, ledger = equation.primitive.name, self.ledger
+        name, counter = equation.primitive.name, self.counter
         results = [_result(array_type(variable), operands) for variable in equation.outvars]
         if name == "name" and equation.params["name"] == GRADIENT:
-            return [ledger.store(value_like(array_type(equation.outvars[0])), 0, is_scratch=False)]
+            return [counter.store(value_like(array_type(equation.outvars[0])), 0, is_scratch=False)]
         if name == "sharding_constraint":
             return [
-                self.moved(
+                self.resharded(
                     operands[0], array_type(equation.outvars[0]), equation.params["sharding"]
                 )
             ]
@@ -106,47 +106,57 @@ class Walk:
         elif name in _ONE_AT_A_TIME or name in _BATCHED_SOLVERS:
             self._decomposition(equation, operands, results)
         elif name.startswith(_COLLECTIVES):
-            ledger.transfer(ledger.library_call(results, operands) / 2, results[0].stage)
+            counter.transfer(counter.library_call(results, operands) / 2, results[0].stage)
         elif "callback" in name or name == "debug_print":
             self._wait()
         elif name.startswith(_REDUCTIONS + _UNFUSED):
             if name.startswith(_REDUCTIONS) and results[0].size < operands[0].size:
                 results = [value_like(array_type(variable)) for variable in equation.outvars]
-            results = [ledger.fused(result, operands) for result in results]
+            results = [counter.fused(result, operands) for result in results]
         else:
             _defer(name, results, operands)
-        _follow(equation, results, operands)
+        _evaluate_by_step(equation, results, operands)
         return results
 
-    def moved(self, value: Value, array: jax.core.ShapedArray, place: jax.NamedSharding) -> Value:
+    def resharded(
+        self, value: Value, array: jax.core.ShapedArray, place: jax.NamedSharding
+    ) -> Value:
         """Returns a value under a new sharding, and counts the transfer that this takes.
 
         Slicing what a device already holds is free.
         """
-        moved = value_like(array, place)
-        is_same = value.ways == moved.ways and value.split_axes in (None, moved.split_axes)
-        if is_same or value.ways == 1:
+        resharded = value_like(array, place)
+        is_same = value.shards == resharded.shards and value.split_axes in (
+            None,
+            resharded.split_axes,
+        )
+        if is_same or value.shards == 1:
             return dataclasses.replace(
-                moved, reads=value.reads, is_stored=value.is_stored and is_same, course=value.course
+                resharded,
+                reads=value.reads,
+                is_stored=value.is_stored and is_same,
+                by_step=value.by_step,
             )
-        traffic = self.ledger.library_call([moved], [value])
-        self.ledger.add(traffic_bytes=traffic)  # It overlaps the transfer, which is slower.
-        self.ledger.transfer(moved.size / moved.ways * (1 - 1 / value.ways), moved.stage)
-        return moved
+        traffic = self.counter.library_call([resharded], [value])
+        self.counter.add(traffic_bytes=traffic)  # It overlaps the transfer, which is slower.
+        self.counter.transfer(
+            resharded.size / resharded.shards * (1 - 1 / value.shards), resharded.stage
+        )
+        return resharded
 
     def _matmul(self, equation: core.JaxprEqn, operands: list[Value], result: Value) -> None:
         left, shape = array_type(equation.invars[0]), array_type(equation.outvars[0]).shape
         terms = math.prod(left.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
-        flops = 2 * terms * math.prod(shape) / result.ways
+        flops = 2 * terms * math.prod(shape) / result.shards
         is_exact = "HIGHEST" in str(equation.params["precision"])
         precision = "half" if left.dtype.itemsize <= 2 else "exact" if is_exact else "tf32"
-        traffic = self.ledger.library_call([result], operands)
-        if min(operand.within for operand in operands) > 1:
+        traffic = self.counter.library_call([result], operands)
+        if min(operand.shards_per_matrix for operand in operands) > 1:
             # XLA gathers one operand, or sums partial results. Gathering both costs about as much.
             for operand in operands:
                 self._gather_matrices(operand)
         seconds = a100.matmul_seconds(flops, precision, traffic) + a100.KERNEL_SECONDS
-        self.ledger.add(flops=flops, traffic_bytes=traffic, seconds=seconds)
+        self.counter.add(flops=flops, traffic_bytes=traffic, seconds=seconds)
 
     def _decomposition(
         self, equation: core.JaxprEqn, operands: list[Value], results: list[Value]
@@ -155,21 +165,23 @@ class Walk:
         name, stack = equation.primitive.name, operands[0]
         *batch, rows, columns = array_type(equation.invars[-1]).shape
         count, side = (
-            math.prod(batch) * stack.within / stack.ways,
+            math.prod(batch) * stack.shards_per_matrix / stack.shards,
             array_type(equation.invars[0]).shape[-1],
         )
-        self.ledger.add(traffic_bytes=self.ledger.library_call(results, operands))
+        self.counter.add(traffic_bytes=self.counter.library_call(results, operands))
         self._gather_matrices(stack)
         if name in _BATCHED_SOLVERS:
             flops = _BATCHED_SOLVERS[name] * count * rows * columns * side
-            self.ledger.add(flops=flops, seconds=a100.batched_solver_seconds(flops, side))
+            self.counter.add(flops=flops, seconds=a100.batched_solver_seconds(flops, side))
         else:
             seconds = count * a100.serial_seconds(name, math.sqrt(rows * columns))
-            self.ledger.add(serial_kernels=count, seconds=seconds)
+            self.counter.add(serial_kernels=count, seconds=seconds)
 
     def _gather_matrices(self, stack: Value) -> None:
-        if stack.within > 1:
-            self.ledger.transfer(stack.size / stack.ways * (stack.within - 1), stack.stage)
+        if stack.shards_per_matrix > 1:
+            self.counter.transfer(
+                stack.size / stack.shards * (stack.shards_per_matrix - 1), stack.stage
+            )
 
     def _cond(
         self, equation: core.JaxprEqn, operands: list[Value], results: list[Value]
@@ -179,16 +191,18 @@ class Walk:
             chosen = next(i for i, names in enumerate(platforms) if not names or "cuda" in names)
             return self.jaxpr(branches[chosen], inputs)
         for value in inputs:
-            self.ledger.stored(value)
+            self.counter.stored(value)
         self._wait()
         for number, branch in enumerate(branches):
             # A branch that depends on the data counts as always taken.
-            taken = self._reached & (np.asarray(index.course()) == number if index.course else True)
-            before = self.ledger.totals.seconds
-            with self._inside(taken, turns=1):
-                found = [self.ledger.stored(value) for value in self.jaxpr(branch, inputs)]
-            self.due |= taken & (self.ledger.totals.seconds > before)
-        return [dataclasses.replace(value, course=None) for value in found]
+            taken = self._reached & (
+                np.asarray(index.by_step()) == number if index.by_step else True
+            )
+            before = self.counter.totals.seconds
+            with self._inside(taken, iterations=1):
+                found = [self.counter.stored(value) for value in self.jaxpr(branch, inputs)]
+            self.due |= taken & (self.counter.totals.seconds > before)
+        return [dataclasses.replace(value, by_step=None) for value in found]
 
     def _scan(
         self, equation: core.JaxprEqn, operands: list[Value], results: list[Value]
@@ -200,18 +214,22 @@ class Walk:
     ) -> list[Value]:
         self._wait()
         inputs = operands[equation.params["cond_nconsts"] :]
-        return self._loop(equation.params["body_jaxpr"], _ASSUMED_TURNS, inputs, results)
+        return self._loop(equation.params["body_jaxpr"], _ASSUMED_ITERATIONS, inputs, results)
 
     def _loop(
-        self, body: _jax_versions.Jaxpr, turns: int, operands: list[Value], results: list[Value]
+        self,
+        body: _jax_versions.Jaxpr,
+        iterations: int,
+        operands: list[Value],
+        results: list[Value],
     ) -> list[Value]:
         variables = _jax_versions.open_jaxpr(body)[0].invars
         inputs = [self._view(v, array_type(x)) for v, x in zip(operands, variables, strict=True)]
-        with self._inside(self._reached, turns):
-            found = [self.ledger.stored(value) for value in self.jaxpr(body, inputs)]
-        self.ledger.touch(operands)
+        with self._inside(self._reached, iterations):
+            found = [self.counter.stored(value) for value in self.jaxpr(body, inputs)]
+        self.counter.touch(operands)
         pairs = zip(found, results, strict=True)
-        return [dataclasses.replace(value, size=r.size, course=None) for value, r in pairs]
+        return [dataclasses.replace(value, size=r.size, by_step=None) for value, r in pairs]
 
     def _shard_map(
         self, equation: core.JaxprEqn, operands: list[Value], results: list[Value]
@@ -219,43 +237,43 @@ class Walk:
         """Counts a `shard_map`. Its body has one device's shapes, so nothing in it is sharded."""
         body = _jax_versions.open_jaxpr(equation.params["jaxpr"])[0]
         inputs = [
-            self.ledger.store(
-                value_like(array_type(variable)), self.ledger.stored(value).stage, False
+            self.counter.store(
+                value_like(array_type(variable)), self.counter.stored(value).stage, False
             )
             for value, variable in zip(operands, body.invars, strict=True)
         ]
-        found = [self.ledger.stored(value) for value in self.jaxpr(body, inputs)]
-        self.ledger.touch(operands + found)
+        found = [self.counter.stored(value) for value in self.jaxpr(body, inputs)]
+        self.counter.touch(operands + found)
         return [
-            self.ledger.store(Value(whole.size, ways=round(whole.size / part.size)), part.stage)
+            self.counter.store(Value(whole.size, shards=round(whole.size / part.size)), part.stage)
             for part, whole in zip(found, results, strict=True)
         ]
 
     def _view(self, value: Value, array: jax.core.ShapedArray) -> Value:
         """Returns what a loop's body sees of an operand: all of it, or one slice."""
-        size, whole = value_like(array).size, self.ledger.stored(value)
+        size, whole = value_like(array).size, self.counter.stored(value)
         reads = {(buffer, object()): min(size, read) for (buffer, _), read in whole.reads.items()}
-        return dataclasses.replace(whole, size=size, reads=reads, course=None)
+        return dataclasses.replace(whole, size=size, reads=reads, by_step=None)
 
     def _wait(self) -> None:
         self.waits |= self._reached
 
     @contextlib.contextmanager
-    def _inside(self, reached: np.ndarray, turns: int) -> Iterator[None]:
+    def _inside(self, reached: np.ndarray, iterations: int) -> Iterator[None]:
         """Enters a branch that only some steps reach, or a loop's body."""
-        before = self._reached, self.ledger.weight
-        self.ledger.weight *= turns * int(reached.sum()) / max(int(self._reached.sum()), 1)
+        before = self._reached, self.counter.weight
+        self.counter.weight *= iterations * int(reached.sum()) / max(int(self._reached.sum()), 1)
         self._reached = reached
         yield
-        self._reached, self.ledger.weight = before
+        self._reached, self.counter.weight = before
 
 
 def _result(array: jax.core.ShapedArray, operands: list[Value]) -> Value:
     """Returns the value of a result, sharded as its most finely sharded operand is."""
     result = value_like(array)
     if operands and array.shape:
-        finest = max(operands, key=lambda operand: (operand.ways, operand.size))
-        result.ways, result.within = finest.ways, finest.within
+        finest = max(operands, key=lambda operand: (operand.shards, operand.size))
+        result.shards, result.shards_per_matrix = finest.shards, finest.shards_per_matrix
         result.split_axes = finest.split_axes if finest.size == result.size else None
     return result
 
@@ -266,26 +284,27 @@ def _defer(name: str, results: list[Value], operands: list[Value]) -> None:
         result.reads = {key: size for operand in operands for key, size in operand.reads.items()}
         result.is_stored = name in _VIEWS and operands[0].is_stored
         if name in _PARTS:
-            share, part = result.size / max(operands[0].size, 1), object()
+            fraction, part = result.size / max(operands[0].size, 1), object()
             result.reads = {
-                (buffer, (old, part)): size * share for (buffer, old), size in result.reads.items()
+                (buffer, (old, part)): size * fraction
+                for (buffer, old), size in result.reads.items()
             }
         if name in ("reshape", "transpose"):
             result.split_axes = None
 
 
-def _follow(equation: core.JaxprEqn, results: list[Value], operands: list[Value]) -> None:
+def _evaluate_by_step(equation: core.JaxprEqn, results: list[Value], operands: list[Value]) -> None:
     """Lets small results be computed for each step, if all of their operands can be."""
-    courses = [operand.course for operand in operands if operand.course]
+    operands_by_step = [operand.by_step for operand in operands if operand.by_step]
     is_small = all(math.prod(array_type(variable).shape) <= _SMALL for variable in equation.outvars)
-    if not (is_small and courses and len(courses) == len(operands)):
+    if not (is_small and operands_by_step and len(operands_by_step) == len(operands)):
         return
 
     @functools.cache
     def evaluate() -> list[jax.Array]:
         return jax.vmap(lambda *inputs: _jax_versions.bind(equation, inputs))(
-            *(f() for f in courses)
+            *(f() for f in operands_by_step)
         )
 
     for number, result in enumerate(results):
-        result.course = functools.partial(lambda number: evaluate()[number], number)
+        result.by_step = functools.partial(lambda number: evaluate()[number], number)

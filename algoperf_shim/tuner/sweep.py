@@ -14,28 +14,28 @@ from ..runner.launch.launchers import Runner
 from ..runner.launch.released import Candidate, adopt
 from ..runner.launch.subjects import LoadedWorkload, Subjects
 from ..runner.launch.tasks import Task
-from ..runner.plan.entrants import Entrant, check_label
 from ..runner.plan.job import check_batch_size
 from ..runner.plan.loading import LoadedSubmission
 from ..runner.plan.options import Options
-from ..runner.plan.presets import CLOCK_KEY, Preset, Setting
-from ..runner.plan.search_space import Point, SearchSpace, overridden
+from ..runner.plan.run_configs import RunConfig, check_label
+from ..runner.plan.search_space import Configuration, SearchSpace, overridden
+from ..runner.plan.settings_files import FINISH_BY_CLOCK, SettingsFile, TunedSettings
 from ..runner.store.folders import claim
-from ..runner.store.labels import Place, Wanted
+from ..runner.store.labels import Place, TrialGroup
 from ..runner.store.records import higher_is_better
 from ..runner.store.reservations import reserved
-from . import spaces, verdict
+from . import selection, spaces
 from .ranges import BATCH_SIZE
-from .search import Finding, Objective, Search, hparams_of
+from .search import Objective, Search, SearchResult, hparams_of
 from .spaces import Request
 
-TUNED, SHARED, FIVE_POINTS = "tuned.json", "shared.json", "five_points.json"
+TUNED, SHARED, FIVE_CONFIGURATIONS = "tuned.json", "shared.json", "five_points.json"
 
 _MARK = "search.json"
 
 
 @dataclasses.dataclass(frozen=True)
-class Campaign:
+class Sweep:
     """A sweep holds the searches of one submission, for each workload and seed.
 
     Attributes:
@@ -60,62 +60,73 @@ class Campaign:
         """Returns the search space, which all workloads share."""
         return self.first_searches[0].space
 
-    def run(self, runner: Runner) -> list[Finding]:
+    def run(self, runner: Runner) -> list[SearchResult]:
         """Runs the sweep, and returns a result for each workload.
 
         It searches each workload, tries every winner on the other workloads, and then runs each
         workload's best configurations on the further seeds.
         """
-        found = finished(self.first_searches, runner)
-        winners = verdict.candidates(self.space, [finding.best.point for finding in found])
-        found = finished(
+        found = run_searches(self.first_searches, runner)
+        winners = selection.candidates(
+            self.space, [search_result.best.configuration for search_result in found]
+        )
+        found = run_searches(
             [dataclasses.replace(search, transferred=winners) for search in self.first_searches],
             runner,
         )
         again = [
             dataclasses.replace(
                 search,
-                space=SearchSpace([result.point for result in finding.finalists]),
+                space=SearchSpace([result.configuration for result in search_result.finalists]),
                 trial_budget=None,
                 stop_early=False,
             )
-            for finding in found
-            for search in self.searches[finding.search.name][1:]
+            for search_result in found
+            for search in self.searches[search_result.search.name][1:]
         ]
-        repeats = finished(again, runner)
+        further_seeds = run_searches(again, runner)
         return [
             dataclasses.replace(
-                finding,
-                repeats=[x.searched for x in repeats if x.search.name == finding.search.name],
+                search_result,
+                further_seeds=[
+                    x.searched for x in further_seeds if x.search.name == search_result.search.name
+                ],
             )
-            for finding in found
+            for search_result in found
         ]
 
-    def conclude(self, findings: Sequence[Finding]) -> Point:
+    def conclude(self, findings: Sequence[SearchResult]) -> Configuration:
         """Writes the settings files, and returns the best configuration for all workloads."""
-        table = [finding.searched + finding.transferred for finding in findings]
-        shared = verdict.best_for_all(table) if len(findings) > 1 else findings[0].best.point
-        clock = {CLOCK_KEY: True} if self.submission.definition else {}
-        points = [hparams_of(point) for point in verdict.covering(table, shared)]
-        self._write(FIVE_POINTS, [clock | point for point in points])
+        table = [search_result.searched + search_result.transferred for search_result in findings]
+        shared = (
+            selection.best_for_all(table) if len(findings) > 1 else findings[0].best.configuration
+        )
+        clock = {FINISH_BY_CLOCK: True} if self.submission.definition else {}
+        configurations = [
+            hparams_of(configuration) for configuration in selection.covering(table, shared)
+        ]
+        self._write(
+            FIVE_CONFIGURATIONS, [clock | configuration for configuration in configurations]
+        )
         source, first = str(self.submission.source), self.first_searches[0]
         steps = max(search.steps for search in self.first_searches)
-        preset = Preset(
+        settings_file = SettingsFile(
             name=f"{self.folder.name}_shared",
             submission_path=(
                 os.path.relpath(source, self.folder.resolve()) if source.endswith(".py") else source
             ),
             tuning_seed=first.options.rng_seed,
-            tuning_search_space=FIVE_POINTS,
+            tuning_search_space=FIVE_CONFIGURATIONS,
             tuned_code=first.subject.code.digest,
-            **msgspec.structs.asdict(_setting(shared, sum(map(len, table)), steps)),
+            **msgspec.structs.asdict(_tuned_settings(shared, sum(map(len, table)), steps)),
         )
-        self._write(SHARED, msgspec.to_builtins(preset))
-        preset.name = f"{self.folder.name}_tuned"
-        preset.workloads = {
-            x.search.name: _setting(x.best.point, x.trials, x.search.steps) for x in findings
+        self._write(SHARED, msgspec.to_builtins(settings_file))
+        settings_file.name = f"{self.folder.name}_tuned"
+        settings_file.workloads = {
+            x.search.name: _tuned_settings(x.best.configuration, x.trials, x.search.steps)
+            for x in findings
         }
-        self._write(TUNED, msgspec.to_builtins(preset))
+        self._write(TUNED, msgspec.to_builtins(settings_file))
         return shared
 
     def _write(self, name: str, content: object) -> None:
@@ -127,22 +138,22 @@ class Campaign:
         write_json(path, content)
 
 
-def _setting(point: Point, trials: int, steps: int) -> Setting:
-    size = point.get(BATCH_SIZE)
-    return Setting(
-        hparams=hparams_of(point), batch_size=size, tuning_trials=trials, tuning_steps=steps
+def _tuned_settings(configuration: Configuration, trials: int, steps: int) -> TunedSettings:
+    size = configuration.get(BATCH_SIZE)
+    return TunedSettings(
+        hparams=hparams_of(configuration), batch_size=size, tuning_trials=trials, tuning_steps=steps
     )
 
 
-def finished(searches: Sequence[Search], runner: Runner) -> list[Finding]:
+def run_searches(searches: Sequence[Search], runner: Runner) -> list[SearchResult]:
     """Runs the trials that the searches still lack, and returns each search's result."""
     tasks = [Task(search.subject, search) for search in searches]
-    if any(task.status().pending for task in tasks) and (refusals := runner(tasks)):
-        raise ShimError("\n".join(refusals))
+    if any(task.status().pending for task in tasks) and (task_errors := runner(tasks)):
+        raise ShimError("\n".join(task_errors))
     findings = []
     for search, task in zip(searches, tasks, strict=True):
         findings.append(search.follow(task.results.result_of))
-        if not all(finding.finalists for finding in findings[-1].by_budget):
+        if not all(search_result.finalists for search_result in findings[-1].by_budget):
             _, folder, outcome = task.status().ended[0]
             raise ShimError(
                 f"No trial of {search.title} came to a result. The first one's ending is "
@@ -154,26 +165,26 @@ def finished(searches: Sequence[Search], runner: Runner) -> list[Finding]:
 
 def plan(
     label: str,
-    entrant: Entrant,
+    run_config: RunConfig,
     workloads: Mapping[str, LoadedWorkload],
     request: Request,
     shared: Options,
     subjects: Subjects,
-) -> Campaign:
+) -> Sweep:
     """Returns the checked sweep of one submission, without running or writing anything."""
     check_label(label)
-    submission, start = subjects.submission(entrant.source), dict[str, object]()
+    submission, start = subjects.submission(run_config.source), dict[str, object]()
     options = shared.but(
-        submission_path=entrant.source,
-        hparams=overridden(shared.hparams, entrant.hparams, submission.field_names),
+        submission_path=run_config.source,
+        hparams=overridden(shared.hparams, run_config.hparams, submission.field_names),
         tuning_ruleset="external",
         stop_at_target=False,
         timed=False,
     )
     only = next(iter(workloads.values())) if len(workloads) == 1 else None
-    if preset := entrant.preset_for(only and only.name, only and only.workload):
+    if settings_file := run_config.settings_file_for(only and only.name, only and only.workload):
         # The search starts from that configuration, and keeps its other hyperparameters.
-        tuned = preset.setting_on(submission, only and only.name)
+        tuned = settings_file.settings_on(submission, only and only.name)
         start = tuned.hparams or {}
         if tuned.batch_size and not request.batch_sizes:
             request = dataclasses.replace(request, batch_sizes=[tuned.batch_size])
@@ -192,7 +203,7 @@ def plan(
         size = submission.batch_size(name, workload)
         first = Search(
             name=name,
-            subject=subjects.of(entrant.source, loaded),
+            subject=subjects.of(run_config.source, loaded),
             options=options.but(workload=loaded.source, step_hint=steps, batch_size=size),
             space=space,
             objective=Objective(workload.target_metric_name, higher, by_loss=request.by_loss),
@@ -208,44 +219,44 @@ def plan(
         searches[name] = [
             dataclasses.replace(first, options=first.options.but(rng_seed=seed)) for seed in seeds
         ]
-    return Campaign(label, submission, workloads, searches)
+    return Sweep(label, submission, workloads, searches)
 
 
 @contextlib.contextmanager
-def placed(campaigns: Sequence[Campaign], root: Path, runner: Runner) -> Iterator[list[Campaign]]:
+def reserve_folders(sweeps: Sequence[Sweep], root: Path, runner: Runner) -> Iterator[list[Sweep]]:
     """Reserves a folder for each sweep, and yields the sweeps with their folders filled in."""
     candidates = []
-    for campaign in campaigns:
-        folder = root / campaign.label
+    for sweep in sweeps:
+        folder = root / sweep.label
         if any(folder.glob("[!.]*")) and not (folder / _MARK).exists():
             raise ShimError(f"{folder} holds something else. Choose another --experiment_name.")
         candidates += [
-            Candidate(campaign.label, campaign.workloads[x.name], x.subject, x.options)
-            for x in campaign.first_searches
+            Candidate(sweep.label, sweep.workloads[x.name], x.subject, x.options)
+            for x in sweep.first_searches
         ]
     earlier_names = adopt(root, candidates, runner)
     wanted = {
-        id(search): Wanted(
-            label=campaign.label,
+        id(search): TrialGroup(
+            label=sweep.label,
             workload=name,
             identity=search.trial_at(search.start).identity,
             earlier_names=earlier_names.get(name, ()),
         )
-        for campaign in campaigns
-        for name, searches in campaign.searches.items()
+        for sweep in sweeps
+        for name, searches in sweep.searches.items()
         for search in searches
     }
     with reserved(root, list(wanted.values())) as places, contextlib.ExitStack() as stack:
         found = []
-        for campaign in campaigns:
+        for sweep in sweeps:
             searches = {
                 name: [_in_place(search, places[wanted[id(search)]], root) for search in own]
-                for name, own in campaign.searches.items()
+                for name, own in sweep.searches.items()
             }
             folder = next(iter(searches.values()))[0].folder.parents[1]
             stack.enter_context(claim(folder, resume=True, overwrite=False))
-            write_json(folder / _MARK, {"submission": campaign.submission.name})
-            found.append(dataclasses.replace(campaign, searches=searches, folder=folder))
+            write_json(folder / _MARK, {"submission": sweep.submission.name})
+            found.append(dataclasses.replace(sweep, searches=searches, folder=folder))
         yield found
 
 

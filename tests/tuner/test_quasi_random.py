@@ -1,4 +1,4 @@
-"""The search itself, on functions whose best point is known."""
+"""The search itself, on functions whose best configuration is known."""
 
 import itertools
 import json
@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algoperf_shim.results.targets import SUITE_FILE
-from algoperf_shim.runner.plan.entrants import resolved_for
 from algoperf_shim.runner.plan.loading import builtin_names, load_submission
+from algoperf_shim.runner.plan.run_configs import resolved_for
 from algoperf_shim.runner.plan.search_space import Choice, Range, SearchSpace
-from algoperf_shim.tuner import verdict
-from algoperf_shim.tuner.procedure import Result, best_of, edges, explore, is_hopeless
+from algoperf_shim.tuner import selection
+from algoperf_shim.tuner.quasi_random import Result, best_of, edges, explore, should_prune
 from algoperf_shim.tuner.ranges import BATCH_SIZE, around_defaults, space_of
 
 from ..support import TOY
@@ -22,15 +22,17 @@ RANGES = around_defaults(load_submission("nadamw"), 600)
 
 
 def search(axes, optimum, budget=None):
-    def attempt(point):
-        return Result(point, 0, sum(math.log(point[k] / v) ** 2 for k, v in optimum.items()))
+    def attempt(configuration):
+        return Result(
+            configuration, 0, sum(math.log(configuration[k] / v) ** 2 for k, v in optimum.items())
+        )
 
     results = explore(space_of(axes, {}, (), False, budget or 24), budget, attempt)
-    return best_of(results).point, [result.point for result in results]
+    return best_of(results).configuration, [result.configuration for result in results]
 
 
 @pytest.mark.parametrize("name", ["mri", "shakespeare", "tox21"])
-def test_it_tries_the_points_that_the_stored_baseline_came_from(name):
+def test_it_tries_the_configurations_that_the_stored_baseline_came_from(name):
     stored = json.loads(SUITE_FILE.read_text())[name]
     best, tried = search(RANGES, stored["hparams"])
     assert best == stored["hparams"] and len(tried) == stored["tuning_trials"]
@@ -56,9 +58,9 @@ def test_zero_and_text_are_no_edges():
 
 
 @given(st.floats(1e-12, 1e6), st.floats(1.0001, 1e6), st.booleans(), st.integers(1, 30))
-def test_a_budget_is_spent_on_distinct_points_within_the_range(low, ratio, log, budget):
+def test_a_budget_is_spent_on_distinct_configurations_within_the_range(low, ratio, log, budget):
     axis = Range(low, low * ratio, log, low, low * ratio)
-    values = [point["x"] for point in search({"x": axis}, {"x": low}, budget)[1]]
+    values = [configuration["x"] for configuration in search({"x": axis}, {"x": low}, budget)[1]]
     assert len(set(values)) == len(values) == budget
     assert all(low <= value <= low * ratio for value in values)
 
@@ -70,11 +72,11 @@ def test_a_grid_tries_each_combination_once():
     assert got == list(itertools.product((1, 2, 3), range(9), [0], (16, 32)))
     assert len(search({"a": Choice([1, 2, 3, 4, 5])}, {"a": 2})[1]) == 5
     sampled = search({key: Choice([1, 2, 3]) for key in "abc"}, {"a": 2})[1]
-    assert len({tuple(point.values()) for point in sampled}) == len(sampled) == 24
+    assert len({tuple(configuration.values()) for configuration in sampled}) == len(sampled) == 24
 
 
 @pytest.mark.parametrize("name", builtin_names())
-def test_the_default_ranges_hold_the_default_rate_and_stay_valid_however_far_they_extend(name):
+def test_the_default_ranges_hold_the_default_learning_rate_and_stay_valid_when_extended(name):
     submission = load_submission(name)
     space = SearchSpace(around_defaults(submission, TOY, 600))
     rate = resolved_for(submission.definition.settings(), TOY, 600).learning_rate
@@ -86,29 +88,29 @@ def test_the_default_ranges_hold_the_default_rate_and_stay_valid_however_far_the
 
 def test_a_trial_is_hopeless_only_behind_the_median_and_the_leader():
     earlier = [{1: 5, 5: 3, 6: 3}, {1: 6, 5: 2, 6: 2}, {1: 7, 5: 4, 6: 4}]
-    assert is_hopeless(1, 6.5, earlier) and not is_hopeless(1, 6, earlier)
-    assert not is_hopeless(1, 99, earlier[:2]) and not is_hopeless(5, 99, earlier)
-    assert not is_hopeless(1, 8, [*earlier, {1: 9, 6: 1}])  # The best so far was slow to start.
+    assert should_prune(1, 6.5, earlier) and not should_prune(1, 6, earlier)
+    assert not should_prune(1, 99, earlier[:2]) and not should_prune(5, 99, earlier)
+    assert not should_prune(1, 8, [*earlier, {1: 9, 6: 1}])  # The best so far was slow to start.
 
 
 def table(*losses):
     return [[Result({"x": x}, 0, loss) for x, loss in enumerate(row)] for row in losses]
 
 
-def test_the_point_for_all_does_not_depend_on_a_metrics_scale():
+def test_the_configuration_for_all_does_not_depend_on_a_metrics_scale():
     results = table([1000, 2000, 3000, 4000], [0.4, 0.2, 0.3, 0.1])
-    assert verdict.best_for_all(results) == {"x": 1}
+    assert selection.best_for_all(results) == {"x": 1}
     results[1][1] = Result({"x": 1}, 1, math.inf)
-    assert verdict.best_for_all(results) != {"x": 1}
+    assert selection.best_for_all(results) != {"x": 1}
 
 
-def test_five_points_hold_each_workloads_best_and_then_its_second():
+def test_five_configurations_hold_each_workloads_best_and_then_its_second():
     results = table([1, 2, 4, 5, 6, 7, 3], [6, 7, 5, 4, 2, 1, 3])
-    chosen = [point["x"] for point in verdict.covering(results, {"x": 6})]
+    chosen = [configuration["x"] for configuration in selection.covering(results, {"x": 6})]
     assert chosen[0] == 6 and set(chosen[1:3]) == {0, 5} and set(chosen[3:]) == {1, 4}
 
 
-def test_the_middle_of_the_best_points_is_a_candidate():
+def test_the_middle_of_the_best_configurations_is_a_candidate():
     space = SearchSpace({"rate": Range(1e-4, 1)})
     winners = [{"rate": rate} for rate in (0.001, 0.1)]
-    assert [p["rate"] for p in verdict.candidates(space, winners)] == [0.001, 0.1, 0.01]
+    assert [p["rate"] for p in selection.candidates(space, winners)] == [0.001, 0.1, 0.01]

@@ -14,27 +14,27 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
 from .bands import Line
-from .charts import count_along, draw_target, explain_mark, pen
+from .charts import add_legend_marker, draw_target, format_as_counts, line_style
 from .pictures import COLUMN, shortened, wrapped
 from .targets import Target
-from .tuned_keys import Result, Search
+from .tuned_hparams import Result, Search
 
 _BEST: dict[str, Any] = {"marker": "*", "markersize": 10, "markeredgecolor": "white", "mew": 0.4}
 _REACHED: dict[str, Any] = {"marker": "o", "markersize": 3.5}
 _MISSED: dict[str, Any] = _REACHED | {"markerfacecolor": "white", "mew": 0.8}
 _DIVERGED: dict[str, Any] = {"marker": "x", "markersize": 5}
-_GIVEN_UP: dict[str, Any] = _MISSED | {"marker": "v"}
+_PRUNED: dict[str, Any] = _MISSED | {"marker": "v"}
 _MARKS = {
-    "stopped early": _GIVEN_UP,
+    "stopped early": _PRUNED,
     "missed": _MISSED,
     "reached": _REACHED,
     "finished": _REACHED,  # On a workload without a target.
     "diverged": _DIVERGED,
-    "best point": _BEST,
+    "best configuration": _BEST,
 }
 
 
-def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Target) -> Figure:
+def hparam_chart(searches: Mapping[int, Search], hparam: str, unit: str, target: Target) -> Figure:
     """Draws how soon the configurations reach the target, and how near the misses come.
 
     `searches` maps each submission's rank to its search.
@@ -44,16 +44,16 @@ def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Targe
     count = (len(misses) < len(results)) + bool(misses)
     figure = Figure((COLUMN, 1.5 + 0.8 * count), layout="constrained")
     panels = figure.subplots(count, sharex=True, squeeze=False)[:, 0]
-    place = _lay_out(panels[-1], [result.point.get(key) for result in results])
-    panels[-1].set_xlabel(wrapped(key, 40))
+    place = _lay_out(panels[-1], [result.configuration.get(hparam) for result in results])
+    panels[-1].set_xlabel(wrapped(hparam, 40))
 
     def plot(axes: Axes, height: Callable[[Result], float], merit: str) -> None:
         for turn, (rank, search) in enumerate(sorted(searches.items())):
             ordered = sorted(search.results, key=operator.attrgetter(merit))
-            x = np.array([place(result.point.get(key)) for result in ordered])
+            x = np.array([place(result.configuration.get(hparam)) for result in ordered])
             y = np.array([height(result) for result in ordered])
             # A line through random configurations would show the other hyperparameters' noise.
-            on_grid = len(search.keys) == 1 or 2 * len(set(x)) <= len(x)
+            on_grid = len(search.hparam_names) == 1 or 2 * len(set(x)) <= len(x)
             aside = (turn - (len(searches) - 1) / 2) * min(3, 12 / len(searches)) * on_grid
             kinds = [_label(search, result, target) for result in ordered]
             _plot(axes, rank, (x, y), kinds, on_grid, aside)
@@ -62,7 +62,7 @@ def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Targe
 
     if len(misses) < len(results):
         panels[0].set_ylabel(f"{unit}\nto target")
-        count_along(panels[0].yaxis)
+        format_as_counts(panels[0].yaxis)
         plot(panels[0], lambda result: result.to_target, "to_target")
     if misses:
         axes = panels[-1]
@@ -74,7 +74,7 @@ def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Targe
         plot(axes, lambda result: target.value_at(np.clip(result.shortfall, *view)), "shortfall")
     labels = {_label(search, r, target) for search in searches.values() for r in search.results}
     for label in filter(labels.__contains__, _MARKS):
-        explain_mark(panels[0], label, **_MARKS[label])
+        add_legend_marker(panels[0], label, **_MARKS[label])
     figure.align_ylabels()
     return figure
 
@@ -97,10 +97,10 @@ def _label(search: Search, result: Result, target: Target) -> str:
     if math.isinf(result.shortfall):
         return "diverged"
     if result is search.results[0]:
-        return "best point"
+        return "best configuration"
     if math.isfinite(result.to_target):
         return "reached"
-    if result.given_up:
+    if result.pruned:
         return "stopped early"
     return "missed" if target.is_set else "finished"
 
@@ -118,10 +118,10 @@ def _plot(
     if joined:
         _, best = np.unique(x, return_index=True)
         heights = np.where(kinds == "diverged", np.nan, y)
-        axes.plot(x[best], heights[best], **pen(rank), linewidth=0.8, transform=moved)
+        axes.plot(x[best], heights[best], **line_style(rank), linewidth=0.8, transform=moved)
     for label, style in _MARKS.items():
         if (chosen := (kinds == label) & np.isfinite(y)).any():
-            marks = pen(rank, linestyle="none", clip_on=False, transform=moved, **style)
+            marks = line_style(rank, linestyle="none", clip_on=False, transform=moved, **style)
             axes.plot(x[chosen], y[chosen], **marks)
 
 

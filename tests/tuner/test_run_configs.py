@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from algoperf_shim.errors import ShimError
 from algoperf_shim.runner.launch import launchers
-from algoperf_shim.runner.plan.presets import read_preset
+from algoperf_shim.runner.plan.settings_files import read_settings_file
 
 from ..support import ROOT
 
@@ -22,7 +22,9 @@ SETTINGS = {
 }
 
 
-def test_each_label_has_its_own_keys_and_size_and_reads_as_many_examples(shim, monkeypatch):
+def test_each_label_has_its_own_hyperparameters_and_size_and_reads_as_many_examples(
+    shim, monkeypatch
+):
     planned = []
     monkeypatch.setattr(launchers, "run_tasks", lambda tasks, *_: planned.extend(tasks) or [])
     Path("mine.json").write_text(json.dumps(SETTINGS), "utf-16")
@@ -49,7 +51,7 @@ def test_each_label_has_its_own_keys_and_size_and_reads_as_many_examples(shim, m
         ({"submission_path": None}, "--jobs=1", "not a settings file"),
         ({"hparam": {}}, "--jobs=1", "Did you mean hparams?"),
         ({"batch_size": "8"}, "--jobs=1", "got `str` - at `$.batch_size`"),
-        ({"workloads": {"Line": {}}}, "--jobs=1", "a point for 'Line'"),
+        ({"workloads": {"Line": {}}}, "--jobs=1", "a configuration for 'Line'"),
         ({}, "--tuning_ruleset=external", "already tuned runs one trial"),
         ({"hparams": {"beta2": 2}}, "--jobs=1", "'beta2' is 2"),
     ],
@@ -71,8 +73,8 @@ VALUES = st.recursive(
 def test_any_settings_file_is_read_or_refused(tmp_path, change):
     (path := tmp_path / "any.json").write_text(json.dumps(SETTINGS | change))
     try:
-        preset = read_preset(str(path))
+        settings_file = read_settings_file(str(path))
     except ShimError as error:
         assert str(path) in str(error)
     else:
-        assert preset.hparams == (SETTINGS | change)["hparams"]
+        assert settings_file.hparams == (SETTINGS | change)["hparams"]

@@ -66,8 +66,8 @@ def unused(rounds: int) -> None:
     """Prints what idle echoing adds to a step on `digits`, where the host's part is largest."""
     workload = builtin_class("digits")()
 
-    def stepping(keys: dict[str, Any]) -> Any:
-        driver = Driver(sprint, workload, None, keys)
+    def stepping(hparams: dict[str, Any]) -> Any:
+        driver = Driver(sprint, workload, None, hparams)
         queue = workload._build_input_queue(driver.rng, "train", None, 64)
 
         def run() -> Any:

@@ -21,19 +21,19 @@ from .accepting import several, submission_source
 from .loading import builtin_names, load_submission
 from .objects import Source
 from .options import Options
-from .presets import BASELINE, Preset, baseline_for, read_preset, tuned_rival
-from .search_space import Point, overridden
-from .tuning import self_tuning_point, suited
+from .search_space import Configuration, overridden
+from .settings_files import BASELINE, SettingsFile, baseline_for, read_settings_file, tuned_rival
+from .tuning import adapt_to_workload, self_tuning_configuration
 
 
 @dataclasses.dataclass(frozen=True)
-class Entrant:
+class RunConfig:
     """A run configuration is a submission with the settings that a command runs it with."""
 
     source: Source
-    preset: Preset | None = None
+    settings_file: SettingsFile | None = None
     is_baseline: bool = False  # If true, each workload supplies its own tuned configuration.
-    hparams: Point = dataclasses.field(default_factory=dict)
+    hparams: Configuration = dataclasses.field(default_factory=dict)
     batch_size: int | None = None
     # A hyperparameter's name, and a factor on the value that it would otherwise have.
     scaled: tuple[str, float] | None = None
@@ -41,23 +41,25 @@ class Entrant:
     @property
     def is_configured(self) -> bool:
         """Returns whether it has tuned hyperparameters, from a settings file or as the baseline."""
-        return self.is_baseline or self.preset is not None
+        return self.is_baseline or self.settings_file is not None
 
     @property
     def label(self) -> str:
         """Returns its default label, which is its settings file's name or its submission's."""
         if self.is_configured:
-            return str(self.preset.name) if self.preset else BASELINE
+            return str(self.settings_file.name) if self.settings_file else BASELINE
         return load_submission(self.source).name
 
-    def preset_for(self, name: str | None, workload: spec.Workload | None) -> Preset | None:
+    def settings_file_for(
+        self, name: str | None, workload: spec.Workload | None
+    ) -> SettingsFile | None:
         """Returns its tuned settings for a workload, or `None` if it has none."""
-        return baseline_for(name, workload) if self.is_baseline else self.preset
+        return baseline_for(name, workload) if self.is_baseline else self.settings_file
 
     def check_workloads(self, names: Collection[str]) -> None:
         """Refuses the workloads that its settings file has no configuration for."""
-        if self.preset:
-            self.preset.check_workloads(names)
+        if self.settings_file:
+            self.settings_file.check_workloads(names)
 
     def options(self, shared: Options, name: str, workload: spec.Workload) -> Options:
         """Returns its options on a workload. If it is tuned, they ask for one self-tuning trial."""
@@ -65,61 +67,61 @@ class Entrant:
         options = shared.but(
             submission_path=self.source, hparams=hparams, batch_size=self.batch_size
         )
-        if preset := self.preset_for(name, workload):
-            options = preset.under(options, name).but(tuning_ruleset="self")
+        if settings_file := self.settings_file_for(name, workload):
+            options = settings_file.under(options, name).but(tuning_ruleset="self")
             options.num_tuning_trials = options.tuning_search_space = None
         return _scaled(options, name, workload, *self.scaled) if self.scaled else options
 
     def for_all_workloads(self, shared: Options) -> Options:
         """Returns its options as a leaderboard entry, which can't know its workload."""
         options = shared.but(submission_path=self.source)
-        preset = self.preset_for(None, None)
-        return preset.for_entry(options) if preset else options
+        settings_file = self.settings_file_for(None, None)
+        return settings_file.for_entry(options) if settings_file else options
 
 
-def entrant_of(given: Any) -> Entrant:
+def run_config_of(given: Any) -> RunConfig:
     """Returns the run configuration for a submission, a settings file or a result of `tune`.
 
     It also takes the names of the tuned baseline and rivals, such as `tuned_muon`.
     """
-    if isinstance(entrant := getattr(given, "entrant", given), Entrant):
-        return entrant
+    if isinstance(run_config := getattr(given, "entrant", given), RunConfig):
+        return run_config
     source = submission_source(given)
     if source == BASELINE:
-        return Entrant("nadamw", is_baseline=True)
+        return RunConfig("nadamw", is_baseline=True)
     if source in [f"tuned_{rival}" for rival in RIVALS]:
-        preset = tuned_rival(str(source).removeprefix("tuned_"))
+        settings_file = tuned_rival(str(source).removeprefix("tuned_"))
     elif isinstance(source, str) and source.lower().endswith(".json"):
-        preset = read_preset(source)
+        settings_file = read_settings_file(source)
     else:
-        return Entrant(source)
-    return Entrant(preset.submission_path, preset)
+        return RunConfig(source)
+    return RunConfig(settings_file.submission_path, settings_file)
 
 
-def entrants_of(
-    submissions: Any, overrides: Point, batch_sizes: Mapping[str, int | None]
-) -> dict[str, Entrant]:
+def run_configs_of(
+    submissions: Any, overrides: Configuration, batch_sizes: Mapping[str, int | None]
+) -> dict[str, RunConfig]:
     """Returns the run configurations by label.
 
     Each gets the overrides that are named `LABEL:NAME`, and the batch size for its label.
     """
-    entrants = _labelled(submissions)
-    points: dict[str, Point] = {}
-    for key, value in overrides.items():
-        label, _, name = key.rpartition(":")
-        points.setdefault(label, {})[name] = value
-    check_labels_exist({*points, *batch_sizes} - {""}, entrants)
+    run_configs = _labelled(submissions)
+    configurations: dict[str, Configuration] = {}
+    for hparam, value in overrides.items():
+        label, _, name = hparam.rpartition(":")
+        configurations.setdefault(label, {})[name] = value
+    check_labels_exist({*configurations, *batch_sizes} - {""}, run_configs)
     return {
         label: dataclasses.replace(
-            entrant, hparams=points.get(label, {}), batch_size=batch_sizes.get(label)
+            run_config, hparams=configurations.get(label, {}), batch_size=batch_sizes.get(label)
         )
-        for label, entrant in entrants.items()
+        for label, run_config in run_configs.items()
     }
 
 
-def without_labels(overrides: Point) -> Point:
+def without_labels(overrides: Configuration) -> Configuration:
     """Returns the overrides without a label, which apply to every submission."""
-    return {key: value for key, value in overrides.items() if ":" not in key}
+    return {hparam: value for hparam, value in overrides.items() if ":" not in hparam}
 
 
 def check_labels_exist(asked: Collection[str], labels: Collection[str]) -> None:
@@ -137,7 +139,7 @@ def check_label(label: str) -> None:
         raise ShimError(f"The label {label!r} can't name a folder. Use a plain name.")
 
 
-def _labelled(submissions: Any) -> dict[str, Entrant]:
+def _labelled(submissions: Any) -> dict[str, RunConfig]:
     """Returns the run configurations by label, expanding `LABEL=SUBMISSION` and `all`."""
     items = []
     for label, item in several(submissions):
@@ -147,16 +149,16 @@ def _labelled(submissions: Any) -> dict[str, Entrant]:
             items.append(item.rpartition("=")[::2])
         else:
             items.append((label or "", item))
-    entrants: dict[str, Entrant] = {}
+    run_configs: dict[str, RunConfig] = {}
     for given_label, item in items:
-        entrant = entrant_of(item)
-        check_label(label := given_label or entrant.label)
-        if entrants.setdefault(label, entrant) != entrant:
+        run_config = run_config_of(item)
+        check_label(label := given_label or run_config.label)
+        if run_configs.setdefault(label, run_config) != run_config:
             raise ShimError(
                 f"Two submissions are named {label}. Tell them apart as LABEL=PATH, or in Python "
                 "with a mapping from labels to submissions."
             )
-    return entrants
+    return run_configs
 
 
 def resolved(options: Options, name: str, workload: spec.Workload) -> Settings | None:
@@ -169,10 +171,10 @@ def resolved(options: Options, name: str, workload: spec.Workload) -> Settings |
         return None
     size = options.batch_size or submission.batch_size(name, workload)
     batch = example_batch(workload, size, options.data_dir)
-    point = _self_tuning_point(options, workload)
+    configuration = _self_tuning_configuration(options, workload)
     params, model_state = _first_weights(workload)
     return first_settings(
-        submission.definition.settings, point, workload, params, model_state, batch
+        submission.definition.settings, configuration, workload, params, model_state, batch
     )
 
 
@@ -182,10 +184,13 @@ def resolved_for(settings: Settings, workload: spec.Workload, total_steps: int) 
     return settings.resolve(run)
 
 
-def _self_tuning_point(options: Options, workload: spec.Workload) -> Point:
+def _self_tuning_configuration(options: Options, workload: spec.Workload) -> Configuration:
     submission = load_submission(options.submission_path)
-    point = self_tuning_point(submission, options.hparams)
-    return suited(point, options.but(tuning_ruleset="self"), submission, workload) or {}
+    configuration = self_tuning_configuration(submission, options.hparams)
+    return (
+        adapt_to_workload(configuration, options.but(tuning_ruleset="self"), submission, workload)
+        or {}
+    )
 
 
 @functools.lru_cache(maxsize=1)
@@ -196,7 +201,7 @@ def _first_weights(workload: spec.Workload) -> spec.ModelInitState:
 def _value_in_use(options: Options, name: str, workload: spec.Workload, field: str) -> Any:
     """Returns the value that a hyperparameter resolves to, making the model only if needed."""
     submission = load_submission(options.submission_path)
-    given = submission.check(_self_tuning_point(options, workload), "--hparam")
+    given = submission.check(_self_tuning_configuration(options, workload), "--hparam")
     assert given is not None
     settings = resolved_for(given, workload, total_steps_of(given, workload))
     value = getattr(settings, field, None)
@@ -205,23 +210,27 @@ def _value_in_use(options: Options, name: str, workload: spec.Workload, field: s
 
 
 def _scaled(
-    options: Options, title: str, workload: spec.Workload, key: str, factor: float
+    options: Options, title: str, workload: spec.Workload, hparam: str, factor: float
 ) -> Options:
     """Returns the options with one hyperparameter multiplied by a factor.
 
     For a β, such as a momentum's, the factor multiplies 1 − β.
     """
     submission = load_submission(options.submission_path)
-    name, point = field_name(key, submission.field_names), options.hparams
+    name, configuration = field_name(hparam, submission.field_names), options.hparams
 
     def with_value(value: object) -> Options:
-        return options.but(hparams=overridden(point, {key: value}, submission.field_names))
+        return options.but(
+            hparams=overridden(configuration, {hparam: value}, submission.field_names)
+        )
 
-    value: Any = point.get(key)
+    value: Any = configuration.get(hparam)
     is_decay = False
-    if settings := submission.check(self_tuning_point(submission, point), "--hparam"):
+    if settings := submission.check(
+        self_tuning_configuration(submission, configuration), "--hparam"
+    ):
         field = fields_of(type(settings)).get(name)
-        key, is_decay = name, bool(field and field.is_decay_rate)
+        hparam, is_decay = name, bool(field and field.is_decay_rate)
         value = getattr(settings, name, None)
         if value is None and (value := _value_in_use(options, title, workload, name)):
             # Other hyperparameters may multiply a given value, as they have multiplied this one.
@@ -229,8 +238,8 @@ def _scaled(
             value = value if multiplier == 1 else value / multiplier
     if not (is_number(value) and value):
         raise ShimError(
-            f"{submission.name} has {value!r} for {key}, which no factor changes. Choose a key "
-            "that it has, or give that one a value with --hparam."
+            f"{submission.name} has {value!r} for {hparam}, which no factor changes. Choose a "
+            "hyperparameter that it has, or give that one a value with --hparam."
         )
     new = float(f"{1 - (1 - value) * factor if is_decay else value * factor:.12g}")
     return with_value(round(new) if isinstance(value, int) and new >= 1 else new)

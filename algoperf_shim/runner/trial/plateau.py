@@ -17,7 +17,7 @@ from .calls import Calls
 _FIRST_GAP = 10  # Longer than the period of an optimizer such as Lookahead.
 
 
-class Standstill:
+class PlateauCheck:
     """Ends a trial whose evaluated weights no longer change after its schedule is over.
 
     Once the learning rate is 0, it compares those weights at doubling intervals. The learning rate
@@ -35,7 +35,9 @@ class Standstill:
             settings = calls.trial.settings
             timeline = phases_of(settings, job.workload)
             self._end = timeline.warmup + timeline.stable + timeline.decay
-            self._last_rate = jax.jit(lambda: learning_rate(settings, timeline, jnp.int32(2**30)))
+            self._final_learning_rate = jax.jit(
+                lambda: learning_rate(settings, timeline, jnp.int32(2**30))
+            )
 
     @property
     def reason(self) -> str | None:
@@ -51,13 +53,13 @@ class Standstill:
         """Returns whether the weights should be evaluated and compared at this step."""
         if global_step < self.state.get("next_step", 0) or global_step < self._end:
             return False
-        if self._last_rate() != 0:
+        if self._final_learning_rate() != 0:
             self._end = math.inf
             return False
         # Skipped steps do not advance the schedule.
         return int(self._calls.optimizer_state[0]["step"]) >= self._end
 
-    def look(self, global_step: int) -> None:
+    def check(self, global_step: int) -> None:
         """Compares the evaluated weights with those of the last check, and schedules the next."""
         digest = hashlib.sha256()
         for leaf in jax.tree.leaves(hosts.gathered(self._calls.params)):
