@@ -11,7 +11,7 @@ from algoperf_shim.workloads.base import SmallWorkload
 from submissions import momentum, nadamw
 
 from .driver import Driver
-from .measure import describe_machine
+from .measure import describe_machine, print_table
 from .precision import SETTINGS
 
 _EPOCHS, _MLP_BATCH = 5, 512
@@ -43,8 +43,16 @@ def _results(driver: Driver, data_dir: str, split: str, periods: int, steps: int
         for _ in range(steps):
             driver.batch, driver.rng = next(queue), jax.random.PRNGKey(driver.global_step)
             jax.block_until_ready(driver.run(1))
-        arguments = (workload.eval_batch_size, driver.params, None, driver.rng, data_dir)
-        results.append(workload._eval_model_on_split(split, 0, *arguments))
+        metrics = workload._eval_model_on_split(
+            split=split,
+            num_examples=0,
+            global_batch_size=workload.eval_batch_size,
+            params=driver.params,
+            model_state=None,
+            rng=driver.rng,
+            data_dir=data_dir,
+        )
+        results.append(metrics)
     return results
 
 
@@ -73,16 +81,17 @@ def main() -> None:
     parser.add_argument("--data_dir")
     data_dir = parser.parse_args().data_dir
     describe_machine()
-    print(
-        "| Mode | MNIST accuracy | Over float32's | Shakespeare loss | Over float32's |\n"
-        + "|---" * 5
-        + "|"
-    )
-    results = {}
-    for name, hparams in SETTINGS.items():
-        results[name] = (mnist_accuracy(hparams, data_dir), shakespeare_loss(hparams, data_dir))
-        pairs = zip(results[name], results["float32"], strict=True)
-        print(f"| {name} |", *(f"{a:.4f} | {a / b:.4f} |" for a, b in pairs), flush=True)
+    results = {
+        name: (mnist_accuracy(hparams, data_dir), shakespeare_loss(hparams, data_dir))
+        for name, hparams in SETTINGS.items()
+    }
+    float32_accuracy, float32_loss = results["float32"]
+    rows = []
+    for name, (accuracy, loss) in results.items():
+        figures = (accuracy, accuracy / float32_accuracy, loss, loss / float32_loss)
+        rows.append([name, *(f"{figure:.4f}" for figure in figures)])
+    header = ["Mode", "MNIST accuracy", "Over float32's", "Shakespeare loss", "Over float32's"]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

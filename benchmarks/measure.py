@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -44,6 +44,13 @@ def peak_bytes(compiled: Any) -> int:
         + m.temp_size_in_bytes
         - m.alias_size_in_bytes
     )
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Prints rows of text as a Markdown table."""
+    from tabulate import tabulate  # The checks for a GPU use this module, and must run without it.
+
+    print(tabulate(list(rows), header, tablefmt="github", disable_numparse=True))
 
 
 def describe_machine() -> None:

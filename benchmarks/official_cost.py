@@ -13,6 +13,8 @@ from algoperf_shim.cost.estimate import estimate
 from algoperf_shim.cost.facts import Facts, official_facts
 from algoperf_shim.runner.plan.loading import load_submission
 
+from .measure import print_table
+
 _SUBMISSIONS = ["nadamw", "sprint", "muon", "soap", "shampoo"]
 
 
@@ -25,9 +27,13 @@ def programs(name: str, facts: Facts, folder: Path) -> dict[str, compiled.Progra
     is_crowded = facts.anchors["gradient"] > 0.8 * facts.pool_bytes
     borrows = name in ("muon", "soap", "shampoo") and not is_crowded
     if not (path := folder / f"{name}-{facts.name}.pickle").exists():
-        task = name, None, facts.name, load_submission(name).own_batch_size(facts.name)
         found = compiled.in_own_process(
-            compiled.official_programs, *task, compiled.PROGRAMS[borrows:]
+            compiled.official_programs,
+            source=name,
+            configuration=None,
+            name=facts.name,
+            size=load_submission(name).own_batch_size(facts.name),
+            wanted=[x for x in compiled.PROGRAMS if not (borrows and x == compiled.GRADIENT)],
         )
         path.write_bytes(pickle.dumps(found))
     borrowed = (
@@ -36,7 +42,7 @@ def programs(name: str, facts: Facts, folder: Path) -> dict[str, compiled.Progra
     return borrowed | pickle.loads(path.read_bytes())
 
 
-def row(name: str, facts: Facts, folder: Path) -> str:
+def row(name: str, facts: Facts, folder: Path) -> list[str]:
     """Returns the table's row for a submission on a workload."""
     found, quick = programs(name, facts, folder), estimate(load_submission(name), None, facts)
     memory = compiled.memory_with(quick.memory, found)
@@ -50,7 +56,7 @@ def row(name: str, facts: Facts, folder: Path) -> str:
         f"{sum(program.seconds for program in found.values()):.0f}",
         f"{quick.added_fraction:.1%}",
     )
-    return f"| {facts.name} | `{name}` | {' | '.join(cells)} |"
+    return [facts.name, f"`{name}`", *cells]
 
 
 def main() -> None:
@@ -62,10 +68,9 @@ def main() -> None:
     args = parser.parse_args()
     args.log_dir.mkdir(parents=True, exist_ok=True)
     cases = [(name, official_facts()[w]) for w in args.workloads for name in args.submissions]
-    for name, facts in cases:
-        programs(name, facts, args.log_dir)
-    for name, facts in cases:
-        print(row(name, facts, args.log_dir), flush=True)
+    header = ["Workload", "Submission", *(f"{name}, GB" for name in compiled.STEP_PROGRAMS)]
+    header += ["Quick estimate, GB", "Spare, GB", "Collectives, MB", "Compile, s", "Added time"]
+    print_table(header, (row(name, facts, args.log_dir) for name, facts in cases))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from algoperf_shim.workloads.base import SmallWorkload
 from submissions import nadamw, sprint
 
 from .driver import Driver
-from .measure import describe_machine, interleaved, ratio, seconds
+from .measure import describe_machine, interleaved, print_table, ratio, seconds
 
 _EARLY_STEPS = 20  # Sprint updates its eigenbases at each of these steps.
 
@@ -28,8 +28,8 @@ def first_calls(module: ModuleType, workload: SmallWorkload, batch: object) -> t
     return driver, step + seconds(lambda: driver.prepare_for_eval(1, driver.rng))
 
 
-def compare(name: str, data_dir: str | None, rounds: int) -> tuple[float, float]:
-    """Returns the extra seconds of compiling, and the ratio of the steps."""
+def compare(name: str, data_dir: str | None, rounds: int) -> tuple[list[str], float, float]:
+    """Returns a workload's row, the extra seconds of compiling, and the ratio of the steps."""
     workload = builtin_class(name)()
     size, key = workload.default_batch_size, jax.random.PRNGKey(0)
     batch = next(workload._build_input_queue(key, "train", data_dir, size))
@@ -42,14 +42,15 @@ def compare(name: str, data_dir: str | None, rounds: int) -> tuple[float, float]
     interval = drivers["sprint"].trial.settings.precondition_frequency
     times = interleaved({n: functools.partial(d.run, interval) for n, d in drivers.items()}, rounds)
     extra = compiles["sprint"] - compiles["nadamw"]
-    print(
-        f"| {name} | {compiles['nadamw']:.1f} s | {extra:+.1f} s | "
-        f"{1e3 * statistics.median(times['nadamw']) / interval:.1f} ms | "
-        f"{ratio(times, 'sprint', 'nadamw')} |",
-        flush=True,
-    )
+    row = [
+        name,
+        f"{compiles['nadamw']:.1f} s",
+        f"{extra:+.1f} s",
+        f"{1e3 * statistics.median(times['nadamw']) / interval:.1f} ms",
+        ratio(times, "sprint", "nadamw"),
+    ]
     pairs = zip(times["sprint"], times["nadamw"], strict=True)
-    return extra, statistics.median(ours / theirs for ours, theirs in pairs)
+    return row, extra, statistics.median(ours / theirs for ours, theirs in pairs)
 
 
 def main() -> None:
@@ -62,10 +63,10 @@ def main() -> None:
     describe_machine()
     warm_up = builtin_class("digits")()  # The first compile in a process also pays for imports.
     first_calls(sprint, warm_up, warm_up.example_batch(64))
-    print("| Workload | NAdamW's compile | Sprint's | NAdamW's step | Sprint's, as a ratio |")
-    extras, ratios = zip(
-        *(compare(n, args.data_dir, args.rounds) for n in args.workloads), strict=True
-    )
+    results = [compare(name, args.data_dir, args.rounds) for name in args.workloads]
+    rows, extras, ratios = zip(*results, strict=True)
+    header = ["Workload", "NAdamW's compile", "Sprint's", "NAdamW's step", "Sprint's, as a ratio"]
+    print_table(header, rows)
     print(f"Mean extra compile: {statistics.mean(extras):.1f} s")
     print(f"Geometric mean of the steps' ratios: {statistics.geometric_mean(ratios):.2f}")
 

@@ -12,7 +12,7 @@ from submissions import nadamw, precision
 from submissions.core.workload import objective_of
 
 from .driver import Driver, transformer
-from .measure import describe_machine, interleaved, ratio
+from .measure import describe_machine, interleaved, print_table, ratio
 
 SETTINGS: dict[str, dict[str, Any]] = {mode: {"precision": mode} for mode in precision.MODES}
 SETTINGS["fp8_hybrid, delayed"] = {"precision": "fp8_hybrid", "fp8_scaling": "delayed"}
@@ -62,13 +62,12 @@ def main() -> None:
     traces = interleaved({n: functools.partial(trace_afresh, d) for n, d in drivers.items()}, 5)
 
     print(f"A float32 step takes {1e3 * statistics.median(steps['float32']):.0f} ms.\n")
-    print(
-        "| Mode | Step time | Kept for backward | XLA's scratch | Tracing |\n|---|---|---|---|---|"
-    )
+    rows = []
     for name in list(drivers)[1:]:
         memory = (f"{sizes[name] / sizes['float32']:.2f}" for sizes in (kept, scratch))
         cells = (name, ratio(steps, name, "float32"), *memory, ratio(traces, name, "float32"))
-        print(f"| {' | '.join(cells)} |")
+        rows.append(cells)
+    print_table(["Mode", "Step time", "Kept for backward", "XLA's scratch", "Tracing"], rows)
 
 
 if __name__ == "__main__":

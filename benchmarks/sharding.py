@@ -12,12 +12,12 @@ from algoperf_shim.runner.plan.loading import load_submission
 from submissions.core.trial import Trial
 
 from .driver import transformer
-from .measure import describe_machine, peak_bytes
+from .measure import describe_machine, peak_bytes, print_table
 
 MODES = ("replicated", "optimizer_state", "full")
 
 
-def row(name: str, mode: str) -> str:
+def row(name: str, mode: str) -> list[str]:
     """Returns the table's row for a submission in one sharding mode."""
     workload, rng = transformer(width=1024, depth=4, context=256), jax.random.PRNGKey(0)
     params, _ = jax.eval_shape(workload.init_model_fn, rng)
@@ -32,7 +32,7 @@ def row(name: str, mode: str) -> str:
         moved.pop("all-gather", 0),
         sum(moved.values()),
     )
-    return f"| `{name}` | `{mode}` | " + " | ".join(f"{size / 1e6:,.0f}" for size in sizes) + " |"
+    return [f"`{name}`", f"`{mode}`", *(f"{size / 1e6:,.0f}" for size in sizes)]
 
 
 def main() -> None:
@@ -40,10 +40,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("submissions", nargs="*", default=["nadamw", "sprint"])
     describe_machine()
-    print("| In MB | Mode | Held | Peak | All-reduce | All-gather | Other |")
-    for name in parser.parse_args().submissions:
-        for mode in MODES:
-            print(row(name, mode), flush=True)
+    rows = [row(name, mode) for name in parser.parse_args().submissions for mode in MODES]
+    print_table(["In MB", "Mode", "Held", "Peak", "All-reduce", "All-gather", "Other"], rows)
 
 
 if __name__ == "__main__":

@@ -62,9 +62,14 @@ def curve(
         clock.sleep(1)
         if (step := step + 1) % workload.eval_period_steps == 0:
             calls.prepare_for_eval(step, key)
-            weights = calls.params, calls.model_state
             metrics = workload._eval_model_on_split(
-                "validation", 0, workload.eval_batch_size, *weights, key, data_dir
+                split="validation",
+                num_examples=0,
+                global_batch_size=workload.eval_batch_size,
+                params=calls.params,
+                model_state=calls.model_state,
+                rng=key,
+                data_dir=data_dir,
             )
             evaluations.append(Evaluation(clock.now, step, metrics[workload.target_metric_name]))
             if target is not None and workload._meets(evaluations[-1].metric, target):

@@ -64,6 +64,7 @@ def main() -> None:
     )
     parser.add_argument("--data_dir")
     args = parser.parse_args()
+    rows = []
     for case in args.cases:
         race = Race(case, args.data_dir, args.seeds)
         hint = race.workload.step_hint
@@ -80,7 +81,7 @@ def main() -> None:
             without, with_echoing = (
                 race.seconds(k, _LAG, _LAG * hint) for k in (_OFF, args.hparams)
             )
-            cells = (shown(without),)
+            cells = f"{race.target:.3f}", "", f"{_LAG * hint:,.0f}", shown(without)
             ratio = statistics.median(without) / statistics.median(with_echoing)
         print(
             f"| `{case}` | {' | '.join(cells)} | {shown(with_echoing)} | {ratio:.2f}× |", flush=True

@@ -15,10 +15,10 @@ from algoperf_shim.workloads import SUITE, builtin_class
 from submissions import nadamw
 
 from .driver import Driver
-from .measure import describe_machine, interleaved, ratio, seconds
+from .measure import describe_machine, interleaved, print_table, ratio, seconds
 
 
-def workload_row(name: str, data_dir: str | None) -> str:
+def workload_row(name: str, data_dir: str | None) -> list[str]:
     """Runs the tuned baseline to the step hint, and returns the table's row for the workload."""
     workload = builtin_class(name)()
     driver = Driver(nadamw, workload, None, workload.baseline)
@@ -31,11 +31,19 @@ def workload_row(name: str, data_dir: str | None) -> str:
         driver.rng = jax.random.PRNGKey(step)
         steps.append(seconds(functools.partial(driver.run, 1)))
         if step % (workload.step_hint // 2) == 0:
-            arguments = (driver.params, driver.model_state, driver.rng, data_dir, None, step)
-            results.append(workload.eval_model(workload.eval_batch_size, *arguments))
+            result = workload.eval_model(
+                global_batch_size=workload.eval_batch_size,
+                params=driver.params,
+                model_state=driver.model_state,
+                rng=driver.rng,
+                data_dir=data_dir,
+                imagenet_v2_data_dir=None,
+                global_step=step,
+            )
+            results.append(result)
     total, metric = sum(steps) + reading, workload.target_metric_name
     curve = " → ".join(f"{result[f'validation/{metric}']:.4g}" for result in results)
-    return f"| {name} | {total:.1f} s | {steps[0]:.1f} s | {reading / total:.1%} | {curve} |"
+    return [name, f"{total:.1f} s", f"{steps[0]:.1f} s", f"{reading / total:.1%}", curve]
 
 
 def scoring_growth(logs: Path) -> None:
@@ -63,11 +71,8 @@ def main() -> None:
         scoring_growth(args.logs)
         return
     describe_machine()
-    print(
-        "| Workload | To the hint | Compile | Input pipeline | Halfway → end |\n" + "|---" * 5 + "|"
-    )
-    for name in SUITE:
-        print(workload_row(name, args.data_dir), flush=True)
+    header = ["Workload", "To the hint", "Compile", "Input pipeline", "Halfway → end"]
+    print_table(header, (workload_row(name, args.data_dir) for name in SUITE))
 
 
 if __name__ == "__main__":

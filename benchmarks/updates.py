@@ -7,7 +7,7 @@ from algoperf_shim.cost.facts import official_facts
 from algoperf_shim.cost.timing import update_seconds
 from algoperf_shim.runner.plan.loading import builtin_names, load_submission
 
-from .measure import describe_machine
+from .measure import describe_machine, print_table
 
 
 def main() -> None:
@@ -17,13 +17,14 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=list(official_facts()))
     args = parser.parse_args()
     describe_machine()
-    print(f"| Workload | {' | '.join(args.submissions)} |")
+    rows = []
     for name in args.workloads:
         cells = []
         for submission in map(load_submission, args.submissions):
             found = estimate(submission, None, official_facts()[name])
             cells.append(f"{1e3 * update_seconds(submission, None, found):.1f}")
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        rows.append([name, *cells])
+    print_table(["Workload", *args.submissions], rows)
 
 
 if __name__ == "__main__":

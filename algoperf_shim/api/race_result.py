@@ -7,9 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jinja2
-
-from .. import results
 from ..errors import ShimError
 from ..results.envelopes import (
     BudgetRatio,
@@ -21,6 +18,7 @@ from ..results.envelopes import (
 )
 from ..results.race_tables import legend_notes, race_notes, race_tables
 from ..results.speedups import ALL_WORKLOADS
+from ..results.templates import template_environment
 from ..results.typeset import Table
 from .frames import PathLike, Plot, Rows, listed
 from .judging import TABLES, write_file
@@ -42,7 +40,7 @@ class Race(Rows):
     notes: list[str] = dataclasses.field(repr=False)
     standings: Standings = dataclasses.field(repr=False, compare=False)
 
-    @property
+    @functools.cached_property
     def _charts(self) -> dict[str, "RaceChart"]:
         from ..results.race_charts import race_charts  # Matplotlib is slow to import.
 
@@ -95,21 +93,17 @@ class Race(Rows):
             draw = functools.partial(finished, found.chart, found.legend)
             svg = inline(found.chart._replace(draw=draw))
             charts.append({"name": name, "caption": found.caption, "svg": svg})
-        page = self._html(is_page=True, charts=charts)
+        page = self._render("race.html", charts=charts)
         write_file(Path(path), page.encode(errors="replace"), "--output")
 
     def _repr_html_(self) -> str:
         """Returns the main table and the notes as HTML, for a notebook."""
-        return self._html(is_page=False, charts=[])
+        return self._render("race_summary.html", charts=[])
 
-    def _html(self, *, is_page: bool, charts: list[dict[str, str]]) -> str:
-        environment = jinja2.Environment(
-            autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-        )
-        template = Path(results.__file__).with_name("race.html").read_text(encoding="utf-8")
-        return environment.from_string(template).render(
-            is_page=is_page,
-            title=self.folder.resolve().name,
+    def _render(self, name: str, *, charts: list[dict[str, str]]) -> str:
+        template = template_environment().get_template(name)
+        return template.render(
+            title=f"AlgoPerf race: {self.folder.resolve().name}",
             baseline=self.baseline,
             tables=self.tables,
             notes=self.notes,

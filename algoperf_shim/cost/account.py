@@ -52,8 +52,13 @@ def account(
 def _compiled(
     submission: LoadedSubmission, configuration: Configuration | None, found: Estimate
 ) -> dict[str, compiled.Program]:
-    task = submission.source, configuration, found.facts.name, found.batch_size
-    return compiled.in_own_process(compiled.official_programs, *task)
+    return compiled.in_own_process(
+        compiled.official_programs,
+        source=submission.source,
+        configuration=configuration,
+        name=found.facts.name,
+        size=found.batch_size,
+    )
 
 
 def _program_rows(found: Estimate, programs: dict[str, compiled.Program]) -> list[Row]:

@@ -1,6 +1,7 @@
 """What XLA's GPU compiler says of the programs that a trial runs on four A100s."""
 
 import dataclasses
+import functools
 import pickle
 import subprocess
 import sys
@@ -62,10 +63,11 @@ def memory_with(quick: Memory, programs: dict[str, Program]) -> Memory:
     return dataclasses.replace(quick, training=max(found.values()), evaluation=evaluation)
 
 
-def in_own_process(function: Callable[..., T], *arguments: object) -> T:
+def in_own_process(function: Callable[..., T], /, *arguments: object, **keywords: object) -> T:
     """Calls a function in a new process whose JAX compiles for A100s, and returns its result."""
     with tempfile.TemporaryDirectory() as folder:
-        (task := Path(folder, "task")).write_bytes(pickle.dumps((function, arguments)))
+        task = Path(folder, "task")
+        task.write_bytes(pickle.dumps(functools.partial(function, *arguments, **keywords)))
         command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", str(task)]
         paths = {"PYTHONPATH": ":".join(str(Path(path).absolute()) for path in sys.path)}
         environment = topology.environment() | paths
@@ -81,11 +83,11 @@ def in_own_process(function: Callable[..., T], *arguments: object) -> T:
 def serve() -> None:
     """Runs the call of `in_own_process` in the new process, and writes the result to its file."""
     task = Path(sys.argv[1])
-    function, arguments = pickle.loads(task.read_bytes())
+    call = pickle.loads(task.read_bytes())
     topology.mesh()
     answer: tuple[object, str | None]
     try:
-        answer = function(*arguments), None
+        answer = call(), None
     except (ShimError, HyperparameterError) as error:
         answer = None, str(error)
     except ModuleNotFoundError as error:

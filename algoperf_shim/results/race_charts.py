@@ -46,7 +46,7 @@ def race_charts(standings: Standings) -> dict[str, RaceChart]:
 
 
 def _chart(name: str, *, draw: Callable[[list[Row]], Figure], rows: list[Row]) -> Chart:
-    return Chart(name=name, title="", draw=lambda: draw(rows), numbers=lambda: rows)
+    return Chart(name=name, title="", draw=functools.partial(draw, rows), numbers=rows.copy)
 
 
 def _grouped(rows: Sequence[Row], key: str) -> dict[Any, list[Row]]:

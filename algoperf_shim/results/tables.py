@@ -107,11 +107,17 @@ def _rows(path: Path, note: Note) -> tuple[Iterator[tuple[int, list[str]]], str,
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Writes a CSV file, with an apostrophe before text that a spreadsheet would run."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for row in (header, *rows):
-        writer.writerow(
-            f"'{c}" if isinstance(c, str) and re.match(r"[=+\-@\t\r]", c) else c for c in row
-        )
+    import pandas  # It is slow to import, and reading logs does not need it.
+
+    cells = [[_inert(cell) for cell in row] for row in (header, *rows)]
+    frame = pandas.DataFrame(cells, dtype=object)
+    text = frame.to_csv(header=False, index=False, na_rep="nan", lineterminator="\n")
     with atomic_write(path) as file:
-        file.write(text.getvalue().encode(errors="replace"))
+        file.write(text.encode(errors="replace"))
+
+
+def _inert(cell: object) -> object:
+    """Returns a cell that no spreadsheet takes for a formula, and a blank for `None`."""
+    if isinstance(cell, str) and re.match(r"[=+\-@\t\r]", cell):
+        return f"'{cell}"
+    return "" if cell is None else cell

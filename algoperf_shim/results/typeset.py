@@ -1,7 +1,6 @@
 """Tables as LaTeX and Markdown, in which every cell stays text."""
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from tabulate import tabulate
@@ -59,35 +58,40 @@ def latex(table: Table, note: str = "") -> str:
     A table that is too long for a page becomes several tabulars.
     """
 
-    def line(cells: Sequence[str]) -> str:
-        return " & ".join(map(_latex_text, cells)) + r" \\"
+    column_format = "".join(_latex_column(table, i) for i in range(len(table.header)))
+    lines_per_row = max(
+        (len(cell) // (_LONG + 1) + 1 for row in table.rows for cell in row), default=1
+    )
+    rows_per_page = max(1, _PAGE_LINES // lines_per_row)
+    tabulars = [
+        _tabular(Table(table.header, table.rows[start : start + rows_per_page]), column_format)
+        for start in range(0, len(table.rows) or 1, rows_per_page)
+    ]
+    text = "% It needs \\usepackage{array, booktabs, graphicx}.\n"
+    text += "\\par\\medskip\n".join(tabulars)
+    if note:
+        text += f"\\par\\smallskip\\noindent{{\\footnotesize {_latex_text(note)}\\par}}\n"
+    return text
 
-    columns = "".join(
-        r">{\raggedright\arraybackslash}p{18em}"
-        if any(len(row[i]) > _LONG for row in table.rows)
-        else "lr"[_is_numeric(table, i)]
-        for i in range(len(table.header))
+
+def _latex_column(table: Table, column: int) -> str:
+    if any(len(row[column]) > _LONG for row in table.rows):
+        return r">{\raggedright\arraybackslash}p{18em}"
+    return "r" if _is_numeric(table, column) else "l"
+
+
+def _tabular(table: Table, column_format: str) -> str:
+    """Returns one tabular, in a box that shrinks it if it is wider than the text."""
+    import pandas  # It is slow to import, and only saved tables need it.
+
+    # The escaping of pandas would leave Greek letters, brackets and ligatures as they are.
+    frame = pandas.DataFrame(
+        [[_latex_text(cell) for cell in row] for row in table.rows],
+        columns=[_latex_text(heading) for heading in table.header],
     )
-    height = max((len(cell) // (_LONG + 1) + 1 for row in table.rows for cell in row), default=1)
-    count = max(1, _PAGE_LINES // height)
-    tabulars = (
-        [
-            r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{{columns}}}",
-            r"\toprule",
-            line(table.header),
-            r"\midrule",
-            *map(line, table.rows[start : start + count]),
-            r"\bottomrule",
-            "\\end{tabular}}\n",
-        ]
-        for start in range(0, len(table.rows) or 1, count)
-    )
-    needs = "% It needs \\usepackage{array, booktabs, graphicx}.\n"
-    below = (
-        f"\\par\\smallskip\\noindent{{\\footnotesize {_latex_text(note)}\\par}}\n" if note else ""
-    )
-    return needs + "\\par\\medskip\n".join(map("\n".join, tabulars)) + below
+    tabular = frame.style.hide(axis="index").to_latex(column_format=column_format, hrules=True)
+    box = r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
+    return f"{box}{{%\n{tabular.rstrip()}}}\n"
 
 
 def _markdown_text(text: str) -> str:

@@ -77,6 +77,8 @@ class Results:
 
 
 def _table(rows: Sequence[Row]) -> str:
+    """Returns rows as Markdown, without tabulate, which a borrowed GPU machine may lack."""
+
     def cell(value: object) -> str:
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 
