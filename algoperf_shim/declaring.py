@@ -112,7 +112,8 @@ def in_plain_types(value: Any) -> Any:
 @functools.cache
 def options_in(cls: type) -> Mapping[str, Option]:
     """Returns a class's options. A field that only changes a default keeps its base's text."""
-    hints, found = typing.get_type_hints(cls), {}
+    hints = typing.get_type_hints(cls)
+    found = {}
     for field in dataclasses.fields(cls):
         versions = (getattr(base, "__dataclass_fields__", {}).get(field.name) for base in cls.mro())
         metadata = next(version.metadata for version in versions if version and version.metadata)

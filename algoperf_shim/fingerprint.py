@@ -23,10 +23,24 @@ from .imports import Imports, is_installed, is_ours
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, np.dtype)
 # What Python, dataclasses and abc keep in a class, and what a workload keeps while it runs.
 _BOOKKEEPING = {
-    *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__"),
-    *("__static_attributes__", "__annotations__", "__dataclass_params__", "__orig_bases__"),
-    *("__parameters__", "__abstractmethods__", "_abc_impl", "__repr__"),
-    *("_param_shapes", "_param_types", "_eval_iters", "metrics_logger"),
+    "__dict__",
+    "__weakref__",
+    "__module__",
+    "__doc__",
+    "__firstlineno__",
+    "__slotnames__",
+    "__static_attributes__",
+    "__annotations__",
+    "__dataclass_params__",
+    "__orig_bases__",
+    "__parameters__",
+    "__abstractmethods__",
+    "_abc_impl",
+    "__repr__",
+    "_param_shapes",
+    "_param_types",
+    "_eval_iters",
+    "metrics_logger",
 }
 
 
@@ -103,7 +117,8 @@ class Fingerprint:
 
     def _note_module(self, name: str) -> bool:
         """Records where something comes from, and returns whether that is the user's code."""
-        module, top = sys.modules.get(name), name.partition(".")[0]
+        module = sys.modules.get(name)
+        top = name.partition(".")[0]
         file = getattr(module, "__file__", None)
         if module is None or name == "__main__":
             return True

@@ -89,7 +89,7 @@ def import_file(path: Path) -> ModuleType:
         except BaseException as error:
             del sys.modules[name]
             if isinstance(error, Exception) and (notice := old_api_notice(path, error)):
-                hint = _TORCH * ("torch" in str(error))
+                hint = _TORCH if "torch" in str(error) else ""
                 raise ShimError(f"{notice} Its import stops with {summary(error)}.{hint}") from None
             if isinstance(error, (ImportError, SyntaxError)):
                 raise ShimError(f"{path} can't be imported: {error}.{_hint(error)}") from None

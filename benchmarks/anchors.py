@@ -22,7 +22,8 @@ _CROWDED = 0.75  # Above this fraction of the memory, XLA may be recomputing act
 def anchors_of(name: str) -> dict[str, int]:
     """Returns the scratch bytes of the baseline's programs on one device, for a workload."""
     workload, params, model_state = official_models.abstract_model(name)
-    size, mesh = nadamw.get_batch_size(name), topology.mesh()
+    size = nadamw.get_batch_size(name)
+    mesh = topology.mesh()
 
     def gradient(submission: str, dropout: float, size: int, **hparams: int) -> int:
         configuration = {"dropout_rate": dropout, **hparams}

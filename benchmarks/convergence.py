@@ -41,7 +41,8 @@ def _results(driver: Driver, data_dir: str, split: str, periods: int, steps: int
     results = []
     for _period in range(periods):
         for _ in range(steps):
-            driver.batch, driver.rng = next(queue), jax.random.PRNGKey(driver.global_step)
+            driver.batch = next(queue)
+            driver.rng = jax.random.PRNGKey(driver.global_step)
             jax.block_until_ready(driver.run(1))
         metrics = workload._eval_model_on_split(
             split=split,

@@ -50,7 +50,8 @@ class Driver(Calls):
         batch_size: int | None,
         configuration: dict[str, Any],
     ) -> None:
-        self.rng, self.global_step = jax.random.PRNGKey(0), 0
+        self.rng = jax.random.PRNGKey(0)
+        self.global_step = 0
         self.batch: Any = batch_size and random_batch(workload, batch_size)
         super().__init__(module, workload, configuration, self.rng, self.rng)
         jax.block_until_ready(self.trees)

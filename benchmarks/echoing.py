@@ -41,12 +41,14 @@ def speech() -> Iterator[dict[str, Any]]:
 
 def official_shapes(rounds: int) -> None:
     """Prints the memory of an echoed example, and the time to store and to draw a batch."""
-    buffer, storing = Buffer(), []
+    buffer = Buffer()
+    storing = []
     for batch in itertools.islice(speech(), rounds):
         storing.append(seconds(functools.partial(buffer.add, batch, rounds)))
     whole = sum(leaf.nbytes for leaf in jax.tree.leaves(batch)) / _BATCH
     rng = np.random.default_rng(0)
-    drawing, arriving = [], []
+    drawing = []
+    arriving = []
     for _ in range(rounds):
         started = time.perf_counter()
         batch = buffer.draw(rng)

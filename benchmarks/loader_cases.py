@@ -23,7 +23,8 @@ class _FrontEnd(nn.Module):
             offset = jnp.arange(x.shape[axis])[None] - start * x.shape[axis]
             x *= jnp.expand_dims((offset < 0) | (offset >= length * longest), 3 - axis)
         for _ in range(2):
-            x, paddings = nn.relu(nn.Conv(_WIDTH, (3,), 2)(x)), paddings[:, ::2]
+            x = nn.relu(nn.Conv(_WIDTH, (3,), 2)(x))
+            paddings = paddings[:, ::2]
         return x * (1 - paddings[..., None]), paddings
 
 
@@ -74,8 +75,11 @@ class _Deepspeech(nn.Module):
 class Conformer(fsdd.Workload):
     """A small Conformer with 96 batches to an epoch, so that a run takes several epochs."""
 
-    model, output_layer = _Conformer(), "head"
-    num_train_examples, num_validation_examples, eval_batch_size = 3072, 1024, 1024
+    model = _Conformer()
+    output_layer = "head"
+    num_train_examples = 3072
+    num_validation_examples = 1024
+    eval_batch_size = 1024
     step_hint, eval_period_steps = 1000, 20
 
 
@@ -100,4 +104,6 @@ class _Crossed(nn.Module):
 class ReadOnce(kinds.Words):
     """A large embedding in which, as on Criteo, most rows belong to a single example."""
 
-    model, chosen_batch_size, step_hint = _Crossed(), 256, 480
+    model = _Crossed()
+    chosen_batch_size = 256
+    step_hint = 480

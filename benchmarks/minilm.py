@@ -43,9 +43,11 @@ class _Encoder(nn.Module):
             unit = jax.nn.standardize(x, epsilon=1e-12)
             return unit * w[f"{name}.LayerNorm.weight"] + w[f"{name}.LayerNorm.bias"]
 
-        ids, kinds = batch["inputs"], ("word", "position", "token_type")
+        ids = batch["inputs"]
+        kinds = ("word", "position", "token_type")
         words, places, types = (w[f"embeddings.{kind}_embeddings.weight"] for kind in kinds)
-        x, is_word = norm("embeddings", words[ids] + places[:_TOKENS] + types[0]), ids > 0
+        x = norm("embeddings", words[ids] + places[:_TOKENS] + types[0])
+        is_word = ids > 0
         for at in (f"encoder.layer.{number}" for number in range(_LAYERS)):
             parts = (dense(f"{at}.attention.self.{n}", x) for n in ("query", "key", "value"))
             heads = (part.reshape(*ids.shape, _HEADS, -1) for part in parts)
@@ -61,7 +63,8 @@ class _Encoder(nn.Module):
 class Workload(kinds.Case):
     """This workload fine-tunes the encoder to name the speaker of a line of Shakespeare."""
 
-    source, model = kinds.Characters.source, _Encoder()
+    source = kinds.Characters.source
+    model = _Encoder()
     example = np.ones(_TOKENS, np.int32), np.zeros((), np.int32)
     chosen_batch_size, step_hint = 16, 60
     num_validation_examples = eval_batch_size = 512

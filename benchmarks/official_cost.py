@@ -44,7 +44,8 @@ def programs(name: str, facts: Facts, folder: Path) -> dict[str, compiled.Progra
 
 def row(name: str, facts: Facts, folder: Path) -> list[str]:
     """Returns the table's row for a submission on a workload."""
-    found, quick = programs(name, facts, folder), estimate(load_submission(name), None, facts)
+    found = programs(name, facts, folder)
+    quick = estimate(load_submission(name), None, facts)
     memory = compiled.memory_with(quick.memory, found)
     peaks = compiled.peaks(quick.memory, found)
     update = found[compiled.UPDATE].contents

@@ -42,7 +42,8 @@ class VitShapes(nn.Module):
 class Vit(mnist.Workload):
     """This workload has the layers of the official ViT, and serves only to time compiles."""
 
-    model, output_layer = VitShapes(), "head"
+    model = VitShapes()
+    output_layer = "head"
 
 
 def as_module(hidden: Any) -> Any:

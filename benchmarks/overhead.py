@@ -31,9 +31,11 @@ def first_calls(module: ModuleType, workload: SmallWorkload, batch: object) -> t
 def compare(name: str, data_dir: str | None, rounds: int) -> tuple[list[str], float, float]:
     """Returns a workload's row, the extra seconds of compiling, and the ratio of the steps."""
     workload = builtin_class(name)()
-    size, key = workload.default_batch_size, jax.random.PRNGKey(0)
+    size = workload.default_batch_size
+    key = jax.random.PRNGKey(0)
     batch = next(workload._build_input_queue(key, "train", data_dir, size))
-    drivers, compiles = {}, {"nadamw": math.inf, "sprint": math.inf}
+    drivers = {}
+    compiles = {"nadamw": math.inf, "sprint": math.inf}
     for label, module in [("nadamw", nadamw), ("sprint", sprint)] * 2:  # The quicker one counts.
         drivers[label], taken = first_calls(module, workload, batch)
         compiles[label] = min(compiles[label], taken)

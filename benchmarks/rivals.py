@@ -100,7 +100,8 @@ def confirm(workloads: Sequence[str], **where: Any) -> None:
     for name in RIVALS:
         rival = read_rival(name)
         for envelope in (x for x in rival.envelopes if x.workload in workloads or not workloads):
-            loss, before = rerun(envelope, **where), envelope.budgets[0].losses[0]
+            loss = rerun(envelope, **where)
+            before = envelope.budgets[0].losses[0]
             print(f"{name} on {envelope.workload}: {loss:.6g}, and it was {before:.6g}", flush=True)
             if not agrees(envelope, loss):
                 sys.exit("That result has changed. Run `measure`.")
@@ -126,7 +127,8 @@ def main() -> None:
     parser.add_argument("--experiment_dir", default="experiments/rivals")
     parser.add_argument("--jobs", type=int, default=2)
     where = vars(parser.parse_args())
-    action, workloads = where.pop("action"), where.pop("workloads")
+    action = where.pop("action")
+    workloads = where.pop("workloads")
     if action == "confirm":
         confirm(workloads, **where)
     elif action == "self":

@@ -19,7 +19,8 @@ MODES = ("replicated", "optimizer_state", "full")
 
 def row(name: str, mode: str) -> list[str]:
     """Returns the table's row for a submission in one sharding mode."""
-    workload, rng = transformer(width=1024, depth=4, context=256), jax.random.PRNGKey(0)
+    workload = transformer(width=1024, depth=4, context=256)
+    rng = jax.random.PRNGKey(0)
     params, _ = jax.eval_shape(workload.init_model_fn, rng)
     trial = Trial(load_submission(name).definition, workload, {"sharding": mode}, params)
     batch = workload.example_batch(4 * jax.device_count())

@@ -46,7 +46,9 @@ def curve(
 ) -> list[Evaluation]:
     """Runs sprint until it meets `target` or `seconds` are over. Evaluations take no time."""
     data_rng, model_rng, optimizer_rng, rng = jax.random.split(jax.random.PRNGKey(seed), 4)
-    size, clock, evaluations = workload.default_batch_size, Clock(), []
+    size = workload.default_batch_size
+    clock = Clock()
+    evaluations = []
     queue = workload._build_input_queue(data_rng, "train", data_dir, size)
     queue = SlowLoader(queue, lag, clock.read, clock.sleep) if lag else queue
     workload.max_allowed_runtime_sec, workload.eval_period_time_sec = seconds, 0

@@ -10,6 +10,7 @@ from typing import Any
 from algoperf_shim.workloads import load_workload
 
 from . import loader_cases, simulated
+from .measure import print_table
 
 _CASES = ("plain", "deep", "post_norm", "lstm", "large_table", "siren", "read_once")
 _SPEECH = {"conformer": loader_cases.Conformer, "deepspeech": loader_cases.Deepspeech}
@@ -83,9 +84,11 @@ def main() -> None:
             )
             cells = f"{race.target:.3f}", "", f"{_LAG * hint:,.0f}", shown(without)
             ratio = statistics.median(without) / statistics.median(with_echoing)
-        print(
-            f"| `{case}` | {' | '.join(cells)} | {shown(with_echoing)} | {ratio:.2f}× |", flush=True
-        )
+        rows.append([f"`{case}`", *cells, shown(with_echoing), f"{ratio:.2f}×"])
+    header = ["Case", "Target", "Instant loader", "Budget", "Without echoing", "With it", "Ratio"]
+    print_table(header, rows)
+    print("For speech, the ratio is the time with echoing over that with an instant loader.")
+    print("For the other cases, it is the time without echoing over that with it.")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ CONFIGURATIONS = json.loads((hparams_dir() / "nadamw.json").read_text())
 def five_trials(rival: ModuleType, steps: int = 50) -> None:
     """Prints the compiles and the clock time of five trials with different hyperparameters."""
     workload = shakespeare.Workload()
-    clock, count = {nadamw: 0.0, rival: 0.0}, {nadamw: 0, rival: 0}
+    clock = {nadamw: 0.0, rival: 0.0}
+    count = {nadamw: 0, rival: 0}
     for configuration in CONFIGURATIONS:
         for module in clock:
             driver = Driver(module, workload, 32, configuration)

@@ -23,7 +23,9 @@ def workload_row(name: str, data_dir: str | None) -> list[str]:
     workload = builtin_class(name)()
     driver = Driver(nadamw, workload, None, workload.baseline)
     queue = workload._build_input_queue(driver.rng, "train", data_dir, workload.default_batch_size)
-    reading, steps, results = 0.0, [], []
+    reading = 0.0
+    steps = []
+    results = []
     for step in range(1, workload.step_hint + 1):
         started = time.perf_counter()
         driver.batch = next(queue)
@@ -41,7 +43,8 @@ def workload_row(name: str, data_dir: str | None) -> list[str]:
                 global_step=step,
             )
             results.append(result)
-    total, metric = sum(steps) + reading, workload.target_metric_name
+    total = sum(steps) + reading
+    metric = workload.target_metric_name
     curve = " → ".join(f"{result[f'validation/{metric}']:.4g}" for result in results)
     return [name, f"{total:.1f} s", f"{steps[0]:.1f} s", f"{reading / total:.1%}", curve]
 

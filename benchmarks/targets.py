@@ -23,7 +23,8 @@ def entry_for(name: str, data_dir: str | None, folder: Path, **search: Any) -> d
     shared = {"data_dir": data_dir, "jobs": 0}
     tuned = api.tune("nadamw", name, experiment_dir=folder, **search, **shared)
     (found,) = tuned.findings
-    steps, tried = found.search.steps, [result.configuration for result in found.searched]
+    steps = found.search.steps
+    tried = [result.configuration for result in found.searched]
     reruns = api.study(
         tuned,
         name,

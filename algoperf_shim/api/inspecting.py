@@ -61,10 +61,10 @@ def check(
         found = [
             ("failure" if x.is_failure else "warning", x.problem, x.fix) for x in result.findings
         ]
-        for cells in found or [("skipped" if result.skipped else "ok", result.skipped, "")]:
-            rows.append(
-                dict(zip(("check", "status", "problem", "fix"), (result.name, *cells), strict=True))
-            )
+        for status, problem, fix in found or [
+            ("skipped" if result.skipped else "ok", result.skipped, "")
+        ]:
+            rows.append({"check": result.name, "status": status, "problem": problem, "fix": fix})
     statuses = [row["status"] for row in rows]
     return Checks(rows, statuses.count("failure"), statuses.count("warning"))
 
@@ -122,7 +122,12 @@ def cost(
     options = run_config_of(submission).for_all_workloads(Options(hparams=dict(hparams or {})))
     loaded = load_submission(options.submission_path)
     rows, programs, obstacle = account.account(
-        loaded, options.hparams, listed(workloads), compile, measure, track
+        loaded,
+        overrides=options.hparams,
+        names=listed(workloads),
+        compiles=compile,
+        measures=measure,
+        track=track,
     )
     return Cost(rows, loaded.name, Rows(programs), obstacle)
 

@@ -54,11 +54,13 @@ def score(
     if by not in (None, "time", "steps"):
         raise ShimError(f'by is {by!r}. Give "time" or "steps".')
     logs = read_logs(Path(folder).expanduser())
-    scores, rows = scoring.score(logs, tuning_ruleset, by), []
+    scores = scoring.score(logs, tuning_ruleset, by)
+    rows = []
     for name, points in scores.ranking().items():
         gains = speedups(scores, name, baseline) if baseline else {}
         for workload in scores.workloads:
-            times, gain = list(scores.by_study(name, workload).values()), gains.get(workload)
+            times = list(scores.by_study(name, workload).values())
+            gain = gains.get(workload)
             low, high = (gain and gain.interval) or (None, None)
             rows.append(
                 {

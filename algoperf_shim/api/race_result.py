@@ -66,14 +66,15 @@ class Race(Rows):
         """Writes every chart and table, race.csv and notes.txt. Returns the number of files."""
         from ..results.pictures import FORMATS, standalone
 
-        formats, known = listed(formats), [*FORMATS, *TABLES]
+        formats = listed(formats)
+        known = [*FORMATS, *TABLES]
         for kind in formats:
             if kind not in known:
                 raise ShimError(f"There is no format {kind!r}. The formats are {', '.join(known)}.")
         files = {"notes.txt": "".join(f"{note}\n" for note in self.notes).encode(errors="replace")}
         for kind in TABLES.keys() & formats:
             for name, table in self.tables.items():
-                note = " ".join(legend_notes(self.standings)) * (name in _TABLES_OF_SPEEDUPS)
+                note = " ".join(legend_notes(self.standings)) if name in _TABLES_OF_SPEEDUPS else ""
                 files[f"{name}.{kind}"] = TABLES[kind](table, note=note).encode()
         if kinds := [kind for kind in formats if kind in FORMATS]:
             for name, found in self._charts.items():

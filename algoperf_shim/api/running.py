@@ -89,7 +89,10 @@ def run(given: RunArguments) -> Run:
         if given.replay_from:
             options = stack.enter_context(replayed(Path(given.replay_from).expanduser(), options))
         done = run_experiment(options, given.on_trial or silent)
-    rows = [{"trial": n, **_row(done.folder / f"trial_{n}", *x)} for n, x in done.trials.items()]
+    rows = [
+        {"trial": number, **_row(done.folder / f"trial_{number}", configuration, outcome)}
+        for number, (configuration, outcome) in done.trials.items()
+    ]
     mark = {"tuned_on_other_code": True} if options.tuned_on_other_code else {}
     return Run([row | mark for row in rows], done)
 
@@ -111,8 +114,8 @@ def single_options(run_config: RunConfig, options: Options) -> Options:
 
 
 def _row(folder: Path, configuration: Configuration | None, outcome: Outcome) -> dict[str, Any]:
-    keys = {f"hparam/{key}": value for key, value in (configuration or {}).items()}
-    return {**dataclasses.asdict(outcome), "folder": str(folder), **keys}
+    hparams = {f"hparam/{key}": value for key, value in (configuration or {}).items()}
+    return {**dataclasses.asdict(outcome), "folder": str(folder), **hparams}
 
 
 @dataclasses.dataclass(kw_only=True)

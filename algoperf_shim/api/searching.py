@@ -105,7 +105,8 @@ def tune(given: TuneArguments) -> Tuning:
         step_fractions=[given.horizon],
         num_seeds=given.num_seeds,
     )
-    runner, run_config = given.runner(given.root), run_config_of(given.submission)
+    runner = given.runner(given.root)
+    run_config = run_config_of(given.submission)
     plan = sweep.plan(
         label=given.experiment_name or run_config.label,
         run_config=run_config,

@@ -71,8 +71,10 @@ def ablate(given: AblateArguments) -> Comparison:
     }
     if not given.changes or len(run_configs) < len(given.changes):
         raise ShimError("Give at least one change, and each only once.")
-    options, runner = _options_of(given), given.runner(given.root)
-    workloads, unchanged = load_workloads(given.workloads, given.data_dir), list(run_configs)
+    options = _options_of(given)
+    runner = given.runner(given.root)
+    workloads = load_workloads(given.workloads, given.data_dir)
+    unchanged = list(run_configs)
     for loaded in workloads.values():
         settings_of = partial(_resolved, options, loaded)
         plain = settings_of(base)
@@ -99,12 +101,14 @@ class Sensitivity(Comparison):
 
     def plot(self) -> Plot:
         """Returns the chart of the final loss against the factor."""
-        return Plot(finished(*self._chart()), self.to_frame())
+        chart, legend = self._chart()
+        return Plot(finished(chart, legend), self.to_frame())
 
     def write_chart(self, path: PathLike) -> None:
         """Saves the chart in the format of the path's suffix."""
         kind = Path(path).suffix[1:].lower()
-        write_file(Path(path), standalone(*self._chart(), [kind])[kind])
+        chart, legend = self._chart()
+        write_file(Path(path), standalone(chart, legend, [kind])[kind])
 
 
 @dataclasses.dataclass
@@ -128,7 +132,8 @@ def sensitivity(given: SensitivityArguments) -> Sensitivity:
     """Runs each configuration for the whole budget, with one hyperparameter times each factor."""
     if not (given.factors and all(0 < factor < float("inf") for factor in given.factors)):
         raise ShimError("Give at least one factor, and only numbers above 0.")
-    run_configs, cells = dict[str, RunConfig](), dict[str, dict[str, Any]]()
+    run_configs = dict[str, RunConfig]()
+    cells = dict[str, dict[str, Any]]()
     for name, base in run_configs_of(given.submissions, {}, {}).items():
         for factor in given.factors:
             label = name if factor == 1 else _spelled(name, {given.key: f"x{factor:g}"})

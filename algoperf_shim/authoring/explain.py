@@ -51,10 +51,8 @@ class Explanation:
 def explain(config: Options) -> Explanation:
     """Returns what a submission would do in its first trial, from a trace alone."""
     submission = load_submission(config.submission_path)
-    config.rng_seed, config.tuning_ruleset = (
-        0,
-        config.tuning_ruleset or default_ruleset(config, submission),
-    )
+    config.rng_seed = 0
+    config.tuning_ruleset = config.tuning_ruleset or default_ruleset(config, submission)
     configuration = trial_configurations(config, submission)[1]
     if submission.definition is None:
         raise ShimError(

@@ -32,7 +32,11 @@ def show(found: Comparison, folder: str | None) -> None:
         errors.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
     if folder:  # Before printing, which a closed pipe may cut short.
         found.write(folder)
-    print_table("Final validation results, with 95% intervals over the seeds", *found.table)
+    print_table(
+        "Final validation results, with 95% intervals over the seeds",
+        found.table.header,
+        found.table.rows,
+    )
     if folder:
         output.print(f"\nWritten to {folder}.", soft_wrap=True)
 

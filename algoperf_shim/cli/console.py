@@ -29,9 +29,9 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[obje
     """Prints a table. One that is too wide for the terminal is transposed, if that fits."""
     lines = [headers, *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
     output.width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_WIDTH
-    turned = list(itertools.zip_longest(*lines, fillvalue=""))
-    if _width(lines) > output.width >= _width(turned):
-        lines = list(turned)
+    transposed = list(itertools.zip_longest(*lines, fillvalue=""))
+    if _width(lines) > output.width >= _width(transposed):
+        lines = list(transposed)
     columns = (Column(header, overflow="fold") for header in lines[0])
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
     for line in lines[1:]:

@@ -84,7 +84,9 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
             x, "Working", console=errors, transient=True, disable=not errors.is_terminal
         ),
     )
-    rows, program_rows, obstacle = found.rows, found.programs.rows, found.obstacle
+    rows = found.rows
+    program_rows = found.programs.rows
+    obstacle = found.obstacle
     folder = values.output_dir and Path(values.output_dir).expanduser()
     _show(f"Memory of {found.name} on one of four A100s, in GB", _MEMORY, rows)
     if program_rows:

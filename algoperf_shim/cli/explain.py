@@ -54,8 +54,9 @@ def _print_parameters(explanation: Explanation) -> None:
     columns = "path", "shape", "role", "in × out", "optimizer", "state", "role found by"
     print_table("Parameters", columns, rows)
     output.print('\nTo correct a role, pass --hparam \'roles={"PATH": "ROLE"}\'.')
-    sizes = decimal(explanation.weight_bytes), decimal(explanation.state_bytes)
-    output.print("Weights: {}. All state, with averages and scalers: {}.".format(*sizes))
+    weights = decimal(explanation.weight_bytes)
+    state = decimal(explanation.state_bytes)
+    output.print(f"Weights: {weights}. All state, with averages and scalers: {state}.")
 
 
 def _matrices(role: Role) -> str | None:
@@ -63,7 +64,7 @@ def _matrices(role: Role) -> str | None:
         return None
     own = role.unfused
     count = size_along(own.shape, own.axes, STACK)
-    return _dimensions(role.fold) + f", {count} times" * (STACK in own.axes)
+    return _dimensions(role.fold) + (f", {count} times" if STACK in own.axes else "")
 
 
 def _dimensions(shape: Sequence[int]) -> str:
@@ -78,7 +79,8 @@ def _print_precision(explanation: Explanation) -> None:
             f"On this device ({jax.devices()[0].device_kind}) fp8 is {how}.", soft_wrap=True
         )
     total = max(_flops(explanation.operations), 1)
-    by_mode, by_reason = collections.defaultdict(list), collections.defaultdict(list)
+    by_mode = collections.defaultdict(list)
+    by_reason = collections.defaultdict(list)
     for operation in explanation.operations:
         by_mode[operation.mode].append(operation)
         if operation.mode != policy.mode:
@@ -108,4 +110,6 @@ def _names(operations: Sequence[precision.Operation]) -> str:
     largest = sorted(operations, key=lambda operation: -operation.flops)
     names = [operation.name or operation.kind for operation in largest[:_NAMES_SHOWN]]
     more = len(operations) - len(names)
-    return "\n".join(names + [f"and {more} more"] * bool(more))
+    if more:
+        names.append(f"and {more} more")
+    return "\n".join(names)

@@ -40,7 +40,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     """Runs `export`, and prints its result."""
-    path, chosen = options.one_submission(arguments), values.flag_values_dict()
+    path = options.one_submission(arguments)
+    chosen = values.flag_values_dict()
     chosen["hparams"] = options.parse_assignments(chosen.pop("hparam") or [], "hparam")
     if not (chosen["tuning_ruleset"] and chosen["output_dir"]):
         raise ShimError("Give --tuning_ruleset=self or external, and --output_dir=FOLDER.")

@@ -20,7 +20,8 @@ def watch_for_interrupt() -> threading.Event:
     Python sees the signal only between its own instructions, so not during a compile, and a
     library may catch the exception. So a thread ends the process if the usual way takes too long.
     """
-    interrupted, sockets = threading.Event(), socket.socketpair()
+    interrupted = threading.Event()
+    sockets = socket.socketpair()
     sockets[1].setblocking(False)
     signal.set_wakeup_fd(sockets[1].fileno(), warn_on_full_buffer=False)
 

@@ -39,7 +39,9 @@ def _is_by_label(declared: Option) -> bool:
 
 
 def _define(values: flags.FlagValues, declared: Option) -> None:
-    name, default, doc = _flag_of(declared), declared.default, declared.doc
+    name = _flag_of(declared)
+    default = declared.default
+    doc = declared.doc
     if declared.name in _REPEATED or _is_by_label(declared):
         flags.DEFINE_multi_string(name, None, doc, values)
     elif _item_type(declared):

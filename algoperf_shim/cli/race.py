@@ -36,8 +36,9 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     done.save(folder, formats)  # Before printing, which a closed pipe may cut short.
     done.write_page(folder / "race.html")
     title = f"Speed-ups over {done.baseline} at equal final validation loss, with 95% intervals"
-    print_table(title, *done.tables["speedups"])
-    print_table("Mean speed-ups of each entry over each rival", *done.tables["rivals"])
+    speedups, rivals = done.tables["speedups"], done.tables["rivals"]
+    print_table(title, speedups.header, speedups.rows)
+    print_table("Mean speed-ups of each entry over each rival", rivals.header, rivals.rows)
     output.print()
     for note in done.notes:
         output.print(note, soft_wrap=True)

@@ -115,7 +115,8 @@ class _Display:
         self.bars.start()
         for earlier in self.bars.task_ids:
             self.bars.stop_task(earlier)
-        metric, target = job.workload.target_metric_name, _target_of(job)
+        metric = job.workload.target_metric_name
+        target = _target_of(job)
         total = job.max_global_steps or job.workload.step_hint
         task = self.bars.add_task(f"trial {number}", total=total, status="compiling")
 

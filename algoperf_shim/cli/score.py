@@ -88,11 +88,17 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> int:
     speedups = values.baseline and summary.speedup_table(scores, values.baseline, names)
     if scores.why_steps:
         output.print(scores.why_steps, soft_wrap=True)
-    print_table(f"Scores, and {scores.unit} to target", *summary.leaderboard(scores, names))
+    leaderboard = summary.leaderboard(scores, names)
+    print_table(f"Scores, and {scores.unit} to target", leaderboard.header, leaderboard.rows)
     if any(len(studies) > 1 for studies in scores.studies.values()):
-        print_table("The spread over the seeds", *summary.spread_table(scores, names))
+        spread = summary.spread_table(scores, names)
+        print_table("The spread over the seeds", spread.header, spread.rows)
     if speedups:
-        print_table(f"Speed-ups over {values.baseline}, with 95% confidence intervals", *speedups)
+        print_table(
+            f"Speed-ups over {values.baseline}, with 95% confidence intervals",
+            speedups.header,
+            speedups.rows,
+        )
         basis = summary.speedup_basis(scores, values.baseline, names)
         for note in (basis, *summary.footnotes(speedups)):
             output.print(note, soft_wrap=True)

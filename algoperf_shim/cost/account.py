@@ -28,11 +28,13 @@ def account(
 ) -> tuple[list[Row], list[Row], str | None]:
     """Returns a row for each workload and for each program, and why it did not compile, if so."""
     check_hparam_names(overrides, "--hparam")
-    configuration, workloads = self_tuning_configuration(submission, overrides), _chosen(names)
+    configuration = self_tuning_configuration(submission, overrides)
+    workloads = _chosen(names)
     obstacle = None if compiles is False else topology.missing()
     if obstacle and compiles:
         raise ShimError(f"{obstacle} Or pass --quick for an estimate.")
-    rows, program_rows = list[Row](), list[Row]()
+    rows = list[Row]()
+    program_rows = list[Row]()
     for facts in track(workloads):
         try:
             found = estimate(submission, configuration, facts)

@@ -112,7 +112,8 @@ def official_programs(
 ) -> dict[str, Program]:
     """Compiles a submission's programs for an official workload and a batch size."""
     workload, params, model_state = official_models.abstract_model(name)
-    batch, mesh = official_models.abstract_batch(name, size), topology.mesh()
+    batch = official_models.abstract_batch(name, size)
+    mesh = topology.mesh()
     first = model_state, batch
     config = official_config(load_submission(source), configuration, workload, params, mesh, first)
     return programs_of(config, model_state, batch, wanted)
@@ -122,8 +123,11 @@ def programs_of(
     config: StepConfig, model_state: ModelState, batch: Batch, wanted: Collection[str] = PROGRAMS
 ) -> dict[str, Program]:
     """Compiles the programs that a trial times, except the small copy of its weight average."""
-    functions, params, programs = jitted(config), config.layout.abstract_params, {}
-    config, number = shapes_of(config), jax.ShapeDtypeStruct((), np.float32)
+    functions = jitted(config)
+    params = config.layout.abstract_params
+    programs = {}
+    config = shapes_of(config)
+    number = jax.ShapeDtypeStruct((), np.float32)
     state = shapes_of(jax.eval_shape(functions.init_state, config, params))
     carry = Carry(state, params, model_state)
     if GRADIENT in wanted:
@@ -132,7 +136,8 @@ def programs_of(
         gradient = shapes_of(functions.compute_gradients.trace(config, carry, batch, _KEY).out_info)
         used = number if config.static_settings.finish_by_clock else None
         arguments = carry, gradient, batch, _KEY, used, jax.ShapeDtypeStruct((), np.bool_)
-        update, announcing = functions.apply_gradients, config.with_periodic_work("announce")
+        update = functions.apply_gradients
+        announcing = config.with_periodic_work("announce")
         programs[UPDATE] = compile_call(update, announcing, *arguments)
         if update.trace(announcing, *arguments).out_info[-1].idle_steps is not None:
             programs[PERIODIC] = programs[UPDATE]

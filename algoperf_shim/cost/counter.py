@@ -88,7 +88,8 @@ class CostCounter:
         now = next(self._clock)
         buffer = Buffer(value.size / value.shards, value.shards, stage, now, now, is_scratch)
         self._buffers.append(buffer)
-        value.reads, value.is_stored = {(buffer, None): value.size}, True
+        value.reads = {(buffer, None): value.size}
+        value.is_stored = True
         return value
 
     def fused(self, result: Value, operands: Iterable[Value]) -> Value:
@@ -159,6 +160,7 @@ def value_like(array: jax.core.ShapedArray, sharding: jax.NamedSharding | None =
     if sharding is not None and value.size:
         pairs = zip(array.shape, sharding.shard_shape(array.shape), strict=True)
         splits = [whole // part for whole, part in pairs]
-        value.shards, value.shards_per_matrix = math.prod(splits), math.prod(splits[-2:])
+        value.shards = math.prod(splits)
+        value.shards_per_matrix = math.prod(splits[-2:])
         value.split_axes = tuple(splits)
     return value

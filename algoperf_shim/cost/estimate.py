@@ -87,9 +87,12 @@ def traced_update(trial: OfficialTrial) -> Update:
     tracer, last_result = with_branch.count_cost(np.ones(_STEPS, bool))
     tracers = [tracer]
     if with_branch.announces and last_result.by_step:
-        idle_steps, runs, step = np.asarray(last_result.by_step()), np.zeros(_STEPS, bool), 0
+        idle_steps = np.asarray(last_result.by_step())
+        runs = np.zeros(_STEPS, bool)
+        step = 0
         while step < _STEPS:
-            runs[step], step = True, step + 1 + int(idle_steps[step])
+            runs[step] = True
+            step = step + 1 + int(idle_steps[step])
         tracers = [
             with_branch.count_cost(runs)[0],
             _TracedStep(trial, "omit", steps).count_cost(~runs)[0],
@@ -110,8 +113,10 @@ class _TracedStep:
     def __init__(
         self, trial: OfficialTrial, periodic_work: PeriodicWork, steps: np.ndarray
     ) -> None:
-        config, layout = trial.config.with_periodic_work(periodic_work), trial.config.layout
-        carry, key = (trial.state, trial.workload.shapes), np.zeros(2, np.uint32)
+        config = trial.config.with_periodic_work(periodic_work)
+        layout = trial.config.layout
+        carry = (trial.state, trial.workload.shapes)
+        key = np.zeros(2, np.uint32)
         trace = jax.make_jaxpr(releasable(train_step), return_shape=True)
         closed, (*_, metrics) = trace(config, *carry, None, empty_batch(trial.batch_size), key)
         jaxpr, self._constants = _jax_versions.open_jaxpr(closed)

@@ -31,7 +31,8 @@ def contents_of(text: str) -> Contents:
     """Counts the collectives and the stalls in the HLO text of a compiled program."""
     computations = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in computations}
-    counts, sizes = collections.Counter[str](), collections.Counter[str]()
+    counts = collections.Counter[str]()
+    sizes = collections.Counter[str]()
 
     def stalls_in(name: str, times: int) -> int:
         stalls = 0

@@ -101,7 +101,9 @@ def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) 
 
     `update_scratch` is the most that the update's own buffers take at once.
     """
-    config, facts, params = trial.config, trial.workload.facts, trial.workload.shapes
+    config = trial.config
+    facts = trial.workload.facts
+    params = trial.workload.shapes
     layout, swaps = config.layout, config.evaluates_other_weights
     whole, in_training = (
         _bytes(params, x) for x in (layout.for_evaluation(), layout.for_training())
@@ -110,15 +112,23 @@ def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) 
     held = state + whole + swaps * _bytes(params, layout.for_state(params))
 
     batch = facts.batch_bytes * trial.batch_size / facts.batch_size
-    kept = facts.batches_on_devices * batch * KEPT_BATCHES * (swaps and facts.has_statistics)
+    keeps_batches = facts.batches_on_devices and swaps and facts.has_statistics
+    kept = batch * KEPT_BATCHES if keeps_batches else 0
     # With echoing, one more batch is on its way to or from the host.
-    echoed = batch * bool(trial.settings.echo_limit)
+    echoed = batch if trial.settings.echo_limit else 0
     resident = state + in_training + batch + kept + echoed
     # Split weights are gathered layer by layer, and only some of them are whole at the peak.
     gradient = _gradient_bytes(trial, passes, whole, resident) + whole / 2 * (in_training < whole)
     training = resident + max(gradient, whole + update_scratch)
     evaluation = held + facts.anchors["evaluation"]
-    return Memory(facts.pool_bytes, whole, resident, held, training, evaluation)
+    return Memory(
+        pool=facts.pool_bytes,
+        weights=whole,
+        resident=resident,
+        held=held,
+        training=training,
+        evaluation=evaluation,
+    )
 
 
 def _gradient_bytes(trial: OfficialTrial, passes: int, weights: int, resident: float) -> float:

@@ -44,11 +44,13 @@ def abstract_batch(name: str, size: int) -> Batch:
     base = import_module("algoperf.workloads.workloads").get_base_workload_name(name)
     if base == "ogbg":
         nodes, edges = 52 * size, 112 * size
-        features, ends = (f32(9, rows=nodes), f32(3, rows=edges)), [i32(rows=edges)] * 2
+        features = (f32(9, rows=nodes), f32(3, rows=edges))
+        ends = [i32(rows=edges)] * 2
         graph = import_module("jraph").GraphsTuple(*features, *ends, f32(128), i32(), i32())
         return {"inputs": graph, "targets": f32(128), "weights": f32(128)}
     if base == "wmt":
-        sides, kinds = ("inputs", "targets"), ("", "_position", "_segmentation")
+        sides = ("inputs", "targets")
+        kinds = ("", "_position", "_segmentation")
         return {"weights": i32(256), **{side + kind: i32(256) for side in sides for kind in kinds}}
     if base.startswith("librispeech"):
         return {"inputs": (f32(320_000), f32(320_000)), "targets": (f32(256), f32(256))}

@@ -51,7 +51,8 @@ def update_seconds(
     submission: LoadedSubmission, configuration: Configuration | None, found: Estimate
 ) -> float:
     """Returns the measured mean time of an update, with periodic work counted by its frequency."""
-    update, timer = found.update, _Timer(submission, configuration, found)
+    update = found.update
+    timer = _Timer(submission, configuration, found)
     # The first step that is due, and the first that follows one and is not.
     due = update.steps[update.due][:1]
     seconds = timer.plain_seconds(update.steps[np.argmax(~update.due & np.roll(update.due, 1))])
@@ -75,7 +76,8 @@ class _Timer:
         self, submission: LoadedSubmission, configuration: Configuration | None, found: Estimate
     ) -> None:
         assert submission.definition is not None
-        workload, rng = StandIn(found.facts), np.random.default_rng(0)
+        workload = StandIn(found.facts)
+        rng = np.random.default_rng(0)
         params = workload.params(lambda shape: np.asarray(rng.random(shape, np.float32) - 0.5))
         self._batch = empty_batch(found.batch_size)
         self._trial = Trial(submission.definition, workload, as_namedtuple(configuration), params)
@@ -102,7 +104,8 @@ class _Timer:
         self._carry = self._carry._replace(state=state)
 
     def _run(self, steps: int) -> float:
-        key, started = jax.random.PRNGKey(0), time.perf_counter()
+        key = jax.random.PRNGKey(0)
+        started = time.perf_counter()
         for _ in range(steps):
             self._carry = self._trial.step(self._carry, self._batch, key, 1, 0.0)
         jax.block_until_ready(self._carry)

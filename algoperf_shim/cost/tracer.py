@@ -23,11 +23,12 @@ _PARTS = {"slice", "dynamic_slice", "gather", "split", "unstack"}
 _REDUCTIONS = ("reduce", "arg", "cum")
 _UNFUSED = ("concatenate", "stack", "sort", "top_k", "scatter", "dynamic_update_slice", "fft")
 _ONE_AT_A_TIME = {"qr", "eigh", "svd", "eig", "schur", "geqrf", "householder_product", "hessenberg"}
+# Each solver's FLOPs, as a multiple of the matrix's entries times its side.
 _BATCHED_SOLVERS = {
     "cholesky": 1 / 3,
     "lu": 2 / 3,
     "triangular_solve": 1,
-}  # FLOPs over size × side.
+}
 _COLLECTIVES = ("psum", "pmax", "pmin", "ppermute", "all_", "reduce_scatter")
 _SMALL = 64  # Arrays of up to so many entries have their values computed for each simulated step.
 _ASSUMED_ITERATIONS = 10  # Of a `while_loop`, whose length a trace does not show.
@@ -46,12 +47,14 @@ class CostTracer:
     def __init__(self, runs: np.ndarray) -> None:
         """Starts a count, where `runs` says for each step whether it runs this program at all."""
         self.counter = CostCounter(weight=float(runs.mean()))
-        self.waits, self.due = np.zeros_like(runs), np.zeros_like(runs)
+        self.waits = np.zeros_like(runs)
+        self.due = np.zeros_like(runs)
         self._reached = runs  # The steps that come to the current operation.
 
     def jaxpr(self, closed: _jax_versions.Jaxpr, inputs: Sequence[Value]) -> list[Value]:
         """Counts the cost of a closed jaxpr, and returns its outputs."""
-        return self.jaxpr_with_constants(*_jax_versions.open_jaxpr(closed), inputs)
+        jaxpr, constants = _jax_versions.open_jaxpr(closed)
+        return self.jaxpr_with_constants(jaxpr, constants, inputs)
 
     def jaxpr_with_constants(
         self, jaxpr: core.Jaxpr, constants: Sequence[jax.Array], inputs: Sequence[Value]
@@ -145,7 +148,8 @@ class CostTracer:
         return resharded
 
     def _matmul(self, equation: core.JaxprEqn, operands: list[Value], result: Value) -> None:
-        left, shape = array_type(equation.invars[0]), array_type(equation.outvars[0]).shape
+        left = array_type(equation.invars[0])
+        shape = array_type(equation.outvars[0]).shape
         terms = math.prod(left.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
         flops = 2 * terms * math.prod(shape) / result.shards
         is_exact = "HIGHEST" in str(equation.params["precision"])
@@ -164,10 +168,8 @@ class CostTracer:
         """Counts a matrix decomposition. Devices that split a matrix each repeat all of it."""
         name, stack = equation.primitive.name, operands[0]
         *batch, rows, columns = array_type(equation.invars[-1]).shape
-        count, side = (
-            math.prod(batch) * stack.shards_per_matrix / stack.shards,
-            array_type(equation.invars[0]).shape[-1],
-        )
+        count = math.prod(batch) * stack.shards_per_matrix / stack.shards
+        side = array_type(equation.invars[0]).shape[-1]
         self.counter.add(traffic_bytes=self.counter.library_call(results, operands))
         self._gather_matrices(stack)
         if name in _BATCHED_SOLVERS:
@@ -251,7 +253,8 @@ class CostTracer:
 
     def _view(self, value: Value, array: jax.core.ShapedArray) -> Value:
         """Returns what a loop's body sees of an operand: all of it, or one slice."""
-        size, whole = value_like(array).size, self.counter.stored(value)
+        size = value_like(array).size
+        whole = self.counter.stored(value)
         reads = {(buffer, object()): min(size, read) for (buffer, _), read in whole.reads.items()}
         return dataclasses.replace(whole, size=size, reads=reads, by_step=None)
 
@@ -284,7 +287,8 @@ def _defer(name: str, results: list[Value], operands: list[Value]) -> None:
         result.reads = {key: size for operand in operands for key, size in operand.reads.items()}
         result.is_stored = name in _VIEWS and operands[0].is_stored
         if name in _PARTS:
-            fraction, part = result.size / max(operands[0].size, 1), object()
+            fraction = result.size / max(operands[0].size, 1)
+            part = object()
             result.reads = {
                 (buffer, (old, part)): size * fraction
                 for (buffer, old), size in result.reads.items()

@@ -34,10 +34,12 @@ def band_of(curves: Sequence[Curve], higher_is_better: bool = False) -> Band:
     To leave out a curve once it has ended would favour the survivors. So one that stopped at its
     target keeps its last value, and any other counts as the worst.
     """
-    lines, breaks = [], []
+    lines = []
+    breaks = []
     for curve in curves:
         order = np.argsort(curve.x, kind="stable")
-        x, y = np.array(curve.x, float)[order], np.array(curve.y, float)[order]
+        x = np.array(curve.x, float)[order]
+        y = np.array(curve.y, float)[order]
         kept = np.flatnonzero(np.isfinite(y))
         lines.append((x[kept], np.clip(y[kept], -_LARGEST, _LARGEST)))
         if len(y) and not np.isfinite(y[-1]):
@@ -55,7 +57,8 @@ def band_of(curves: Sequence[Curve], higher_is_better: bool = False) -> Band:
             row[lasts] = np.interp(grid[lasts], x, y)
     median = np.median(np.nan_to_num(values, nan=-np.inf if higher_is_better else np.inf), axis=0)
     drawn = np.isfinite(median)
-    grid, values = grid[drawn], values[:, drawn]
+    grid = grid[drawn]
+    values = values[:, drawn]
     end = grid[-1] if len(grid) else -np.inf
     tails = [
         (x[start:], y[start:])
@@ -68,7 +71,8 @@ def band_of(curves: Sequence[Curve], higher_is_better: bool = False) -> Band:
 
 def _area(grid: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the range of the curves. A long log keeps each stretch's extremes, to show spikes."""
-    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    low = np.fmin.reduce(values)
+    high = np.fmax.reduce(values)
     if len(values) < 2:
         return grid[:0], low[:0], high[:0]
     if len(grid) <= _BAND_POINTS:

@@ -51,7 +51,8 @@ def draw_target(axes: Axes, target: float) -> None:
 def profile_chart(profiles: Sequence[np.ndarray], workloads: int, by: str) -> Figure:
     """Draws the performance profiles. Lines that would coincide are drawn side by side."""
     counts = np.rint(np.array(profiles) * workloads)
-    before, after = counts[:, :-1], counts[:, 1:]
+    before = counts[:, :-1]
+    after = counts[:, 1:]
     level = _offsets((counts[:, None] == counts).any(axis=-1))
     rise = _offsets(
         (np.minimum(after[:, None], after) > np.maximum(before[:, None], before)).any(axis=-1)
@@ -119,7 +120,8 @@ def _draw_curves(axes: Axes, panel: Panel) -> None:
     bands = panel.bands
     axes.set(xlabel=panel.x_label, ylabel=wrapped(panel.y_label, 26))
     for rank in sorted(bands, reverse=True):
-        band, (colour, _) = bands[rank], style_of(rank)
+        band = bands[rank]
+        (colour, _) = style_of(rank)
         if len(band.area[0]):
             shade = 0.22 if len(bands) < 6 else 0.1
             axes.fill_between(*band.area, color=colour, alpha=shade, linewidth=0, gid=f"rank{rank}")

@@ -26,8 +26,10 @@ def gaps(
     most_trials = max(len(trials) for found in studies.values() for trials in found.values())
     for submission in submissions:
         for workload in workloads:
-            found, name = studies.get((submission, workload), {}), f"{submission} on {workload}"
-            official, count = workload in OFFICIAL or bool(base_of(workload)), len(found)
+            found = studies.get((submission, workload), {})
+            name = f"{submission} on {workload}"
+            official = workload in OFFICIAL or bool(base_of(workload))
+            count = len(found)
             if not found:
                 yield Problem(name, "is missing; it counts as missing the target")
             elif official and count > official_studies:
@@ -55,7 +57,7 @@ def shortfalls(studies: Studies, submissions: list[str], workloads: list[str]) -
         counts = {
             "missing seeds": sum(most[workload] - len(own[workload]) for workload in workloads),
             "unfinished or crashed trials": sum(trial.cut_short for trial in trials),
-            "versions of its code": len(versions) * (len(versions) > 1),
+            "versions of its code": len(versions) if len(versions) > 1 else 0,
         }
         if text := "; ".join(f"{what}: {count}" for what, count in counts.items() if count):
             found[name] = text
@@ -63,12 +65,13 @@ def shortfalls(studies: Studies, submissions: list[str], workloads: list[str]) -
 
 
 def _trial_gap(trials: list[Trial], official: bool, most: int, ruleset: str | None) -> str | None:
-    count, known = len(trials), trials[0].ruleset or ruleset
+    count = len(trials)
+    known = trials[0].ruleset or ruleset
     if known == "self":
         text = f"has {count} trials, though self-tuning has one; only the first counts"
         return text if count > 1 else None
     if official and count != _OFFICIAL_TRIALS:
-        hint = ". For self-tuning, pass --tuning_ruleset=self" * (count == 1 and not known)
+        hint = ". For self-tuning, pass --tuning_ruleset=self" if count == 1 and not known else ""
         return f"has {count} of the {_OFFICIAL_TRIALS} trials that external tuning wants{hint}"
     if official or trials[0].is_of_a_search():  # A search has no fixed number of trials.
         return None

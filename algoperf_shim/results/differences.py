@@ -61,7 +61,8 @@ def difference_of(
     if are_paired(ours, theirs):
         differences = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
         return mean_of(differences, least_variance=2 * rounding)
-    our_values, their_values = list(ours.values()), list(theirs.values())
+    our_values = list(ours.values())
+    their_values = list(theirs.values())
     difference = mean_of(our_values).mean - mean_of(their_values).mean
     return _estimate(difference, [our_values, their_values], least_variance=rounding)
 

@@ -55,7 +55,8 @@ def _draw(axes: Axes, rows: Rows, rank: int, shift: float) -> None:
     def column(name: str) -> np.ndarray:
         return np.array([row[name] for row in rows], float)
 
-    factors, losses = column("factor") * shift, column("loss")
+    factors = column("factor") * shift
+    losses = column("loss")
     diverged = np.isinf(losses)
     axes.plot(factors, np.where(diverged, np.nan, losses), marker=".", **line_style(rank))
     axes.vlines(
@@ -76,7 +77,8 @@ def _mark_factors(axes: Axes, factors: Sequence[float], characters: int) -> None
     """Puts a tick at every factor, and a label wherever that does not touch the one before."""
     margin = max((factors[-1] / factors[0]) ** 0.06, 1.2)
     low, high = factors[0] / margin, factors[-1] * margin
-    labels, free_from = [], -math.inf
+    labels = []
+    free_from = -math.inf
     for factor in factors:
         label = f"{factor:.3g}"
         middle = characters * math.log(factor / low) / math.log(high / low)

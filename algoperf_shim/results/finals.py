@@ -76,7 +76,8 @@ def _by_seed(scores: Scores, submission: str, workload: str) -> Runs:
 
 
 def _sort_key(trial: Trial) -> tuple[float, float]:
-    loss, shortfall = trial.final_loss(), trial.target.shortfall(trial.final_metric())
+    loss = trial.final_loss()
+    shortfall = trial.target.shortfall(trial.final_metric())
     return shortfall if math.isfinite(loss + shortfall) else math.inf, loss
 
 
@@ -150,7 +151,8 @@ def _metrics(runs: Runs) -> dict[object, float]:
 def _cut_schedule(runs: Runs) -> str:
     """Says where a step limit ended one of the runs before its schedule did, if it did."""
     for trial in runs.values():
-        steps, schedule = trial.outcome.get("steps"), trial.schedule_steps
+        steps = trial.outcome.get("steps")
+        schedule = trial.schedule_steps
         if trial.outcome["ending"] == "step limit" and steps and schedule and steps < schedule:
             return f"ended at step {steps:,} of a {schedule:,}-step schedule"
     return ""

@@ -94,7 +94,8 @@ class Gallery:
     @property
     def profile(self) -> Chart:
         """Returns the chart of the performance profiles."""
-        profiles, scores = self.scores.profiles(), self.scores
+        profiles = self.scores.profiles()
+        scores = self.scores
         shown = [profiles[name] for name in self.names]
         rows = [
             {"submission": name, "tau": tau, "share": fraction}
@@ -196,7 +197,8 @@ class Gallery:
         )
         hparam_names = [hparam for hparam, _ in counts.most_common()]
         left_out += hparam_names[_MOST_HPARAMS:]
-        charts, target = [], self.logs.targets[workload]
+        charts = []
+        target = self.logs.targets[workload]
         for hparam in hparam_names[:_MOST_HPARAMS]:
             tuned = {
                 self.names.index(name): s for name, s in found.items() if hparam in s.hparam_names

@@ -112,7 +112,8 @@ def _plot(
 
     `points` are ordered best first. `aside` shifts them horizontally, in typographic points.
     """
-    (x, y), kinds = points, np.array(labels)
+    (x, y) = points
+    kinds = np.array(labels)
     axes.update_datalim(np.column_stack(points)[np.isfinite(y)])
     moved = axes.transData + ScaledTranslation(aside / 72, 0, axes.figure.dpi_scale_trans)
     if joined:
@@ -137,7 +138,9 @@ def _lay_out(axes: Axes, values: Sequence[Any]) -> Callable[[Any], float]:
         axes.set_xlim(-0.5, len(names) - 0.5)
         return lambda value: places[_name(value)]
     numbers = np.unique(np.array(values, float))
-    low, high, positive = numbers[0], numbers[-1], numbers[numbers > 0]
+    low = numbers[0]
+    high = numbers[-1]
+    positive = numbers[numbers > 0]
     ticks: Any = None
     if low >= 0.5 and high < 1 and 1 - low >= 8 * (1 - high):  # A momentum.
         axes.set_xscale("logit")

@@ -24,7 +24,8 @@ def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figur
     figure = Figure((PAGE, height), layout="constrained")
     axes = figure.add_subplot(xlabel="steps")
     edges, values = _thinned(layers.steps, layers.values[quantity])
-    rows, logged = np.arange(len(layers.paths) + 1) - 0.5, ~np.ma.getmaskarray(values)
+    rows = np.arange(len(layers.paths) + 1) - 0.5
+    logged = ~np.ma.getmaskarray(values)
     data = values.filled(0)
     plain = logged & np.isfinite(data) & (data > 0)
     data[plain] = np.clip(data[plain], 1e-50, 1e50)  # The colour bar overflows on a wider range.
@@ -48,7 +49,8 @@ def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figur
         ("not finite", _RED, logged & ~np.isfinite(data)),
     ):
         if cells.any():
-            flat, shade = np.ma.array(cells * 1.0, mask=~cells), colors.ListedColormap([colour])
+            flat = np.ma.array(cells * 1.0, mask=~cells)
+            shade = colors.ListedColormap([colour])
             axes.pcolormesh(edges, rows, flat, cmap=shade, rasterized=True)
             add_legend_marker(axes, label, marker="s", color=colour)
     _mark_faults(axes, paths, faults)
@@ -96,7 +98,8 @@ def _mark_faults(axes: Axes, paths: list[str], faults: Sequence[Fault]) -> None:
 def _label_rows(axes: Axes, paths: list[str], faults: Sequence[Fault]) -> None:
     """Labels as many rows as fit, starting with those of the faults."""
     faulty = list(dict.fromkeys(paths.index(fault.path) for fault in faults))
-    stride, rows = -(-len(paths) // _LABELS), list[int]()
+    stride = -(-len(paths) // _LABELS)
+    rows = list[int]()
     for row in [*faulty, *range(len(paths))]:
         if all(abs(row - other) >= stride for other in rows):
             rows.append(row)

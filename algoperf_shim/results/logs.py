@@ -176,13 +176,12 @@ def read_logs(root: Path) -> Logs:
     """
     if not root.is_dir():
         raise ShimError(f"{root} is not a folder. Unpack an archive first, and name the folder.")
-    logs, known = Logs(root), known_targets()
+    logs = Logs(root)
+    known = known_targets()
     is_submission = any(_STUDY.fullmatch(p.name) or _holds_trials(p) for p in _children(root))
     for submission in [root] if is_submission else _folders(logs, root):
-        name, before = (
-            submission.resolve().name if is_submission else submission.name,
-            len(logs.trials),
-        )
+        name = submission.resolve().name if is_submission else submission.name
+        before = len(logs.trials)
         for (study, workload), folders in _workload_folders(logs, submission).items():
             _add_fullest(logs, (name, study, workload), folders, known)
         if len(logs.trials) == before:
@@ -265,7 +264,7 @@ def _add_fullest(
 def _add_trial(
     logs: Logs, name: tuple[str, str, str, int], folder: Path, known: dict[str, Target]
 ) -> None:
-    workload = name[2]
+    submission, study, workload, number = name
     meta_data, flags, outcome = (
         logs.read_json(folder / f"{stem}.json") for stem in ("meta_data_0", "flags_0", "outcome")
     )
@@ -273,7 +272,8 @@ def _add_trial(
     if not (is_ours or (folder / _EVALUATIONS).exists()):
         logs.note(folder, f"has no {_EVALUATIONS}; it is left out, as on the leaderboard")
         return
-    recorded, earlier = target_from(meta_data), logs.targets.get(workload)
+    recorded = target_from(meta_data)
+    earlier = logs.targets.get(workload)
     target = recorded or earlier or known.get(workload)
     if target is None:
         logs.note(folder, f"is ignored: no target is known for {workload}, or for its direction")
@@ -312,7 +312,10 @@ def _add_trial(
         schedule_steps = _schedule_steps(meta_data.get("workload.step_hint"), settings)
     logs.trials.append(
         Trial(
-            *name,
+            submission=submission,
+            study=study,
+            workload=workload,
+            number=number,
             folder=folder,
             target=target,
             evaluations=evaluations,
@@ -374,10 +377,14 @@ def _evaluations(logs: Logs, path: Path, target: Target) -> tuple[list[Evaluatio
         if columns:
             logs.note(path, f"has no {missing[0]} column; the trial counts as missing its target")
         return [], []
-    rows = list(map(Evaluation, *map(columns.__getitem__, wanted)))
-    losses = dict(
-        zip(map(id, rows), next(filter(None, map(columns.get, LOSSES)), ()), strict=False)
-    )
+    rows = [
+        Evaluation(steps, time, value)
+        for steps, time, value in zip(
+            columns[STEP], columns["score"], columns[target.column], strict=True
+        )
+    ]
+    loss_column = next((columns[name] for name in LOSSES if columns.get(name)), [])
+    losses = {id(row): loss for row, loss in zip(rows, loss_column, strict=False)}
     timed = sorted(row for row in rows if 0 < row.time < math.inf and 0 < row.steps < math.inf)
     if len(timed) < len(rows):
         count = f"{len(rows) - len(timed)} of {len(rows)}"

@@ -58,7 +58,8 @@ def style_of(rank: int) -> tuple[str, _Dash]:
 
 def shortened(text: str, length: int) -> str:
     """Returns a text cut to a length in its middle, since names tend to differ at their ends."""
-    text, head = printable(text), length // 3
+    text = printable(text)
+    head = length // 3
     return text if len(text) <= length else f"{text[:head]}…{text[head + 1 - length :]}"
 
 
@@ -106,7 +107,8 @@ def finished(chart: Chart, names: Sequence[str]) -> Figure:
 
 def standalone(chart: Chart, names: Sequence[str], formats: Sequence[str]) -> dict[str, bytes]:
     """Returns the content of a chart's file in each format."""
-    files, figure = {}, finished(chart, names)
+    files = {}
+    figure = finished(chart, names)
     with _styled(**{"svg.hashsalt": chart.name}):
         for kind in formats:
             content = io.BytesIO()

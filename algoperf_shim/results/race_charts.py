@@ -153,10 +153,12 @@ def _draw_budgets(rows: list[Row], *, entries: Sequence[str]) -> Figure:
     )
     for axes, here in zip(panels, by_workload.values(), strict=True):
         for entry, own in _grouped(here, "entry").items():
-            rank, x = entries.index(entry), _column(own, "examples")
+            rank = entries.index(entry)
+            x = _column(own, "examples")
             # The points are not moved apart, since a horizontal distance here is a speed-up.
             axes.plot(x, _column(own, "loss"), marker="o", markersize=2.5, **line_style(rank))
-            low, high = _column(own, "interval_low"), _column(own, "interval_high")
+            low = _column(own, "interval_low")
+            high = _column(own, "interval_high")
             axes.fill_between(
                 x, low, high, color=line_style(rank)["color"], alpha=0.18, linewidth=0
             )
@@ -172,7 +174,8 @@ def _leave_out_explosions(axes: Axes, *, losses: np.ndarray) -> None:
     losses = losses[~np.isnan(losses)]
     if not len(losses):
         return
-    best, typical = losses.min(), np.quantile(losses, 0.5, method="lower")
+    best = losses.min()
+    typical = np.quantile(losses, 0.5, method="lower")
     worst = losses[losses <= typical + 10 * max(typical - best, abs(typical))].max()
     if span := worst - best:
         low, high = axes.get_ylim()
@@ -240,7 +243,8 @@ def _draw_learning_rates(
     for axes, here in zip(panels, by_entry.values(), strict=True):
         for workload, own in _grouped(here, "workload").items():
             rank = workloads.index(workload)
-            x, losses = _column(own, "learning_rate"), _column(own, "loss")
+            x = _column(own, "learning_rate")
+            losses = _column(own, "loss")
             axes.plot(x, losses, marker="o", markersize=2.5, **line_style(rank))
             _cross_out(axes, x[np.isnan(losses)], rank=rank, label="diverged")
             if not np.isnan(losses).all():
@@ -254,7 +258,8 @@ def _draw_learning_rates(
 
 def _tick_learning_rates(axes: Axes, learning_rates: np.ndarray) -> None:
     """Puts at most four ticks at round values, since their labels are long."""
-    low, high = learning_rates.min() / 1.25, learning_rates.max() * 1.25
+    low = learning_rates.min() / 1.25
+    high = learning_rates.max() * 1.25
     candidates = np.array(log_ticks(math.log10(high / low)).tick_values(low, high))
     ticks = candidates[(low <= candidates) & (candidates <= high)]
     ticks = ticks[:: len(ticks) // 5 + 1] if high / low > 6 else ticks[:: len(ticks) // 4 + 1]
@@ -313,7 +318,8 @@ def _draw_batch_sizes(rows: list[Row], *, entries: Sequence[str], family: str) -
     )
     ends = [row[key] for row in rows for key in ("speedup", "interval_low", "interval_high")]
     ends = [1, *(end for end in ends if 0 < end < math.inf)]
-    bottom, top = min(ends) / 1.08, max(ends) * 1.08
+    bottom = min(ends) / 1.08
+    top = max(ends) * 1.08
     for axes, here in zip(panels, by_width.values(), strict=True):
         axes.axhline(1, **line_style(0))  # The baseline.
         for entry, own in _grouped(here, "entry").items():
@@ -324,7 +330,8 @@ def _draw_batch_sizes(rows: list[Row], *, entries: Sequence[str], family: str) -
             for place, row in zip(x, own, strict=True):
                 low, high = np.clip([row["interval_low"], row["interval_high"]], bottom, top)
                 axes.vlines(place, low, high, color=colour, linewidth=0.8)
-                marker, size = _BOUND_MARKERS[row["bound"]], 5 if row["bound"] else 2.5
+                marker = _BOUND_MARKERS[row["bound"]]
+                size = 5 if row["bound"] else 2.5
                 axes.plot(place, row["speedup"], color=colour, marker=marker, markersize=size)
                 if row["bound"]:
                     label = "lower bound" if row["bound"] == ">" else "upper bound"

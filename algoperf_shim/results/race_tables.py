@@ -138,9 +138,11 @@ def _final_losses_table(standings: Standings) -> Table:
     for envelope in standings.envelopes:
         matchup = standings.over_baseline(envelope.entry, envelope.workload)
         ratios = speedups_by_budget(envelope, matchup.rival) if matchup else []
-        losses, metrics = envelope.values("losses"), envelope.values("metrics")
+        losses = envelope.values("losses")
+        metrics = envelope.values("metrics")
         for index, budget in enumerate(envelope.budgets):
-            seeds, failed = len(envelope.seeds), np.isnan(losses[:, index]).sum()
+            seeds = len(envelope.seeds)
+            failed = np.isnan(losses[:, index]).sum()
             rows.append(
                 [
                     envelope.workload,

@@ -10,7 +10,9 @@ from .templates import template_environment
 
 def render(gallery: Gallery) -> str:
     """Returns the page of a report."""
-    scores, baseline, names = gallery.scores, gallery.baseline, gallery.names
+    scores = gallery.scores
+    baseline = gallery.baseline
+    names = gallery.names
     speedups = summary.speedup_table(scores, baseline, names) if baseline else None
     environment = template_environment()
     environment.filters["svg"] = lambda chart: Markup(pictures.inline(chart))

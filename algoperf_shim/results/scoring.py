@@ -99,7 +99,8 @@ class Scores:
     def require(self, submission: str) -> None:
         """Raises `ShimError` if the logs have no such submission."""
         if submission not in self.submissions:
-            hint, names = did_you_mean(submission, self.submissions), ", ".join(self.submissions)
+            hint = did_you_mean(submission, self.submissions)
+            names = ", ".join(self.submissions)
             raise ShimError(
                 f"The logs have no submission {submission!r}.{hint} They have: {names}."
             )

@@ -133,7 +133,9 @@ def _speedup(scores: Scores, submission: str, baseline: str, workloads: list[str
 
 
 def _sample(trials: Sequence[Trial], by: str, in_examples: bool) -> _Sample:
-    times, gaps, ends = {}, [], {}
+    times = {}
+    gaps = []
+    ends = {}
     for index, trial in enumerate(trials):
         scale = trial.batch_size if in_examples else 1
         clock = [0.0, *(scale * getattr(evaluation, by) for evaluation in trial.evaluations)]
@@ -182,5 +184,6 @@ def _interval(theirs: list[_Sample], ours: list[_Sample]) -> tuple[float, float]
             parts.append((max(spread, a.rounding + b.rounding) / a.size, a.size - 1))
         else:
             parts += [(sample.variance, sample.size - 1) for sample in (a, b)]
-    difference, margin = sum(s.mean for s in theirs) - sum(s.mean for s in ours), margin_of(parts)
+    difference = sum(s.mean for s in theirs) - sum(s.mean for s in ours)
+    margin = margin_of(parts)
     return math.exp((difference - margin) / len(ours)), math.exp((difference + margin) / len(ours))

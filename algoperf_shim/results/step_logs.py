@@ -58,7 +58,8 @@ def scalars(logs: Logs, trial: Trial) -> dict[str, Curve]:
         found = read_columns(path, (STEP, "train/loss", "train/ctc_loss"), lambda known: None)
         evaluated = found.pop(STEP, [])
     else:
-        found, evaluated = {}, []
+        found = {}
+        evaluated = []
     series = [(TRAINING_LOSS, zip(evaluated, values, strict=True)) for values in found.values()]
     curves = {}
     for name, pairs in [*series, *((n, zip(steps, v, strict=True)) for n, v in columns.items())]:

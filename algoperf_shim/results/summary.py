@@ -34,7 +34,8 @@ def amount(value: float, by: str) -> str:
 
 def marks_of(scores: Scores, name: str, baseline: str | None = None) -> dict[str, str]:
     """Returns the caveats on a submission, and on a baseline if given, by their columns."""
-    incomplete, note = scores.incomplete.get(name, ""), scores.note(name)
+    incomplete = scores.incomplete.get(name, "")
+    note = scores.note(name)
     if baseline and baseline != name:
         if baseline in scores.incomplete:
             incomplete = joined(incomplete, f"{baseline} has {scores.incomplete[baseline]}")
@@ -56,7 +57,8 @@ def marked(table: Table, scores: Scores, baseline: str | None = None) -> Table:
 
 def leaderboard(scores: Scores, names: Sequence[str]) -> Table:
     """Returns a table of each submission's score and its times to the targets."""
-    rows, ranking = [], scores.ranking()
+    rows = []
+    ranking = scores.ranking()
     for name in names:
         times = {workload: scores.time(name, workload) for workload in scores.workloads}
         reached = f"{sum(map(math.isfinite, times.values()))}/{len(times)}"
@@ -98,7 +100,10 @@ def speedup_basis(scores: Scores, baseline: str, names: Sequence[str]) -> str:
 
 
 def _interval(speedup: Speedup) -> str:
-    return "-" if speedup.interval is None else "{:.2f} to {:.2f}".format(*speedup.interval)
+    if speedup.interval is None:
+        return "-"
+    low, high = speedup.interval
+    return f"{low:.2f} to {high:.2f}"
 
 
 def _why_no_speedup(scores: Scores, name: str, baseline: str, workload: str) -> str:
@@ -119,9 +124,9 @@ def speedup_table(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
         if not speedup.ratio:
             return f"misses {speedup.missed_targets}"
         if speedup.interval is None:
-            return f"{speedup.ratio:.2f}×" + "?" * (name != baseline)
-        daggers = "†" * bool(speedup.misses) + "‡" * bool(speedup.baseline_misses)
-        noise = f", {WITHIN_NOISE}" * (speedup.verdict == WITHIN_NOISE)
+            return f"{speedup.ratio:.2f}×" + ("" if name == baseline else "?")
+        daggers = ("†" if speedup.misses else "") + ("‡" if speedup.baseline_misses else "")
+        noise = f", {WITHIN_NOISE}" if speedup.verdict == WITHIN_NOISE else ""
         return f"{speedup.ratio:.2f}× ({_interval(speedup)}{daggers}{noise})"
 
     rows = []
@@ -156,7 +161,9 @@ def speedup_list(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
     rows = []
     for name in (name for name in names if name != baseline):
         found = speedups(scores, name, baseline)
-        for workload in [*scores.workloads, *[ALL_WORKLOADS] * (len(found) > 2)]:
+        # `found` holds the mean too, which is worth a row only over two or more workloads.
+        mean = [ALL_WORKLOADS] if len(found) > 2 else []
+        for workload in [*scores.workloads, *mean]:
             if speedup := found.get(workload):
                 ratio = f"{speedup.ratio:.2f}×" if speedup.ratio else "-"
                 cells = [ratio, _interval(speedup), _verdict(speedup)]
@@ -177,7 +184,8 @@ def trial_table(logs: Logs, trials: Sequence[Trial], metric: str) -> Table:
     header = ["submission", "study", "trial", "outcome", "seconds to target", "steps to target"]
     rows = []
     for trial in trials:
-        best, configuration = trial.best_value(), logs.read_json(trial.folder / "hparams.json")
+        best = trial.best_value()
+        configuration = logs.read_json(trial.folder / "hparams.json")
         rows.append(
             [
                 *_named(trial),

@@ -95,7 +95,8 @@ def _rows(path: Path, note: Note) -> tuple[Iterator[tuple[int, list[str]]], str,
     if start is None:
         note(f"has no {STEP} column" if text.strip() else "is empty")
         return iter(()), ".", True
-    between, body = max(",;\t|", key=lines[start].count), lines[start + 1 :]
+    between = max(",;\t|", key=lines[start].count)
+    body = lines[start + 1 :]
     mark = "." if between == "," or any("." in line for line in body) else ","
     # One line is one row, so that a stray quote can't swallow the rows after it.
     parsed = (

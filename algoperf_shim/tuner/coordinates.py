@@ -33,7 +33,9 @@ class _Descent:
         budget: int,
         attempt: Callable[[Configuration], Result],
     ) -> None:
-        self._space, self._budget, self._attempt = space, budget, attempt
+        self._space = space
+        self._budget = budget
+        self._attempt = attempt
         self.tried: dict[str, Result] = {}
         self.best = self._result_at(start)
 
@@ -53,7 +55,8 @@ class _Descent:
 
     def leave_divergence(self) -> None:
         """Lowers the learning rate until a trial comes to a result."""
-        axis, configuration = self._space.axes.get(LEARNING_RATE), self.best.configuration
+        axis = self._space.axes.get(LEARNING_RATE)
+        configuration = self.best.configuration
         for _ in range(_MOST_FAILED_STARTS):
             if math.isfinite(self.best.loss) or not isinstance(axis, Range):
                 return

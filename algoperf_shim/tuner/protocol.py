@@ -109,7 +109,9 @@ def measure(
     reuse_rivals: bool = True,
 ) -> list[Envelope]:
     """Returns each entry's envelope on each workload. It runs only what is not known yet."""
-    subjects, envelopes, pairs = Subjects(), {}, []
+    subjects = Subjects()
+    envelopes = {}
+    pairs = []
     every = [_EntryOnWorkload(entry, loaded) for loaded in workloads.values() for entry in entries]
     for pair in every:
         if reuse_rivals and (known := _shipped(pair, rules, shared, subjects)):
@@ -150,10 +152,8 @@ def _shipped(
     if pair.entry.mode != "tuned" or run_config != RunConfig(run_config.source) or shared.hparams:
         return None
     rival = rivals.read_rival(str(subjects.submission(run_config.source).source))
-    subject, made_with = (
-        subjects.of(run_config.source, pair.loaded),
-        rival.made_with.get("rules", {}),
-    )
+    subject = subjects.of(run_config.source, pair.loaded)
+    made_with = rival.made_with.get("rules", {})
     is_same = (
         rival.code == subject.code.digest
         and rival.workloads.get(name) == subject.version.workload
@@ -198,7 +198,8 @@ def _plan_sweep(
     subjects: Subjects,
 ) -> sweep.Sweep:
     submission = subjects.submission(entry.run_config.source)
-    fixed, axes = _without_echoing(submission), dict[str, Axis]()
+    fixed = _without_echoing(submission)
+    axes = dict[str, Axis]()
     if submission.definition and not submission.definition.clips:
         axes["grad_clip"] = Choice(list(_GRADIENT_CLIPS))
     # An algorithm that evaluates an average of its own, as a schedule-free one does, keeps that.
@@ -226,7 +227,8 @@ def _cells(
 ) -> list[study.Cell]:
     """Returns the study's trials for each budget and seed, or for an anytime entry, each seed."""
     (label, run_config, mode), loaded = pair
-    submission, steps = subjects.submission(run_config.source), rules.steps_on(loaded)
+    submission = subjects.submission(run_config.source)
+    steps = rules.steps_on(loaded)
     cells = []
     for index in [len(steps) - 1] if mode == "anytime" else range(len(steps)):
         if search_result:
@@ -294,9 +296,12 @@ def _run_study(
 def _envelope(
     pair: _EntryOnWorkload, search_result: SearchResult | None, ended: Sequence[Ended], rules: Rules
 ) -> Envelope:
-    workload, seeds = pair.loaded.workload, len(rules.seeds)
-    metric, higher = workload.target_metric_name, bool(higher_is_better(workload))
-    steps, budgets = rules.steps_on(pair.loaded), []
+    workload = pair.loaded.workload
+    seeds = len(rules.seeds)
+    metric = workload.target_metric_name
+    higher = bool(higher_is_better(workload))
+    steps = rules.steps_on(pair.loaded)
+    budgets = []
     options = ended[0].trial.options
     for index in range(len(steps)):
         is_anytime = pair.entry.mode == "anytime"
@@ -363,7 +368,7 @@ def _learning_rate_sweep(found: SearchResult) -> list[tuple[float, float | None]
 def _edges(found: SearchResult) -> list[str]:
     """Returns the hyperparameters with a range, in which the winner lacks a tried neighbour."""
     keys = [
-        x.key
+        x.hparam
         for x in edges(
             found.winner.configuration, [result.configuration for result in found.searched]
         )

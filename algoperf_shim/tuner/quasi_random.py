@@ -65,8 +65,10 @@ def edges(best: Configuration, tried: Sequence[Configuration]) -> list[Edge]:
             configuration[hparam] for configuration in tried if is_number(configuration[hparam])
         ]
         if is_number(value) and min(others) < max(others):
-            found += [Edge(hparam, "lowest")] * (value == min(others) != 0)
-            found += [Edge(hparam, "highest")] * (value == max(others))
+            if value == min(others) and value != 0:
+                found.append(Edge(hparam, "lowest"))
+            if value == max(others):
+                found.append(Edge(hparam, "highest"))
     return found
 
 
@@ -89,7 +91,9 @@ def explore(
     def fresh(centre: np.ndarray | float, radius: float, draws: int) -> Iterator[Configuration]:
         for _ in range(draws):
             unit = centre + radius * (2 * sequence.random(1)[0] - 1)
-            if units.setdefault(identity(configuration := space.at(list(unit))), unit) is unit:
+            configuration = space.at(list(unit))
+            if identity(configuration) not in units:
+                units[identity(configuration)] = unit
                 yield configuration
 
     def run_round(centre: np.ndarray | float, radius: float, count: int) -> bool:
@@ -102,7 +106,7 @@ def explore(
         if budget
         else GLOBAL_TRIALS
     )
-    run_round(0.5, 0.5, global_trials)
+    run_round(centre=0.5, radius=0.5, count=global_trials)
     while (left := (budget or MAX_SEARCH_TRIALS) - len(results)) and (
         best := best_of(results)
     ).fraction_left == 0:
@@ -115,7 +119,7 @@ def explore(
         count = min(LOCAL_TRIALS - (len(results) - global_trials) % LOCAL_TRIALS, left)
         if not (
             run_round(units[identity(best.configuration)], _LOCAL_RADIUS, count)
-            or run_round(0.5, 0.5, count)
+            or run_round(centre=0.5, radius=0.5, count=count)
         ):
             break
     return results

@@ -144,15 +144,14 @@ def around_defaults(
     axes: dict[str, Axis] = {}
     for name in (_USUAL[0], *own, *_USUAL[1:]):
         field, value = fields[name], defaults[name]
-        hparam, ends = f"one_minus_{name}" if field.is_decay_rate else name, field.search
+        hparam = f"one_minus_{name}" if field.is_decay_rate else name
+        ends = field.search
         if ends is False or not (isinstance(ends, tuple) or is_number(value)):
             continue
         floor, ceiling = _allowed(field)
         if field.is_decay_rate:
-            value, ends = (
-                1 - (value or 0),
-                (1 - ends[0], 1 - ends[1]) if isinstance(ends, tuple) else ends,
-            )
+            value = 1 - (value or 0)
+            ends = (1 - ends[0], 1 - ends[1]) if isinstance(ends, tuple) else ends
             floor, ceiling = max((1 - ceiling) / _MARGIN, 1e-6), min((1 - floor) * _MARGIN, _MARGIN)
         else:
             floor, ceiling = floor / _MARGIN, ceiling * _MARGIN

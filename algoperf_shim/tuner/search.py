@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from ..results.divergence import DIVERGED, validation_loss
+from ..results.divergence import DIVERGED, LOSSES, validation_loss
 from ..results.tables import STEP, read_columns
 from ..runner.launch.subjects import Subject
 from ..runner.launch.tasks import Effort, Ended, Planned, ResultOf, effort_of
@@ -56,7 +56,7 @@ class Objective:
     def curve(self, folder: Path) -> dict[float, float]:
         """Returns a trial's value by step, where lower is better and a failure is infinite."""
         own = f"validation/{self.metric}"
-        wanted = (*("validation/loss", "validation/ctc_loss") * self.by_loss, own)
+        wanted = (*LOSSES, own) if self.by_loss else (own,)
         log = read_columns(folder / "eval_measurements.csv", (STEP, *wanted), lambda problem: None)
         column = next((column for column in wanted if column in log), own)
         values = (self.signed(x) if column == own else _or_infinite(x) for x in log.get(column, ()))
@@ -236,10 +236,8 @@ class Search:
                 max_global_steps=self._steps_at(configuration),
                 eval_period_steps=self._period(configuration),
             )
-            submission, hparams = (
-                load_submission(self.subject.submission),
-                hparams_of(configuration),
-            )
+            submission = load_submission(self.subject.submission)
+            hparams = hparams_of(configuration)
             own = identity_of(self.subject.version, submission, options, hparams)
             self._planned[name] = Planned(self.title, self.folder, options, hparams, own)
         return self._planned[name]
@@ -252,7 +250,8 @@ class Search:
         def reason_to_stop(
             step: int, metric: float | None, loss: float | None = None
         ) -> str | None:
-            stage, value = self._stage(configuration, step), self.objective.signed(metric)
+            stage = self._stage(configuration, step)
+            value = self.objective.signed(metric)
             # A healthy model's metric can be undefined, as a correlation is for constant outputs.
             has_finite_loss = loss is not None and math.isfinite(loss)
             if step > 1 and stage and value == math.inf and not has_finite_loss:

@@ -108,9 +108,9 @@ def checked_space(
         content, options.hparams, request.batch_sizes, request.grid, budget, own
     )
     sample = ([(n + 0.5) / MAX_SEARCH_TRIALS] * len(space.varied) for n in range(MAX_SEARCH_TRIALS))
-    source = " with ".join(
-        [str(path or "The default ranges")] + ["--hparam"] * bool(options.hparams)
-    )
+    source = str(path or "The default ranges")
+    if options.hparams:
+        source += " with --hparam"
     for configuration in space.listed or map(space.at, sample):
         submission.check(hparams_of(configuration), source)
         for workload in workloads:
@@ -136,7 +136,8 @@ def defaults_in(
     settings = submission.check(start, "The tuned configuration")
     defaults = vars(resolved_for(settings, workload, total_steps)) if settings else {}
     for hparam in space.varied:
-        axis, name = space.axes[hparam], field_name(hparam, submission.field_names)
+        axis = space.axes[hparam]
+        name = field_name(hparam, submission.field_names)
         value = defaults.get(name)
         if hparam == "warmup_factor" and not start:
             value = _FIRST_WARMUP

@@ -108,7 +108,8 @@ class Sweep:
         self._write(
             FIVE_CONFIGURATIONS, [clock | configuration for configuration in configurations]
         )
-        source, first = str(self.submission.source), self.first_searches[0]
+        source = str(self.submission.source)
+        first = self.first_searches[0]
         steps = max(search.steps for search in self.first_searches)
         settings_file = SettingsFile(
             name=f"{self.folder.name}_shared",
@@ -173,7 +174,8 @@ def plan(
 ) -> Sweep:
     """Returns the checked sweep of one submission, without running or writing anything."""
     check_label(label)
-    submission, start = subjects.submission(run_config.source), dict[str, object]()
+    submission = subjects.submission(run_config.source)
+    start = dict[str, object]()
     options = shared.but(
         submission_path=run_config.source,
         hparams=overridden(shared.hparams, run_config.hparams, submission.field_names),
@@ -211,7 +213,7 @@ def plan(
             trial_budget=request.num_tuning_trials,
             stop_early=request.stop_early and request.method != "coordinate",
             start=spaces.defaults_in(
-                space, submission, start, workload, total_steps=[*smaller, steps][0]
+                space, submission, start, workload, total_steps=smaller[0] if smaller else steps
             ),
             smaller_steps=smaller,
         )

@@ -70,7 +70,8 @@ def _split(reference: str) -> tuple[Path, str]:
 def workload_name(reference: str) -> str:
     """Returns the name for `get_batch_size` and for folders: FILE_NAME for `FILE.py:NAME`."""
     if built_in.is_builtin(reference):
-        return name_of(built_in.without_data(*built_in.parsed(reference)))
+        name, options = built_in.parsed(reference)
+        return name_of(built_in.without_data(name, options))
     path, chosen = _split(reference)
     if not path.is_file():
         raise built_in.unknown_workload(reference)
@@ -83,7 +84,8 @@ def load_workload(reference: str) -> tuple[str, spec.Workload]:
         name, options = built_in.parsed(reference)
         workload = built_in.without_data(name, options)
         return name_of(workload), built_in.with_text_checked(workload)
-    return workload_name(reference), in_files.load_from(*_split(reference))
+    path, chosen = _split(reference)
+    return workload_name(reference), in_files.load_from(path, chosen)
 
 
 def prepare_data(workload: spec.Workload, data_dir: PathLike | None) -> str:

@@ -168,8 +168,14 @@ class SmallWorkload(spec.Workload):
         examples = self.splits(data_dir)[split]
         if split == "train":
             seed = np.asarray(jax.random.key_data(data_rng)).tolist()
-            making = self._collate, self.packing, getattr(self, "_augment", None)
-            return ShuffledQueue(examples, global_batch_size, seed, *making)
+            return ShuffledQueue(
+                examples,
+                batch_size=global_batch_size,
+                seed=seed,
+                collate=self._collate,
+                packing=self.packing,
+                augment=getattr(self, "_augment", None),
+            )
         batches = map(self._collate, in_order(examples, global_batch_size))
         return itertools.cycle(batches) if repeat_final_dataset else batches
 

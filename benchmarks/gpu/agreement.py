@@ -86,7 +86,8 @@ def part(submissions: Sequence[str], *, tiny: bool) -> Part:
 
 def _train(name: str, precision: str, *, tiny: bool) -> tuple[_Log, Any]:
     """Returns the log and the optimizer's last state."""
-    submission, log = load_submission(name), _Log()
+    submission = load_submission(name)
+    log = _Log()
     hyperparameters = {"precision": precision, "warmup_steps": 5, "log_period": 1}
     if "precondition_frequency" in submission.field_names:
         hyperparameters["precondition_frequency"] = 5

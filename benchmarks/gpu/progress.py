@@ -45,7 +45,8 @@ class Results:
 
     def pending(self, parts: Sequence[Part]) -> list[tuple[Part, str]]:
         """Returns the new cases and then the failed ones, so that a failure holds nothing up."""
-        new, failed = [], []
+        new = []
+        failed = []
         for part in parts:
             for case in part.cases:
                 rows = self._rows.get(part.title, {}).get(case)

@@ -70,7 +70,8 @@ def check(
     elif options.tuning_search_space:
         raise ShimError("Self-tuning reads no search space. Remove --tuning_search_space.")
 
-    subject, blocked = Subject(submission, space, options.hparams), ""
+    subject = Subject(submission, space, options.hparams)
+    blocked = ""
     if workload is not None:
         yield from _on_workload(own_workload.OnWorkload(subject, workload, options.data_dir))
     if not submission_too:

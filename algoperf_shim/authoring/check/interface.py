@@ -38,7 +38,8 @@ def functions(subject: Subject) -> Findings:
             # The runner does without prepare_for_eval, though the rules list it.
             yield Finding(f"{name} is missing.", fix, is_failure=name != "prepare_for_eval")
             continue
-        signature, names = inspect.signature(function), listed.split(", ")
+        signature = inspect.signature(function)
+        names = listed.split(", ")
         if name == "update_params" and "train_state" in signature.parameters:
             names.append("train_state")
         try:
@@ -55,7 +56,8 @@ def batch_sizes(subject: Subject) -> Findings:
     """Checks that every official workload has a batch size that divides among four GPUs."""
     if not hasattr(subject.submission.module, "get_batch_size"):
         raise Skipped("there is no get_batch_size")
-    missing, uneven = [], []
+    missing = []
+    uneven = []
     for name in OFFICIAL:
         if (size := subject.submission.own_batch_size(name)) is None:
             missing.append(name)

@@ -27,7 +27,8 @@ class OnWorkload:
     """Holds a short run on the user's workload, which all checks of that workload share."""
 
     def __init__(self, subject: Subject, source: Source, data_dir: PathLike | None) -> None:
-        self.subject, (name, self.workload) = subject, load_workload(source)
+        self.subject = subject
+        (name, self.workload) = load_workload(source)
         self.data_dir = prepare_data(self.workload, data_dir)
         self.batch_size = subject.submission.batch_size(name, self.workload)
 
@@ -54,7 +55,8 @@ class OnWorkload:
     def run(self) -> None:
         """Trains, and keeps the state halfway and the weights at the end."""
         self.trial = trial = self.new_trial()
-        self.start, self.first_state = _flat(trial.params), _flat(trial.model_state)
+        self.start = _flat(trial.params)
+        self.first_state = _flat(trial.model_state)
         queue = self.queue(0)
         self.train(trial, queue, range(_SAVED_AT))
         self.saved = jax.tree.map(_copied, trial.trees)

@@ -52,7 +52,8 @@ class Probe(SmallWorkload):
     It has the step hint and the time budget of the shortest official workload.
     """
 
-    model, output_layer = _Model(), "Dense_1"
+    model = _Model()
+    output_layer = "Dense_1"
     step_hint, max_allowed_runtime_sec = 10_666, 8915
     validation_target_value = test_target_value = 1.0
     num_train_examples = num_eval_train_examples = num_validation_examples = _ROWS
@@ -113,7 +114,8 @@ class ProbeTrial(Calls):
     def __init__(
         self, module: ModuleType, probe: Probe, configuration: Configuration | None
     ) -> None:
-        super().__init__(module, probe, configuration, *jax.random.split(jax.random.PRNGKey(0)))
+        model_rng, optimizer_rng = jax.random.split(jax.random.PRNGKey(0))
+        super().__init__(module, probe, configuration, model_rng, optimizer_rng)
         self.step = 0
         self.queue: Iterator[Batch] = map(batch_at, itertools.count())
 

@@ -24,19 +24,26 @@ class ReferenceRun:
     """The reference run trains on the probe without evaluating, and records what happens."""
 
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.probe, self.tolerance = subject, Probe(), _ROUNDING
+        self.subject = subject
+        self.probe = Probe()
+        self.tolerance = _ROUNDING
 
     def run(self, steps: int) -> None:
         """Trains for so many steps, and records the weights, the statistics and the compiles."""
-        self.steps, trial = steps, self.new_trial()
-        self.start, self.first_statistics = flat(trial.params), flat(trial.model_state)
-        self.compiled, self.form = [], jax.device_get((trial.params, trial.model_state))
+        self.steps = steps
+        trial = self.new_trial()
+        self.start = flat(trial.params)
+        self.first_statistics = flat(trial.model_state)
+        self.compiled = []
+        self.form = jax.device_get((trial.params, trial.model_state))
         for _ in range(steps):
             with compiles() as names:
                 trial.train(1)
             self.compiled.append(names)
-        self.trained, self.trained_statistics = flat(trial.params), flat(trial.model_state)
-        self.weights, self.statistics = flat(trial.evaluated().params), flat(trial.model_state)
+        self.trained = flat(trial.params)
+        self.trained_statistics = flat(trial.model_state)
+        self.weights = flat(trial.evaluated().params)
+        self.statistics = flat(trial.model_state)
         jax.effects_barrier()
 
     def new_trial(self, **changes: float) -> ProbeTrial:
@@ -81,13 +88,20 @@ def learning(reference: ReferenceRun) -> Findings:
 
 def _climbs(reference: ReferenceRun) -> bool:
     """Returns whether the weights moved along the gradient. The loss can't tell in a warm-up."""
-    probe, (params, state) = Probe(), reference.form
+    probe = Probe()
+    (params, state) = reference.form
 
     @jax.jit
     def gradient(batch: Batch) -> spec.ParameterContainer:
         def loss(weights: spec.ParameterContainer) -> jax.Array:
-            how = spec.ForwardPassMode.TRAIN, jax.random.PRNGKey(0), True
-            logits, _ = probe.model_fn(weights, batch, state, *how)
+            logits, _ = probe.model_fn(
+                weights,
+                batch,
+                state,
+                mode=spec.ForwardPassMode.TRAIN,
+                rng=jax.random.PRNGKey(0),
+                update_batch_norm=True,
+            )
             return probe.loss_fn(batch["targets"], logits, batch["weights"])["summed"]
 
         return jax.grad(loss)(params)
@@ -101,9 +115,8 @@ def repeatability(reference: ReferenceRun) -> Findings:
 
     It also measures how much rounding changes the result, and sets the later checks' tolerance.
     """
-    if (
-        gap := reference.gap(flat(reference.new_trial().train(reference.steps).evaluated().params))
-    ) > _ROUNDING:
+    second = reference.new_trial().train(reference.steps).evaluated()
+    if (gap := reference.gap(flat(second.params))) > _ROUNDING:
         yield Finding(
             f"A second trial with the same seed differs by {gap:.0%}.",
             "Trials share a process. Keep no state in the module, and draw only from `rng`.",
@@ -130,7 +143,8 @@ def regularisation(reference: ReferenceRun) -> Findings:
     """Checks that the dropout rate and the label smoothing reach the workload."""
     subject = reference.subject
     for key, function in _REGULARISERS.items():
-        fix, declared = f"Pass {key} to {function}.", _declared(subject, key)
+        fix = f"Pass {key} to {function}."
+        declared = _declared(subject, key)
         if subject.configuration is not None:
             reference.new_trial(**{key: 0.125}).train(2)
             jax.effects_barrier()
@@ -195,7 +209,8 @@ def evaluation(reference: ReferenceRun) -> Findings:
 
 def masked_batch(reference: ReferenceRun) -> Findings:
     """Checks that a batch without any valid example leaves the weights finite."""
-    trial, empty = reference.new_trial().train(3), batch_at(0)
+    trial = reference.new_trial().train(3)
+    empty = batch_at(0)
     empty["weights"][:] = 0
     trial.queue = itertools.chain([empty], trial.queue)
     if not np.isfinite(flat(trial.train(reference.steps).evaluated().params)).all():

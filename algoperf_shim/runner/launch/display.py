@@ -28,7 +28,8 @@ def show_progress(
     ended = {trial.folder: trial for task in tasks for trial in task.status().ended}
     efforts = {task: task.expected() for task in tasks}
     stored = [trial.trial for trial in ended.values()]  # Those that this command did not run.
-    start_of_command, last_line = time.time(), -float("inf")
+    start_of_command = time.time()
+    last_line = -float("inf")
 
     def time_left() -> str:
         done = effort_of(trial.trial for trial in ended.values())
@@ -53,10 +54,12 @@ def show_progress(
                         stored.append(new.trial)
                         continue
                     efforts[task] = task.expected()
-                    total, left = sum(effort.trials for effort in efforts.values()), time_left()
+                    total = sum(effort.trials for effort in efforts.values())
+                    left = time_left()
                     progress.update(bar, completed=len(ended), total=total, description=left)
                     if each_trial or (left and time.monotonic() - last_line > 60):
-                        last_line, number = time.monotonic(), new.folder.name.replace("_", " ")
+                        last_line = time.monotonic()
+                        number = new.folder.name.replace("_", " ")
                         line = f"{new.trial.title}, {number}: {_described(new.outcome)}"
                         _CONSOLE.print(f"[{len(ended)}/{total}{left}] {line}", soft_wrap=True)
 

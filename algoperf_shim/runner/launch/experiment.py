@@ -66,7 +66,8 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
         require_wandb()
     subjects = Subjects()
     submission = subjects.submission(options.submission_path)
-    overrides, names = dict(options.hparams), (submission.name, workload_name(options.workload))
+    overrides = dict(options.hparams)
+    names = (submission.name, workload_name(options.workload))
     first_names, first, folder, configurations = hosts.on_first(_plan, options, submission)
     if names != first_names:
         raise ShimError(
@@ -92,7 +93,8 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
         hosts.on_first(
             stack.enter_context, claim(folder, options.resume_last_run, options.overwrite)
         )
-        folders, replace = {n: folder / f"trial_{n}" for n in configurations}, options.overwrite
+        folders = {n: folder / f"trial_{n}" for n in configurations}
+        replace = options.overwrite
         if not replace:
             hosts.on_first(_refuse_edits, folder, subject.version, job.max_global_steps)
             fields = job.submission.field_names
@@ -119,7 +121,8 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
                     on_step=on_trial(job, number),
                     replace=replace,
                 )
-            trials[number], replace = (configuration, outcome), False
+            trials[number] = (configuration, outcome)
+            replace = False
     return Experiment(job, folder, trials)
 
 
@@ -133,7 +136,8 @@ def replayed(checkpoint: Path, options: Options) -> Iterator[Options]:
         raise ShimError(f"{checkpoint} is no checkpoint in a trial's folder. Check the path.")
     if options.resume_last_run or options.overwrite:
         raise ShimError("--replay_from makes a new experiment. Give it without the other flag.")
-    flags, number = read_json(checkpoint.parent / "flags_0.json"), int(checkpoint.parent.name[6:])
+    flags = read_json(checkpoint.parent / "flags_0.json")
+    number = int(checkpoint.parent.name[6:])
     # The caller passes again what the trial got as a Python object.
     named = (name for name in ("submission_path", "workload") if not is_description(flags[name]))
     options = options.but(**{name: flags[name] for name in named})
@@ -146,7 +150,8 @@ def replayed(checkpoint: Path, options: Options) -> Iterator[Options]:
     if flags["tuning_ruleset"] == "external":
         options = options.but(hparam_start_index=number - 1, hparam_end_index=number)
     name = options.experiment_name or folder.parent.name
-    copy, starts = folder / f"trial_{number}", records.times_started(checkpoint.parent)
+    copy = folder / f"trial_{number}"
+    starts = records.times_started(checkpoint.parent)
     new_parents = [parent for parent in folder.parents if not parent.exists()]
     others = shutil.ignore_patterns("checkpoint_*", "outcome.json", "wandb")
     with claim(folder, resume=False, overwrite=False):
@@ -167,7 +172,8 @@ def _refuse_edits(folder: Path, version: Version, max_global_steps: int | None) 
     for trial in store.stored_in(folder):
         if not (trial.is_result and trial.outcome and trial.identity and trial.identity.version):
             continue
-        old, goes_on = trial.identity.version, not is_finished(trial.outcome, max_global_steps)
+        old = trial.identity.version
+        goes_on = not is_finished(trial.outcome, max_global_steps)
         is_same_code = old.code.endswith(version.code) and old.plugin.endswith(version.plugin)
         if not (old.workload.endswith(version.workload) and (is_same_code or goes_on)):
             raise ShimError(
@@ -180,15 +186,15 @@ def _plan(
     options: Options, submission: LoadedSubmission
 ) -> tuple[tuple[str, str], Options, Path, dict[int, Configuration | None]]:
     """Returns the names, the completed options, the folder and each trial's configuration."""
-    names = submission.name, workload_name(options.workload)
-    folder = workload_folder(options, *names)
+    name = workload_name(options.workload)
+    folder = workload_folder(options, submission_name=submission.name, workload_name=name)
     if options.resume_last_run:
         folder = _folder_to_resume(folder, options, submission)
         records.inherit_flags(options, folder, submission)
     options.rng_seed = options.rng_seed or 0
     options.timed = bool(options.loader_sec) if options.timed is None else options.timed
     options.tuning_ruleset = options.tuning_ruleset or default_ruleset(options, submission)
-    return names, options, folder, trial_configurations(options, submission)
+    return (submission.name, name), options, folder, trial_configurations(options, submission)
 
 
 def _folder_to_resume(folder: Path, options: Options, submission: LoadedSubmission) -> Path:
@@ -270,7 +276,13 @@ def run_trial(
     try:
         with compile_caches(job.timed), contextlib.ExitStack() as stack:
             if replace:
-                loop = TrialLoop(job, configuration, folder, 0, lambda: hosts.on_first(begin))
+                loop = TrialLoop(
+                    job,
+                    configuration,
+                    folder,
+                    preemption_count=0,
+                    clear_folder=lambda: hosts.on_first(begin),
+                )
             else:
                 hosts.on_first(lambda: folder.mkdir(exist_ok=True))
                 loop = TrialLoop(

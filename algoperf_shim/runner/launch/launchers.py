@@ -58,7 +58,8 @@ class _LocalHandle:
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_work, args=(task, cores, variables, theirs))
         # A worker must not run the caller's script again, nor import from the working folder.
-        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        main = sys.modules["__main__"]
+        sys.modules["__main__"] = ModuleType("__main__")
         try:
             with mock.patch.dict(os.environ, PYTHONSAFEPATH="1"):
                 self._process.start()

@@ -92,7 +92,8 @@ def _longest(trials: Sequence[Stored]) -> Stored:
 
 def _planned(candidate: Candidate, trial: Stored) -> Planned:
     """Returns a stored trial as today's code would plan it."""
-    flags, path = read_json(trial.folder / "flags_0.json"), trial.folder / "hparams.json"
+    flags = read_json(trial.folder / "flags_0.json")
+    path = trial.folder / "hparams.json"
     configuration = read_json(path) if path.exists() else None
     is_of_a_search = (trial.folder.parents[2] / "search.json").exists()
     options = Options.of(
@@ -109,7 +110,8 @@ def _planned(candidate: Candidate, trial: Stored) -> Planned:
 
 def _replay(candidate: Candidate, trials: Sequence[Stored]) -> list[Task]:
     """Returns the task that runs the longest trial again, unless today's code refuses a trial."""
-    longest, subject = _longest(trials), candidate.subject
+    longest = _longest(trials)
+    subject = candidate.subject
     assert longest.outcome is not None
     try:
         planned = {trial.folder: _planned(candidate, trial) for trial in trials}[longest.folder]
@@ -118,7 +120,8 @@ def _replay(candidate: Candidate, trials: Sequence[Stored]) -> list[Task]:
     options = planned.options.but(
         max_global_steps=longest.outcome.steps, stop_at_target=False, timed=False, use_wandb=False
     )
-    submission, root = load_submission(subject.submission), longest.folder.parents[3]
+    submission = load_submission(subject.submission)
+    root = longest.folder.parents[3]
     again = Planned(
         title=f"{candidate.label} on {candidate.loaded.name}, to check an earlier release's result",
         folder=root / _FOLDER / longest.folder.parent.relative_to(root),

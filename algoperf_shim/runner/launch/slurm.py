@@ -93,7 +93,8 @@ class SlurmLauncher:
     poll_seconds = 2.0
 
     def __init__(self, slots: int, log_dir: Path, sbatch: Sequence[str]) -> None:
-        self.slots, own = slots, _parameters(sbatch)
+        self.slots = slots
+        own = _parameters(sbatch)
         # The path stands in an #SBATCH comment, and the shell would run what follows a line break.
         if re.search(r"[\r\n]", folder := str(log_dir.absolute().parent)):
             raise ShimError(

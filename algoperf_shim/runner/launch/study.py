@@ -66,17 +66,16 @@ def plan(
         )
     for run_config in run_configs.values():
         run_config.check_workloads(workloads)
-    subjects, cells = subjects or Subjects(), []
+    subjects = subjects or Subjects()
+    cells = []
     for seed, (name, loaded), label in itertools.product(seeds, workloads.items(), run_configs):
         run_config, workload = run_configs[label], loaded.workload
         options = shared.but(workload=loaded.source, rng_seed=seed)
         options = in_examples(run_config.options(options, name, workload), name, workload)
         steps = max(int(max_steps_factor * (options.step_hint or workload.step_hint)), 1)
         options.max_global_steps = shared.max_global_steps or steps
-        submission, subject = (
-            subjects.submission(run_config.source),
-            subjects.of(run_config.source, loaded),
-        )
+        submission = subjects.submission(run_config.source)
+        subject = subjects.of(run_config.source, loaded)
         trials: list[Planned] = []
         for given in trial_configurations(options, submission).values():
             configuration = adapt_to_workload(given, options, submission, workload)
@@ -127,7 +126,8 @@ def run(cells: Sequence[Cell], root: Path, runner: Runner) -> tuple[list[CellRes
         placed = [_placed(cell, places[one], root) for cell, one in zip(cells, wanted, strict=True)]
         _copy_from_other_labels([trial for cell in placed for trial in cell.trials], root)
         task_errors = runner(_tasks(placed, runner.slots))
-        results, found = Results(), []
+        results = Results()
+        found = []
         for cell, one in zip(placed, wanted, strict=True):
             ended = list(filter(None, map(results.find, cell.trials)))
             for folder in (x.folder for x in ended if (x.folder / "flags_0.json").exists()):
@@ -150,7 +150,8 @@ def _copy_from_other_labels(trials: Sequence[Planned], root: Path) -> None:
     """Copies the result of each trial that has already finished under another label."""
     twins: dict[Identity | None, list[store.Stored]] = collections.defaultdict(list)
     for stored in store.stored_in(root, ALL_WORKLOADS):
-        twins[stored.identity] += [stored] * stored.is_result
+        if stored.is_result:
+            twins[stored.identity].append(stored)
     results = Results()
     for trial in trials:
         twin = next(filter(trial.is_served_by, twins[trial.identity]), None)
@@ -167,7 +168,8 @@ def _tasks(cells: Sequence[Cell], slots: int) -> list[Task]:
     for number, cell in enumerate(cells):
         shared = cell.subject.submission, cell.subject.workload
         groups[number if cell.options.timed else shared].append(cell)
-    parts, tasks = math.ceil(slots / len(groups)), []
+    parts = math.ceil(slots / len(groups))
+    tasks = []
     for group in groups.values():
         for first in range(min(parts, len(group))):
             trials = [trial for cell in group[first::parts] for trial in cell.trials]

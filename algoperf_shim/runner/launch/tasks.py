@@ -132,7 +132,8 @@ class Results:
     def _among_read(self, trial: Planned, refresh: bool = False) -> Ended | None:
         known = self._read.get(trial.folder, {})
         if refresh:
-            before, known = known, {}
+            before = known
+            known = {}
             for path in store.trial_folders(trial.folder):
                 with contextlib.suppress(FileNotFoundError):
                     written = (path / "outcome.json").stat().st_mtime_ns
@@ -157,7 +158,9 @@ class Task:
     """A task runs the trials that a procedure chooses, for one submission and workload."""
 
     def __init__(self, subject: Subject, procedure: Procedure) -> None:
-        self.subject, self.procedure, self.results = subject, procedure, Results()
+        self.subject = subject
+        self.procedure = procedure
+        self.results = Results()
         self._status: Status | None = None
 
     def __reduce__(self) -> tuple[type, tuple[Subject, Procedure]]:
@@ -220,7 +223,8 @@ class Task:
                 )
 
         def run_missing(trial: Planned) -> None:
-            options, folder = trial.options, _folder_for(trial)
+            options = trial.options
+            folder = _folder_for(trial)
             check_version(str(options.data_dir or ""))
             limit = time_limit if options.timed else _NO_TIME_LIMIT
             for fact, value in (usual | {"max_allowed_runtime_sec": limit}).items():

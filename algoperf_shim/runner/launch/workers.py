@@ -92,11 +92,14 @@ class _Worker:
         self._patience = (
             stuck_after_sec or SELF_TUNING_BUDGET * task.subject.seconds + SPARE_SECONDS
         )
-        self._sign, self._silence = _progress_marker(task), 0.0
-        self._last_poll, self.saved = time.monotonic(), _saved_work(task)
+        self._sign = _progress_marker(task)
+        self._silence = 0.0
+        self._last_poll = time.monotonic()
+        self.saved = _saved_work(task)
 
     def is_over(self) -> bool:
-        sign, now = _progress_marker(self.task), time.monotonic()
+        sign = _progress_marker(self.task)
+        now = time.monotonic()
         self._silence += min(now - self._last_poll, _LONGEST_POLL)
         if sign != self._sign or self.handle.is_queued():
             self._silence = 0
@@ -129,7 +132,8 @@ def run_tasks(
     try:
         while waiting or running:
             while waiting and len(running) < launcher.slots:
-                slot, task = min(set(range(len(running) + 1)) - running.keys()), waiting.popleft()
+                slot = min(set(range(len(running) + 1)) - running.keys())
+                task = waiting.popleft()
                 running[slot] = _Worker(task, launcher.start(task, slot), stuck_after_sec)
             time.sleep(launcher.poll_seconds)
             active = [worker.task for worker in running.values()]

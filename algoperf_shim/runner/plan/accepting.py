@@ -55,7 +55,7 @@ def submission_source(given: object) -> Source:
             return home.__name__.removeprefix("submissions.")
         settings_name = given.settings.__name__.removesuffix("Settings")
         is_own = not given.settings.__module__.startswith(("submissions.", "types"))
-        return Given(_snake_case(settings_name * is_own) or _name_of(given.build), given)
+        return Given(_snake_case(settings_name if is_own else "") or _name_of(given.build), given)
     if isinstance(given, optax.GradientTransformation):
         return Given("optimizer", given)
     if callable(given) and not isinstance(given, type):

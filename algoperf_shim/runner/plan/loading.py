@@ -175,7 +175,8 @@ def _load_file(path: Path) -> LoadedSubmission:
 
 @functools.lru_cache(maxsize=64)  # Trials share a compile only if they share a `Submission`.
 def _load_object(source: Given) -> LoadedSubmission:
-    definition, module = submission_of(source.value), ModuleType(source.name)
+    definition = submission_of(source.value)
+    module = ModuleType(source.name)
     vars(module).update({name: getattr(definition, name) for name in _FUNCTIONS})
     function = source.value if inspect.isfunction(source.value) else definition.build
     module.__file__ = getattr(getattr(function, "__code__", None), "co_filename", "")

@@ -48,7 +48,8 @@ def file_for(name: str) -> Path:
             f"optax {optax.__version__} has no optimizer {name!r}.{did_you_mean(name, known)} "
             f"It has: {', '.join(sorted(known))}."
         )
-    path, text = cache_dir() / "optax" / f"{name.replace('.', '_')}.py", _FILE.format(name=name)
+    path = cache_dir() / "optax" / f"{name.replace('.', '_')}.py"
+    text = _FILE.format(name=name)
     if not path.is_file() or path.read_text("utf-8") != text:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # Workers may write at once.

@@ -70,7 +70,10 @@ class RunConfig:
         if settings_file := self.settings_file_for(name, workload):
             options = settings_file.under(options, name).but(tuning_ruleset="self")
             options.num_tuning_trials = options.tuning_search_space = None
-        return _scaled(options, name, workload, *self.scaled) if self.scaled else options
+        if self.scaled is None:
+            return options
+        hparam, factor = self.scaled
+        return _scaled(options, name, workload, hparam=hparam, factor=factor)
 
     def for_all_workloads(self, shared: Options) -> Options:
         """Returns its options as a leaderboard entry, which can't know its workload."""
@@ -217,7 +220,8 @@ def _scaled(
     For a β, such as a momentum's, the factor multiplies 1 − β.
     """
     submission = load_submission(options.submission_path)
-    name, configuration = field_name(hparam, submission.field_names), options.hparams
+    name = field_name(hparam, submission.field_names)
+    configuration = options.hparams
 
     def with_value(value: object) -> Options:
         return options.but(
@@ -230,7 +234,8 @@ def _scaled(
         self_tuning_configuration(submission, configuration), "--hparam"
     ):
         field = fields_of(type(settings)).get(name)
-        hparam, is_decay = name, bool(field and field.is_decay_rate)
+        hparam = name
+        is_decay = bool(field and field.is_decay_rate)
         value = getattr(settings, name, None)
         if value is None and (value := _value_in_use(options, title, workload, name)):
             # Other hyperparameters may multiply a given value, as they have multiplied this one.

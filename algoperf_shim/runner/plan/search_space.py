@@ -96,7 +96,8 @@ class SearchSpace:
 
         A coordinate outside [0, 1] extends a range as far as its floor or its ceiling.
         """
-        configuration, places = dict[str, Any](), dict(zip(self.varied, unit, strict=True))
+        configuration = dict[str, Any]()
+        places = dict(zip(self.varied, unit, strict=True))
         for hparam, axis in self.axes.items():
             u = float(places.get(hparam, 0))
             configuration[hparam] = (
@@ -124,7 +125,8 @@ class SearchSpace:
 
 def read_search_space(path: Path) -> SearchSpace:
     """Reads and checks a search-space file, noting what the official runner would misread."""
-    space, quirks = read_user_json(path), list[str]()
+    space = read_user_json(path)
+    quirks = list[str]()
 
     def note(what: str, fix: str) -> None:
         quirks.append(f"{path} {what}. The official runner would not read that right: {fix}.")
@@ -244,7 +246,9 @@ def _dimension(
         return Choice(values if isinstance(values, list) else [values])
     if missing := [word for word in _RANGE if word not in rule]:
         refuse(f"{', '.join(missing)} missing. Write {_FORMS}.")
-    low, high, scaling = rule["min"], rule["max"], str(rule["scaling"]).strip().lower()
+    low = rule["min"]
+    high = rule["max"]
+    scaling = str(rule["scaling"]).strip().lower()
     if not all(is_number(end) and abs(end) <= sys.float_info.max for end in (low, high)):
         refuse(f"min and max must be numbers, without quotes, not {low!r} and {high!r}.")
     if scaling not in ("log", "linear"):

@@ -51,10 +51,8 @@ class SettingsFile(TunedSettings, kw_only=True):
 
     def settings_on(self, submission: LoadedSubmission, workload: str | None) -> TunedSettings:
         """Returns the workload's own setting, laid over the shared one."""
-        own, configuration = (
-            (self.workloads or {}).get(workload or "", TunedSettings()),
-            _untuned(submission),
-        )
+        own = (self.workloads or {}).get(workload or "", TunedSettings())
+        configuration = _untuned(submission)
         for layer in (self.hparams, own.hparams):
             configuration = overridden(configuration, layer or {}, submission.field_names)
         return TunedSettings(
@@ -197,8 +195,6 @@ def read_settings_file(reference: str) -> SettingsFile:
     source, space = settings_file.submission_path, settings_file.tuning_search_space
     beside = path.parent / Path(source).expanduser()
     settings_file.submission_path = str(beside.resolve()) if source.endswith(".py") else source
-    settings_file.name, settings_file.tuning_search_space = (
-        settings_file.name or path.stem,
-        space and str(path.parent / space),
-    )
+    settings_file.name = settings_file.name or path.stem
+    settings_file.tuning_search_space = space and str(path.parent / space)
     return settings_file

@@ -112,7 +112,8 @@ def trial_configurations(
             f"External tuning needs a search space, and {submission.name} comes with none. Pass "
             "--tuning_search_space=FILE, or --tuning_ruleset=self."
         )
-    start, end = options.hparam_start_index or 0, options.hparam_end_index
+    start = options.hparam_start_index or 0
+    end = options.hparam_end_index
     count = options.num_tuning_trials or end or start + 1
     configurations = load_configurations(path, count, options.rng_seed or 0) if path else [{}]
     if len(configurations) < count:
@@ -122,7 +123,9 @@ def trial_configurations(
     chosen: dict[int, Configuration | None] = {}
     for number, configuration in list(enumerate(configurations, 1))[start:end]:
         chosen[number] = overridden(configuration, overrides, submission.field_names)
-        sources = [f"{path}, trial {number}"] * bool(path) + ["--hparam"] * bool(overrides)
+        sources = [f"{path}, trial {number}"] if path else []
+        if overrides:
+            sources.append("--hparam")
         submission.check(chosen[number], ", with ".join(sources))
     if not chosen:
         raise ShimError(
@@ -139,11 +142,13 @@ def _warn_of_duplicates(configurations: dict[int, Configuration | None]) -> None
         (n, first.setdefault(json.dumps(p, sort_keys=True), n)) for n, p in configurations.items()
     ]
     if duplicates := [pair for pair in pairs if pair[0] != pair[1]]:
+        duplicate, original = duplicates[0]
         _LOG.warning(
             "Trial %d repeats the configuration of trial %d, and the %d trials try only %d "
             "configurations. To try each combination once, list them, or use "
             "`algoperf-shim tune --grid`.",
-            *duplicates[0],
+            duplicate,
+            original,
             len(configurations),
             len(first),
         )

@@ -22,7 +22,8 @@ def workload_folder(options: Options, submission_name: str, workload_name: str) 
     Without a name, runs are numbered: `nadamw`, `nadamw_2`, and so on. Resuming and overwriting
     then mean the last of them.
     """
-    root, leaf = Path(options.experiment_dir).expanduser(), f"{workload_name}_jax"
+    root = Path(options.experiment_dir).expanduser()
+    leaf = f"{workload_name}_jax"
     if options.experiment_name:
         name = Path(options.experiment_name)
         if name.is_absolute() or ".." in name.parts:

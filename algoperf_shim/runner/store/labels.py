@@ -71,7 +71,8 @@ def places_for(
         others = {one.label for one in wanted} - {label}
         own = [one for one in wanted if one.label == label]
         labels[label] = _label(own, names, counted, taken=others | {*labels.values()})
-    places, known = {}, list(existing_trials)
+    places = {}
+    known = list(existing_trials)
     for one in wanted:
         label, name = labels[one.label], names[one.workload]
         places[one] = Place(label, _study_number(one.identity.seed, label, name, known), name)

@@ -128,7 +128,8 @@ class MetricsLogger:
         period: int = 500,
     ) -> None:
         self.period = period  # The steps between a submission's rows, unless it sets its own.
-        self.rows, self._dashboard = list(rows), dashboard
+        self.rows = list(rows)
+        self._dashboard = dashboard
         self._files: _Files | None = None
         if folder is not None:
             self.write_to(folder)

@@ -33,8 +33,14 @@ _REPLACEABLE = (
     ("num_tuning_trials", "hparam_start_index", "hparam_end_index"),
 )
 _CHANGEABLE = (
-    *(*PRECISION_KEYS, "sharding", "echo_limit", "echo_buffer"),  # They suit the machine.
-    *("log_period", "diagnostics_period"),  # They change only what is logged.
+    # These depend on the machine.
+    *PRECISION_KEYS,
+    "sharding",
+    "echo_limit",
+    "echo_buffer",
+    # These change only what is logged.
+    "log_period",
+    "diagnostics_period",
 )
 _WORKLOAD_FACTS = (
     "target_metric_name",
@@ -156,7 +162,8 @@ def write_tuning(folder: Path, options: Options) -> None:
     """Notes how a finished trial's configuration was found, if that has changed since it ran."""
     path = folder / "flags_0.json"
     names = ("tuned_with", "tuned_on_other_code")
-    flags, tuning = read_json(path), {name: getattr(options, name) for name in names}
+    flags = read_json(path)
+    tuning = {name: getattr(options, name) for name in names}
     if any((flags.get(name) or None) != (value or None) for name, value in tuning.items()):
         write_json(path, flags | tuning)
 

@@ -26,7 +26,8 @@ def reserved(root: Path, wanted: Sequence[TrialGroup]) -> Iterator[dict[TrialGro
     folder = root / _FOLDER
     with contextlib.ExitStack() as stack:
         with claim(folder, resume=True, overwrite=False, wait=True):
-            planned, stored = _of_running_commands(folder), store.stored_in(root, ALL_WORKLOADS)
+            planned = _of_running_commands(folder)
+            stored = store.stored_in(root, ALL_WORKLOADS)
             places = places_for(wanted, [*planned, *filter(None, map(_as_existing, stored))])
             own = [ExistingTrial(place, one.identity, steps=0) for one, place in places.items()]
             path = Path(tempfile.mkdtemp(dir=folder))

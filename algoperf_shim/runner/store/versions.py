@@ -113,7 +113,9 @@ def workload_version(source: Source, workload: spec.Workload, data_dir: str) -> 
     `data_dir` must be the result of `prepare_data`.
     """
     parts: list[object] = [getattr(workload, name) for name in _FACTS]
-    imports, found, is_builtin = Imports(), None, False
+    imports = Imports()
+    found = None
+    is_builtin = False
     if isinstance(source, Given):
         found = source.fingerprint
         imports = found.imports
@@ -126,7 +128,8 @@ def workload_version(source: Source, workload: spec.Workload, data_dir: str) -> 
         for cls in (*type(workload).mro(), type(getattr(workload, "model", None))):
             if cls.__module__.startswith("algoperf_shim."):
                 imports.add_entry(Path(inspect.getfile(cls)))
-    code, data = _code(imports, found), workloads.data_digest(workload, data_dir)
+    code = _code(imports, found)
+    data = workloads.data_digest(workload, data_dir)
     return WorkloadVersion(digest_of([*parts, code.digest, data]), code, data, is_builtin)
 
 

@@ -77,9 +77,16 @@ class Calls:
 
     def data_selection(self, queue: Iterator[Batch], step: int, rng: spec.RandomState) -> Batch:
         """Returns the batch that the submission selects for a step."""
-        states = (self.optimizer_state, self.params, self.model_state)
+        # The official runner passes these by position.
         return self.module.data_selection(
-            self.workload, queue, *states, self.hyperparameters, step, rng
+            self.workload,
+            queue,
+            self.optimizer_state,
+            self.params,
+            self.model_state,
+            self.hyperparameters,
+            step,
+            rng,
         )
 
     def update_params(

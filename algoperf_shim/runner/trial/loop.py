@@ -52,12 +52,10 @@ class TrialLoop:
         preemption_count: int,
         clear_folder: Callable[[], None] | None = None,
     ) -> None:
-        self._job, self._configuration, self._folder, self._clear_folder = (
-            job,
-            configuration,
-            folder,
-            clear_folder,
-        )
+        self._job = job
+        self._configuration = configuration
+        self._folder = folder
+        self._clear_folder = clear_folder
         self._workload = job.workload
         root = jax.random.split(jax.random.PRNGKey(job.seed))[0]
         data_rng, optimizer_rng, self._model_rng, self._rng = jax.random.split(root, 4)
@@ -68,12 +66,12 @@ class TrialLoop:
         if job.max_global_steps:
             configuration = under_step_limit(configuration, job.submission, job.workload)
         self._calls = Calls(
-            job.submission.module,
-            job.workload,
-            configuration,
-            self._model_rng,
-            optimizer_rng,
-            job.tuning_ruleset == "self",
+            module=job.submission.module,
+            workload=job.workload,
+            configuration=configuration,
+            model_rng=self._model_rng,
+            optimizer_rng=optimizer_rng,
+            self_tuning=job.tuning_ruleset == "self",
         )
         self._progress, self._rows, plateau_state = self._resume(saved)
         self._clock = Clock(resumed=self._progress.global_step > 0)
@@ -120,7 +118,15 @@ class TrialLoop:
             self._logger.finish()
             self._workload.attach_metrics_logger(None)
         rows = self._logger.rows
-        outcome = outcome_of(progress, *end, rows, self._workload, self._untrained_loss)
+        ending, message = end
+        outcome = outcome_of(
+            progress,
+            ending=ending,
+            message=message,
+            rows=rows,
+            workload=self._workload,
+            untrained_loss=self._untrained_loss,
+        )
         return dataclasses.replace(outcome, schedule_steps=self._schedule_steps())
 
     def _schedule_steps(self) -> int | None:
@@ -133,7 +139,8 @@ class TrialLoop:
 
     def _untrained_loss(self) -> float:
         """Returns the validation loss of the weights with which the trial began."""
-        job, (params, model_state) = self._job, self._workload.init_model_fn(self._model_rng)
+        job = self._job
+        (params, model_state) = self._workload.init_model_fn(self._model_rng)
         metrics = self._workload.eval_model(
             job.eval_batch_size, params, model_state, self._rng, job.data_dir, None, 0
         )
@@ -151,7 +158,8 @@ class TrialLoop:
             return SCHEDULE_OVER, reason
         results, pruner = self._calls.eval_results, self._job.pruner
         if pruner and results and results[-1][0] == self._progress.global_step:
-            reason = pruner(*results[-1])
+            step, result = results[-1]
+            reason = pruner(step, result)
         return (STOPPED_EARLY, reason) if reason else None
 
     def _iterate(self) -> dict[str, float] | None:
@@ -162,7 +170,8 @@ class TrialLoop:
         # Echoes belong to their fresh batch's step, so that no budget of steps counts them.
         while self._calls.is_echo_due and progress.stop_message is None:
             progress.echoed_batches += 1
-            self._timed(self._update, *_step_keys(update_rng, progress.echoed_batches)[:2])
+            echo_data_rng, echo_update_rng, _, _ = _step_keys(update_rng, progress.echoed_batches)
+            self._timed(self._update, echo_data_rng, echo_update_rng)
         progress.global_step += 1
         state["training_complete"] = progress.ending(self._job.max_global_steps) is not None
         (is_due,) = hosts.agree(self._is_eval_due())
@@ -209,7 +218,9 @@ class TrialLoop:
         return time.time() - state["last_eval_time"] >= self._job.eval_period_sec
 
     def _evaluate(self, rng: jax.Array) -> dict[str, float]:
-        job, progress, state = self._job, self._progress, self._progress.train_state
+        job = self._job
+        progress = self._progress
+        state = self._progress.train_state
         started = time.perf_counter()
         metrics = self._workload.eval_model(
             job.eval_batch_size,

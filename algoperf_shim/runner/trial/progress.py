@@ -74,7 +74,15 @@ class Outcome:
 
 def crashed(reason: str) -> Outcome:
     """Returns the outcome of a trial that crashed."""
-    return Outcome(CRASHED, reason, 0, 0.0, None, None, None)
+    return Outcome(
+        ending=CRASHED,
+        message=reason,
+        steps=0,
+        seconds=0.0,
+        validation=None,
+        steps_to_target=None,
+        seconds_to_target=None,
+    )
 
 
 def outcome_of(
@@ -126,7 +134,8 @@ class CountedQueue(Iterator[Batch]):
     """Wraps an input queue, to resume it at the saved position and to count its batches."""
 
     def __init__(self, queue: Iterator[Batch], progress: Progress) -> None:
-        self._queue, self._progress = iter(queue), progress
+        self._queue = iter(queue)
+        self._progress = progress
         if hasattr(queue, "seek"):
             queue.seek(progress.batches_read)
         else:

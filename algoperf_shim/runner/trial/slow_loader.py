@@ -24,7 +24,10 @@ class SlowLoader(Iterator[Batch]):
         clock: Callable[[], float] = time.perf_counter,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self._queue, self._seconds, self._clock, self._sleep = queue, seconds, clock, sleep
+        self._queue = queue
+        self._seconds = seconds
+        self._clock = clock
+        self._sleep = sleep
         self._due: collections.deque[float] = collections.deque()  # When each batch is ready.
 
     def __next__(self) -> Batch:

@@ -143,7 +143,8 @@ def _column_names(part: Any) -> list[Hashable] | None:
 
 
 def _column_order(names: list[Hashable], wanted: list[Hashable], what: str) -> list[int]:
-    own, first = collections.Counter(names), collections.Counter(wanted)
+    own = collections.Counter(names)
+    first = collections.Counter(wanted)
     if own != first:
         differences = {"lacks": list(first - own), "adds": list(own - first)}
         listed = " and ".join(f"{verb} {x[:10]}" for verb, x in differences.items() if x)

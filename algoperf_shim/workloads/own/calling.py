@@ -64,7 +64,9 @@ def call(
     function: Callable[..., Any], values: Sequence[object], offered: Mapping[str, object]
 ) -> Any:
     """Calls a function with what it names of `offered`, and with `values` for the rest."""
-    rest, arguments, keywords = list(values), [], named(function, offered)
+    rest = list(values)
+    arguments = []
+    keywords = named(function, offered)
     for name, parameter in parameters_of(function).items():
         if not rest or parameter.kind in (parameter.VAR_POSITIONAL, parameter.KEYWORD_ONLY):
             break

@@ -121,7 +121,8 @@ def criteria_of(
 
 def check_labels(loss: Measure, outputs: spec.Tensor, split: Split) -> None:
     """Refuses labels out of range and negative weights, for which JAX would raise no error."""
-    labels, weights = split["targets"], split.get("weights")
+    labels = split["targets"]
+    weights = split.get("weights")
     if weights is not None and (weights < 0).any():
         raise ShimError("Some weights are below 0. Give padding a weight of 0, and the rest more.")
     rows = len(jax.tree.leaves(outputs)[0])
@@ -131,7 +132,8 @@ def check_labels(loss: Measure, outputs: spec.Tensor, split: Split) -> None:
     is_by_label = weights is not None and weights.shape == labels.shape[: weights.ndim]
     if not (labels := labels[weights != 0] if is_by_label else labels).size:
         return
-    span, classes = f"The labels run from {labels.min()} to {labels.max()}", outputs.shape[-1]
+    span = f"The labels run from {labels.min()} to {labels.max()}"
+    classes = outputs.shape[-1]
     if loss is _BINARY or loss is _ON_ONE_HOT:
         if labels.min() < 0 or labels.max() > 1:
             raise ShimError(f"{span}, and this loss takes them between 0 and 1. Convert them.")
@@ -161,9 +163,12 @@ def _check_labels_shape(loss: Measure, outputs: Any, targets: Any) -> None:
     if is_column and not is_dense:
         logits = np.random.RandomState(0).randn(2, *outputs.shape[1:]).astype(np.float32)
         labels = jnp.ones((2, *targets.shape[1:]), targets.dtype)
-        with contextlib.suppress(TypeError, ValueError, AssertionError, IndexError):  # Named later.
-            turned = (loss(jnp.roll(logits, turn, -1), labels) for turn in (0, 1))
-            is_dense = outputs.shape[-1] > 1 and np.allclose(next(turned), next(turned))
+        # `_check_shape` reports a loss that fails.
+        with contextlib.suppress(TypeError, ValueError, AssertionError, IndexError):
+            # A loss that broadcasts the label does not change when the classes are permuted.
+            is_dense = outputs.shape[-1] > 1 and np.allclose(
+                loss(jnp.asarray(logits), labels), loss(jnp.roll(logits, 1, -1), labels)
+            )
     if is_dense:
         raise ShimError(
             f"This loss needs targets of the outputs' shape, {outputs.shape[1:]} for an example, "

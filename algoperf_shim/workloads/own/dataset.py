@@ -19,9 +19,8 @@ class Dataset:
     """A data set holds a user's splits, and the stream of training batches if there is one."""
 
     splits: dict[str, Split]  # Of a stream, "train" holds only the start.
-    length: (
-        int  # Of the training data. Of a stream that was not read to its end, that of its start.
-    )
+    # The training examples. For a stream that was not read to its end, those that were read.
+    length: int
     stream: Stream | None = None
     held_out: frozenset[int] = frozenset()  # The fingerprints of a stream's validation examples.
     batch_size: int | None = None  # The stream's own.
@@ -38,7 +37,8 @@ def _held_out(stream: Stream, fraction: float, most: int) -> tuple[Split, frozen
     first = [x for batch in stream.finite_pass(0, fix) for x in fingerprints(batch)]
     count = _count(fraction, len(first))
     chosen = frozenset(sorted(first)[: min(count, most) if fraction < 1 else count])
-    parts, seen = [], []
+    parts = []
+    seen = []
     for batch in stream.finite_pass(1, fix):
         seen.append(own := fingerprints(batch))
         parts.append(take(batch, np.array([x in chosen for x in own], bool)))
@@ -70,7 +70,9 @@ def read_dataset(data: object, validation: object, test: object, needs_length: b
         digests[name] = stable_digest(own_stream).digest
         return split
 
-    stream, batch_size, held_out = None, None, frozenset[int]()
+    stream = None
+    batch_size = None
+    held_out = frozenset[int]()
     if is_arrays(data):
         examples = as_split(data, "data", columns)
     else:
@@ -87,7 +89,8 @@ def read_dataset(data: object, validation: object, test: object, needs_length: b
         rest = np.array([x not in held_out for x in fingerprints(examples)])
         splits = {"train": take(examples, rest), "validation": kept}
     else:
-        examples, count = shuffled(examples), _count(float(validation), length)
+        examples = shuffled(examples)
+        count = _count(float(validation), length)
         splits = {
             "train": take(examples, slice(count, None)),
             "validation": take(examples, slice(count)),
@@ -118,5 +121,8 @@ def _count(validation: float, size: int) -> int:
 def _check(split: Split, examples: Split, name: str) -> None:
     if not size_of(split):
         raise ShimError(f"The {name} split has no examples.")
-    unweighted = ({key: s[key] for key in ("inputs", "targets")} for s in (split, examples))
-    check_alike(next(unweighted), next(unweighted), name)
+    check_alike(_without_weights(split), _without_weights(examples), name)
+
+
+def _without_weights(split: Split) -> Split:
+    return {"inputs": split["inputs"], "targets": split["targets"]}

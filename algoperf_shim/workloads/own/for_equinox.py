@@ -63,7 +63,8 @@ class EquinoxModel:
             model = _with_dropout(model, forward_pass.dropout_rate)
 
         def one(example: spec.Tensor, key: jax.Array) -> tuple[spec.Tensor, eqx.nn.State]:
-            offered, state = forward_pass._replace(key=key).offered(), self._state(saved)
+            offered = forward_pass._replace(key=key).offered()
+            state = self._state(saved)
             if not self._indices:
                 return call(model.__call__, [example], offered), state
             return call(model.__call__, [example, state], offered)

@@ -92,12 +92,10 @@ def make_workload(
     workload = MadeWorkload(functions=functions, criteria=criteria, dataset=dataset, target=target)
     workload.name = name or "workload"
     workload.chosen_batch_size = batch_size or dataset.batch_size
-    workload.default_batch_size = workload.eval_batch_size = size = int(
-        workload.chosen_batch_size or _BATCH_SIZE
-    )
-    workload.step_hint = workload.max_global_steps = hint = int(
-        steps or max(_EPOCHS * dataset.length // size, _FEWEST_STEPS)
-    )
+    size = int(workload.chosen_batch_size or _BATCH_SIZE)
+    workload.default_batch_size = workload.eval_batch_size = size
+    hint = int(steps or max(_EPOCHS * dataset.length // size, _FEWEST_STEPS))
+    workload.step_hint = workload.max_global_steps = hint
     workload.eval_period_steps = int(eval_period_steps or max(hint // _EVALUATIONS, 1))
     workload.max_allowed_runtime_sec = float(seconds)
     workload.roles = dict(roles or {})

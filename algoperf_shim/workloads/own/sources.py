@@ -96,7 +96,9 @@ class Stream:
     """A stream reads batches, many times over, from an iterable or a function that makes one."""
 
     def __init__(self, source: Any, what: str, columns: Columns) -> None:
-        self._source, self._what, self._columns = source, what, columns
+        self._source = source
+        self._what = what
+        self._columns = columns
         self._first: Split | None = None
         self.check: Callable[[Split], None] = lambda batch: None  # It sees each training batch.
         self.is_too_long = False  # Set once a digest has found that it cannot read a whole pass.
@@ -112,7 +114,9 @@ class Stream:
 
     def _read(self, batches: Iterable[object]) -> Iterator[Split]:
         """Checks and copies each batch, and leaves out the empty ones."""
-        what, examples, empty_in_a_row = f"A batch of {self._what}", 0, 0
+        what = f"A batch of {self._what}"
+        examples = 0
+        empty_in_a_row = 0
         for given in batches:
             # A loader may fill the same buffer again.
             batch = jax.tree.map(np.array, as_split(given, what, self._columns, examples))
@@ -156,7 +160,8 @@ class Stream:
         for count, batch in enumerate(self.checked_pass(seed), 1):
             if count == 1 and trusts_len:
                 announced = self._announced_batches(size_of(batch))
-            examples, size = examples + size_of(batch), size + bytes_of(batch)
+            examples = examples + size_of(batch)
+            size = size + bytes_of(batch)
             is_long = examples > MOST_EXAMPLES or size > MOST_BYTES or count > MOST_BATCHES
             if is_long and count > announced:
                 raise ShimError(
@@ -175,10 +180,13 @@ class Stream:
 
     def head(self) -> tuple[Split, int]:
         """Returns the first examples, and the first batch's size."""
-        parts, examples, size = [], 0, 0
+        parts = []
+        examples = 0
+        size = 0
         for batch in self.one_pass(0):
             parts.append(batch)
-            examples, size = examples + size_of(batch), size + bytes_of(batch)
+            examples = examples + size_of(batch)
+            size = size + bytes_of(batch)
             if examples >= HEAD_EXAMPLES or size >= HEAD_BYTES:
                 break
         return self._as_one(parts), size_of(parts[0])
