@@ -112,7 +112,7 @@ def _plot(
 
     `points` are ordered best first. `aside` shifts them horizontally, in typographic points.
     """
-    (x, y) = points
+    x, y = points
     kinds = np.array(labels)
     axes.update_datalim(np.column_stack(points)[np.isfinite(y)])
     moved = axes.transData + ScaledTranslation(aside / 72, 0, axes.figure.dpi_scale_trans)

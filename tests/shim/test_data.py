@@ -56,20 +56,20 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_do(file, tmp_path):
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_busy_server_is_asked_again_and_its_status_is_named(file, monkeypatch, status):
-    task_errors, serve = [], http.server.SimpleHTTPRequestHandler.do_GET
+    refusals, serve = [], http.server.SimpleHTTPRequestHandler.do_GET
 
     def answer(handler):
-        if not task_errors:
+        if not refusals:
             return serve(handler)
-        handler.send_response(task_errors.pop())
+        handler.send_response(refusals.pop())
         handler.send_header("Retry-After", "0")
         handler.end_headers()
 
     monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", answer)
-    task_errors += [status] * 6
+    refusals += [status] * 6
     with pytest.raises(ShimError, match=f"answers {status} .* Try again"):
         file.read(None)
-    assert len(task_errors) == 2 and file.read(None) == CONTENT
+    assert len(refusals) == 2 and file.read(None) == CONTENT
 
 
 def test_the_users_folder_is_read_as_people_fill_it(file, tmp_path):

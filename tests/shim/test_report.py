@@ -137,8 +137,8 @@ def test_any_values_of_a_hyperparameter_lie_apart_and_in_view(tmp_path, values):
         write_configuration(tmp_path, {"key": value}, [(100 + trial, 0.98)], trial=trial)
     (axes,) = charts_of(tmp_path)["mnist-against-key"].draw().axes
     axes.autoscale_view()
-    configurations = marks(axes, "*") + marks(axes, "o")
-    places = (axes.transScale + axes.transLimits).transform(configurations)
+    points = marks(axes, "*") + marks(axes, "o")
+    places = (axes.transScale + axes.transLimits).transform(points)
     assert len(places) == len(values) and ((places > 0) & (places < 1)).all()
     assert np.diff(sorted(places[:, 0])).min() > 0.1
 

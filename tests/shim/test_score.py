@@ -254,13 +254,13 @@ def test_warnings_of_one_kind_are_grouped(shim, tmp_path):
 
 
 @pytest.mark.parametrize(("variant", "points"), [(None, 0), (81, 0), (79, 1)])
-def test_a_held_out_variant_only_cancels_the_result_on_its_base(tmp_path, variant, configurations):
+def test_a_held_out_variant_only_cancels_the_result_on_its_base(tmp_path, variant, points):
     facts = {"workload.target_metric_name": "loss", "workload.validation_target_value": 0.13}
     for name, base, own in (("quick", 10, variant), ("steady", 20, 20)):
         write_trial(tmp_path, name, 0, base)
         folder = write_trial(tmp_path, name, 0, own, workload="criteo1tb_embed_init")
         (folder / "meta_data_0.json").write_text(json.dumps(facts))
-    expected = {"quick": configurations, "steady": 2 / 3 if configurations else 1}
+    expected = {"quick": points, "steady": 2 / 3 if points else 1}
     assert score(read_logs(tmp_path), None, "time").ranking() == pytest.approx(expected, abs=0.006)
 
 

@@ -78,9 +78,9 @@ def test_coordinate_descent_keeps_to_its_trials_and_its_limits():
 @pytest.mark.parametrize("name", builtin_names())
 def test_every_submission_can_enter(name):
     entry = protocol.Entry(name, run_config_of(name), "tuned")
-    heat = protocol._EntryOnWorkload(entry, load_workloads(Line(), None)["line"])
+    pair = protocol._EntryOnWorkload(entry, load_workloads(Line(), None)["line"])
     (search,) = protocol._plan_sweep(
-        entry, [heat], protocol.Rules(), Options(), Subjects()
+        entry, [pair], protocol.Rules(), Options(), Subjects()
     ).first_searches
     assert "learning_rate" in search.space.varied and [*search.smaller_steps, search.steps] == [
         10,

@@ -24,7 +24,7 @@ LINE = ROOT / "tests" / "line.py"
 TUNE = ("tune", f"--workloads={LINE}")
 FOUND = Path("experiments/tune/nadamw")
 # Its teacher is small, so it wants a lower learning rate. Its metric should rise to a target.
-LOCAL_TRIALS = """
+NEAR = """
 from tests.line import TEACHER, Line
 
 class Near(Line):
@@ -91,7 +91,7 @@ def test_a_grid_shares_a_compile_stops_hopeless_trials_and_names_an_edge(here):
 @pytest.mark.slow
 @pytest.mark.once
 def test_a_search_gains_a_workload_and_a_seed_and_runs_nothing_again(here):
-    Path("near.py").write_text(LOCAL_TRIALS)
+    Path("near.py").write_text(NEAR)
     space = write_choices(learning_rate=[0.006, 0.1])
     here(*TUNE, space)
     before = {path: path.stat().st_mtime_ns for path in FOUND.rglob("outcome.json")}
@@ -137,7 +137,7 @@ def test_a_diverged_trial_ends_at_its_next_evaluation(here):
 @pytest.mark.slow
 @pytest.mark.once
 def test_each_workload_gets_its_configuration_and_study_and_export_take_them(here):
-    Path("near.py").write_text(LOCAL_TRIALS)
+    Path("near.py").write_text(NEAR)
     workloads = f"--workloads={LINE},near.py"
     space = write_choices(learning_rate=[0.0003, 0.0004, 0.0005, 0.006, 0.1])
     here("tune", workloads, space, "--nostop_early")

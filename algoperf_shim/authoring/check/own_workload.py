@@ -28,7 +28,7 @@ class OnWorkload:
 
     def __init__(self, subject: Subject, source: Source, data_dir: PathLike | None) -> None:
         self.subject = subject
-        (name, self.workload) = load_workload(source)
+        name, self.workload = load_workload(source)
         self.data_dir = prepare_data(self.workload, data_dir)
         self.batch_size = subject.submission.batch_size(name, self.workload)
 

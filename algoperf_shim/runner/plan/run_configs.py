@@ -87,7 +87,7 @@ def run_config_of(given: Any) -> RunConfig:
 
     It also takes the names of the tuned baseline and rivals, such as `tuned_muon`.
     """
-    if isinstance(run_config := getattr(given, "entrant", given), RunConfig):
+    if isinstance(run_config := getattr(given, "run_config", given), RunConfig):
         return run_config
     source = submission_source(given)
     if source == BASELINE:

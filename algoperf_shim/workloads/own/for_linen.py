@@ -43,7 +43,7 @@ def functions_of(module: nn.Module) -> tuple[Init, Apply]:
         inputs: spec.Tensor,
         forward_pass: ForwardPass,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
-        (model, arguments) = prepared(forward_pass)
+        model, arguments = prepared(forward_pass)
         state = state or {}
         with nn.intercept_methods(functools.partial(_intercept, forward_pass)):
             outputs, new_state = model.apply(
