@@ -11,7 +11,7 @@ from algoperf_shim.cost.hlo import contents_of, scratch_bytes
 
 
 @given(st.lists(st.integers(1, 50), max_size=3), st.integers(1, 9), st.sampled_from([8, 16, 32]))
-def test_a_collective_counts_once_for_each_turn_of_its_loop(shape, iterations, bits):
+def test_a_collective_counts_once_for_each_iteration_of_its_loop(shape, iterations, bits):
     array = f"s{bits}[{','.join(map(str, shape))}]{{0}}"
     text = f"""HloModule m
 

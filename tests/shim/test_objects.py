@@ -23,7 +23,7 @@ from submissions import lion
 from submissions.core import AdamSettings, Submission, from_optax
 
 from ..line import Line
-from ..support import ROOT, Run, assert_close, python, read_csv
+from ..support import ROOT, TOY, Run, assert_close, python, read_csv
 from ..toy import Toy, make_batch
 
 pytestmark = pytest.mark.usefixtures("other_peoples_code")
@@ -105,9 +105,9 @@ def test_every_optax_optimizer_takes_a_step_by_its_name_or_says_what_it_lacks(sh
 
 
 def test_a_search_starts_from_the_optimizers_own_learning_rate():
-    axes = around_defaults(load_submission("optax.contrib.prodigy"), 100)
+    axes = around_defaults(load_submission("optax.contrib.prodigy"), TOY, 100)
     assert axes["learning_rate"].low < 1 < axes["learning_rate"].high
-    assert "one_minus_b1" in around_defaults(load_submission("optax.lion"), 100)
+    assert "one_minus_b1" in around_defaults(load_submission("optax.lion"), TOY, 100)
 
 
 def test_a_wrong_optax_name_gets_the_nearest(shim):

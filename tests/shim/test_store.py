@@ -18,7 +18,7 @@ from algoperf_shim.runner.plan.loading import load_submission
 from algoperf_shim.runner.trial.compiles import compiles
 from algoperf_shim.tuner.ranges import around_defaults, not_searched, space_of
 
-from ..support import ROOT, python, read_csv
+from ..support import ROOT, TOY, python, read_csv
 from .logs import write_curve
 
 LINE, HERE = ROOT / "tests" / "line.py", api.Launch(jobs=0)
@@ -114,7 +114,7 @@ def test_a_package_in_the_working_folder_does_not_hide_ours(shim):
 
 def test_declared_hyperparameters_are_searched_and_the_rest_are_named(mine):
     submission = load_submission(mine)
-    axes = around_defaults(submission, 100)
+    axes = around_defaults(submission, TOY, 100)
     assert (axes["one_minus_memory"].low, axes["one_minus_memory"].high) == (0.01, 0.2)
     assert (axes["eps"].low, axes["eps"].high) == (0.001, 1)
     assert submission.check({"one_minus_memory": 0.25}, "").memory == 0.75

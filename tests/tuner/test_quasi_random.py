@@ -18,7 +18,7 @@ from algoperf_shim.tuner.ranges import BATCH_SIZE, around_defaults, space_of
 
 from ..support import TOY
 
-RANGES = around_defaults(load_submission("nadamw"), 600)
+RANGES = around_defaults(load_submission("nadamw"), TOY, 600)
 
 
 def search(axes, optimum, budget=None):
