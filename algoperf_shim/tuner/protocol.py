@@ -78,7 +78,7 @@ class Rules(NamedTuple):
         steps = self.request({}).budgets_on(loaded.workload)
         if len(set(steps)) < len(steps):
             raise ShimError(
-                f"On {loaded.name} the budgets come to {steps} steps. Choose budgets further apart."
+                f"On {loaded.name} the budgets come to {steps} steps. Spread them more."
             )
         return steps
 

@@ -158,7 +158,7 @@ def test_an_optimizer_that_takes_every_other_step_needs_twice_the_budget(shim):
     ("flag", "message"),
     [
         ("--budgets=0.5,1", "three or more"),
-        ("--budgets=0.01,0.011,0.012", "MatrixSharding them more"),
+        ("--budgets=0.01,0.011,0.012", "Spread them more"),
         ("--untuned=loin", "Did you mean lion?"),
         ("--baseline=adam", "No submission has the label"),
         ("--rng_seed=98", "Choose another --rng_seed"),
