@@ -2,13 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 
 def seconds(work: Callable[[], Any]) -> float:
+    """Returns the time that a call takes, including the wait for its result."""
     started = time.perf_counter()
     jax.block_until_ready(work())
     return time.perf_counter() - started
@@ -28,14 +29,14 @@ def interleaved(work: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str,
 
 
 def ratio(times: Mapping[str, list[float]], name: str, baseline: str) -> str:
-    """The median of the rounds' ratios, with their quartiles."""
+    """Returns the median of the rounds' ratios, with their quartiles, as text."""
     ratios = [a / b for a, b in zip(times[name], times[baseline], strict=True)]
     low, median, high = statistics.quantiles(ratios, method="inclusive")
     return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
 def peak_bytes(compiled: Any) -> int:
-    """What XLA allocates on one device for one call."""
+    """Returns the bytes that XLA allocates on one device for one call."""
     m = compiled.memory_analysis()
     return (
         m.argument_size_in_bytes
@@ -45,5 +46,13 @@ def peak_bytes(compiled: Any) -> int:
     )
 
 
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Prints rows of text as a Markdown table."""
+    from tabulate import tabulate  # The checks for a GPU use this module, and must run without it.
+
+    print(tabulate(list(rows), header, tablefmt="github", disable_numparse=True))
+
+
 def describe_machine() -> None:
+    """Prints the version of JAX and the devices."""
     print(f"jax {jax.__version__} on {jax.device_count()} × {jax.devices()[0].device_kind}")

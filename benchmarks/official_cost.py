@@ -13,20 +13,27 @@ from algoperf_shim.cost.estimate import estimate
 from algoperf_shim.cost.facts import Facts, official_facts
 from algoperf_shim.runner.plan.loading import load_submission
 
+from .measure import print_table
+
 _SUBMISSIONS = ["nadamw", "sprint", "muon", "soap", "shampoo"]
 
 
 def programs(name: str, facts: Facts, folder: Path) -> dict[str, compiled.Program]:
-    """An optimizer changes the gradient's program only through the room that its state leaves.
+    """Returns a submission's compiled programs on a workload, from `folder` if they are there.
 
-    So where there is plenty, those with the baseline's settings take the baseline's program.
+    An optimizer changes the gradient's program only through the memory that its state leaves. So
+    where there is plenty, those with the baseline's settings reuse the baseline's program.
     """
     is_crowded = facts.anchors["gradient"] > 0.8 * facts.pool_bytes
     borrows = name in ("muon", "soap", "shampoo") and not is_crowded
     if not (path := folder / f"{name}-{facts.name}.pickle").exists():
-        task = name, None, facts.name, load_submission(name).own_batch_size(facts.name)
         found = compiled.in_own_process(
-            compiled.official_programs, *task, compiled.PROGRAMS[borrows:]
+            compiled.official_programs,
+            source=name,
+            configuration=None,
+            name=facts.name,
+            size=load_submission(name).own_batch_size(facts.name),
+            wanted=[x for x in compiled.PROGRAMS if not (borrows and x == compiled.GRADIENT)],
         )
         path.write_bytes(pickle.dumps(found))
     borrowed = (
@@ -35,8 +42,10 @@ def programs(name: str, facts: Facts, folder: Path) -> dict[str, compiled.Progra
     return borrowed | pickle.loads(path.read_bytes())
 
 
-def row(name: str, facts: Facts, folder: Path) -> str:
-    found, quick = programs(name, facts, folder), estimate(load_submission(name), None, facts)
+def row(name: str, facts: Facts, folder: Path) -> list[str]:
+    """Returns the table's row for a submission on a workload."""
+    found = programs(name, facts, folder)
+    quick = estimate(load_submission(name), None, facts)
     memory = compiled.memory_with(quick.memory, found)
     peaks = compiled.peaks(quick.memory, found)
     update = found[compiled.UPDATE].contents
@@ -46,12 +55,13 @@ def row(name: str, facts: Facts, folder: Path) -> str:
         f"{memory.spare / 1e9:.1f}",
         f"{sum(update.collectives.values())}, {sum(update.collective_bytes.values()) / 1e6:,.0f}",
         f"{sum(program.seconds for program in found.values()):.0f}",
-        f"{quick.added_share:.1%}",
+        f"{quick.added_fraction:.1%}",
     )
-    return f"| {facts.name} | `{name}` | {' | '.join(cells)} |"
+    return [facts.name, f"`{name}`", *cells]
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("submissions", nargs="*", default=_SUBMISSIONS)
     parser.add_argument("--workloads", nargs="+", default=list(official_facts()))
@@ -59,10 +69,9 @@ def main() -> None:
     args = parser.parse_args()
     args.log_dir.mkdir(parents=True, exist_ok=True)
     cases = [(name, official_facts()[w]) for w in args.workloads for name in args.submissions]
-    for name, facts in cases:
-        programs(name, facts, args.log_dir)
-    for name, facts in cases:
-        print(row(name, facts, args.log_dir), flush=True)
+    header = ["Workload", "Submission", *(f"{name}, GB" for name in compiled.STEP_PROGRAMS)]
+    header += ["Quick estimate, GB", "Spare, GB", "Collectives, MB", "Compile, s", "Added time"]
+    print_table(header, (row(name, facts, args.log_dir) for name, facts in cases))
 
 
 if __name__ == "__main__":

@@ -40,11 +40,14 @@ class VitShapes(nn.Module):
 
 
 class Vit(mnist.Workload):
-    model, output_layer = VitShapes(), "head"
+    """This workload has the layers of the official ViT, and serves only to time compiles."""
+
+    model = VitShapes()
+    output_layer = "head"
 
 
 def as_module(hidden: Any) -> Any:
-    """Another library's transformation on the same step, folds and Adam side as ours."""
+    """Returns a submission that applies a transformation to the matrices, and Adam to the rest."""
 
     def build(s: AdamSettings, context: Context) -> optax.GradientTransformation:
         return context.descend(context.by_role(hidden, optax.scale_by_adam()))
@@ -56,6 +59,7 @@ def as_module(hidden: Any) -> Any:
 
 
 def entries(archived_shampoo: Path | None) -> dict[str, tuple[Any, dict[str, Any]]]:
+    """Returns each optimizer to time, with its hyperparameters, by name."""
     found: dict[str, Any] = {n: (importlib.import_module(f"submissions.{n}"), {}) for n in _OURS}
     found["muon, float32"] = (muon, {"newton_schulz_dtype": "float32"})
     if hasattr(optax.contrib, "scale_by_muon"):
@@ -75,11 +79,15 @@ def entries(archived_shampoo: Path | None) -> dict[str, tuple[Any, dict[str, Any
 
 
 def step_times(found: dict[str, Any], width: int, depth: int, rounds: int) -> None:
-    """A step that refreshes is timed apart, and counted once for each default interval."""
+    """Prints each optimizer's step time over NAdamW's.
+
+    A step that updates the preconditioner is timed apart, and counted once in each default
+    interval.
+    """
     workload = transformer(width, depth, _CONTEXT)
 
-    def driver(module: Any, keys: dict[str, Any]) -> Driver:
-        return Driver(module, workload, _TOKENS // _CONTEXT, keys)
+    def driver(module: Any, hparams: dict[str, Any]) -> Driver:
+        return Driver(module, workload, _TOKENS // _CONTEXT, hparams)
 
     drivers = {name: driver(*entry) for name, entry in found.items()}
     for name in ("shampoo", "soap"):
@@ -99,9 +107,10 @@ def step_times(found: dict[str, Any], width: int, depth: int, rounds: int) -> No
 
 
 def compile_times(found: dict[str, Any]) -> None:
+    """Prints each optimizer's compile time on the ViT."""
     times = {}
-    for name, (module, keys) in found.items():
-        driver = Driver(module, Vit(), 8, keys)
+    for name, (module, hparams) in found.items():
+        driver = Driver(module, Vit(), 8, hparams)
         forget_compiles()
         times[name] = seconds(lambda driver=driver: driver.traced().lower().compile())
         print(
@@ -111,12 +120,17 @@ def compile_times(found: dict[str, Any]) -> None:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--widths", type=int, nargs="*", default=[256, 512])
     parser.add_argument("--depth", type=int, default=2)
     parser.add_argument("--skip_compile", action="store_true")
-    parser.add_argument("--archived_shampoo", type=Path, help="upstream's distributed_shampoo.py")
+    parser.add_argument(
+        "--archived_shampoo",
+        type=Path,
+        help="Also time upstream's distributed_shampoo.py, at this path.",
+    )
     args = parser.parse_args()
     describe_machine()
     found = entries(args.archived_shampoo)

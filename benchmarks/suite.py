@@ -15,15 +15,17 @@ from algoperf_shim.workloads import SUITE, builtin_class
 from submissions import nadamw
 
 from .driver import Driver
-from .measure import describe_machine, interleaved, ratio, seconds
+from .measure import describe_machine, interleaved, print_table, ratio, seconds
 
 
-def workload_row(name: str, data_dir: str | None) -> str:
-    """The tuned baseline, run to the step hint."""
+def workload_row(name: str, data_dir: str | None) -> list[str]:
+    """Runs the tuned baseline to the step hint, and returns the table's row for the workload."""
     workload = builtin_class(name)()
     driver = Driver(nadamw, workload, None, workload.baseline)
     queue = workload._build_input_queue(driver.rng, "train", data_dir, workload.default_batch_size)
-    reading, steps, results = 0.0, [], []
+    reading = 0.0
+    steps = []
+    results = []
     for step in range(1, workload.step_hint + 1):
         started = time.perf_counter()
         driver.batch = next(queue)
@@ -31,14 +33,25 @@ def workload_row(name: str, data_dir: str | None) -> str:
         driver.rng = jax.random.PRNGKey(step)
         steps.append(seconds(functools.partial(driver.run, 1)))
         if step % (workload.step_hint // 2) == 0:
-            arguments = (driver.params, driver.model_state, driver.rng, data_dir, None, step)
-            results.append(workload.eval_model(workload.eval_batch_size, *arguments))
-    total, metric = sum(steps) + reading, workload.target_metric_name
+            result = workload.eval_model(
+                global_batch_size=workload.eval_batch_size,
+                params=driver.params,
+                model_state=driver.model_state,
+                rng=driver.rng,
+                data_dir=data_dir,
+                imagenet_v2_data_dir=None,
+                global_step=step,
+            )
+            results.append(result)
+    total = sum(steps) + reading
+    metric = workload.target_metric_name
     curve = " → ".join(f"{result[f'validation/{metric}']:.4g}" for result in results)
-    return f"| {name} | {total:.1f} s | {steps[0]:.1f} s | {reading / total:.1%} | {curve} |"
+    return [name, f"{total:.1f} s", f"{steps[0]:.1f} s", f"{reading / total:.1%}", curve]
 
 
 def scoring_growth(logs: Path) -> None:
+    """Prints how the time to score a folder grows when it holds ten times the logs."""
+
     def work(root: Path) -> None:
         command = [sys.executable, "-m", "algoperf_shim", "score", str(root)]
         subprocess.run(command, capture_output=True, check=True)
@@ -52,19 +65,17 @@ def scoring_growth(logs: Path) -> None:
 
 
 def main() -> None:
+    """Runs the benchmark with the arguments of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir")
-    parser.add_argument("--logs", type=Path, help="time the scoring of this folder instead")
+    parser.add_argument("--logs", type=Path, help="Time the scoring of this folder instead.")
     args = parser.parse_args()
     if args.logs:
         scoring_growth(args.logs)
         return
     describe_machine()
-    print(
-        "| Workload | To the hint | Compile | Input pipeline | Halfway → end |\n" + "|---" * 5 + "|"
-    )
-    for name in SUITE:
-        print(workload_row(name, args.data_dir), flush=True)
+    header = ["Workload", "To the hint", "Compile", "Input pipeline", "Halfway → end"]
+    print_table(header, (workload_row(name, args.data_dir) for name in SUITE))
 
 
 if __name__ == "__main__":

@@ -21,16 +21,16 @@ from ..runner.plan.accepting import (
     several,
     workload_source,
 )
-from ..runner.plan.entrants import entrant_of
 from ..runner.plan.loading import builtin_names, load_submission
 from ..runner.plan.options import Options, Ruleset
+from ..runner.plan.run_configs import run_config_of
 from .frames import PathLike, Rows, listed
 from .running import single_options
 
 
 @dataclasses.dataclass(frozen=True)
 class Checks(Rows):
-    """It has a row for each finding, and for each check that has none."""
+    """The result of `check` has a row for each finding, and for each check that has none."""
 
     failures: int
     warnings: int
@@ -46,32 +46,32 @@ def check(
     on_result: Callable[[checking.Result], None] = lambda result: None,
 ) -> Checks:
     """Trains on a tiny workload, and on `workload` if there is one, and looks for faults."""
-    entrant = entrant_of("nadamw" if submission is None else submission)
+    run_config = run_config_of("nadamw" if submission is None else submission)
     source = None if workload is None else workload_source(workload)
     options = Options(
         tuning_ruleset=tuning_ruleset, tuning_search_space=tuning_search_space, data_dir=data_dir
     )
-    if source or not entrant.is_configured:
-        options = single_options(entrant, options.but(workload=source))
+    if source or not run_config.is_configured:
+        options = single_options(run_config, options.but(workload=source))
     else:
-        options = entrant.for_all_workloads(options.but(tuning_ruleset=tuning_ruleset or "self"))
+        options = run_config.for_all_workloads(options.but(tuning_ruleset=tuning_ruleset or "self"))
     rows = []
     for result in checking.check(options, source, submission is not None or source is None):
         on_result(result)
         found = [
             ("failure" if x.is_failure else "warning", x.problem, x.fix) for x in result.findings
         ]
-        for cells in found or [("skipped" if result.skipped else "ok", result.skipped, "")]:
-            rows.append(
-                dict(zip(("check", "status", "problem", "fix"), (result.name, *cells), strict=True))
-            )
+        for status, problem, fix in found or [
+            ("skipped" if result.skipped else "ok", result.skipped, "")
+        ]:
+            rows.append({"check": result.name, "status": status, "problem": problem, "fix": fix})
     statuses = [row["status"] for row in rows]
     return Checks(rows, statuses.count("failure"), statuses.count("warning"))
 
 
 @dataclasses.dataclass(frozen=True)
 class Explained(Rows):
-    """It has a row for each parameter."""
+    """The result of `explain` has a row for each parameter."""
 
     explanation: explaining.Explanation = dataclasses.field(repr=False)
 
@@ -93,17 +93,17 @@ def explain(
         batch_size=batch_size,
         data_dir=data_dir,
     )
-    found = explaining.explain(single_options(entrant_of(submission), options))
+    found = explaining.explain(single_options(run_config_of(submission), options))
     return Explained([vars(p) | {"role": p.role.spelled} for p in found.parameters], found)
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost(Rows):
-    """It has a row for each official workload."""
+    """The result of `cost` has a row for each official workload."""
 
     name: str
-    programs: Rows  # Those that XLA compiled.
-    obstacle: str | None  # Why it could not.
+    programs: Rows  # A row for each program that XLA compiled.
+    obstacle: str | None  # Why XLA could not compile here, if it could not.
 
 
 def cost(
@@ -115,18 +115,26 @@ def cost(
     measure: bool = False,
     track: Callable[[list[Any]], Iterable[Any]] = iter,
 ) -> Cost:
-    """Memory and added time on four A100s. By default it compiles if it can, for all nine."""
-    options = entrant_of(submission).for_all_workloads(Options(hparams=dict(hparams or {})))
+    """Works out a submission's memory and added time on four A100s.
+
+    By default it covers all nine official workloads, and compiles with XLA if it can.
+    """
+    options = run_config_of(submission).for_all_workloads(Options(hparams=dict(hparams or {})))
     loaded = load_submission(options.submission_path)
     rows, programs, obstacle = account.account(
-        loaded, options.hparams, listed(workloads), compile, measure, track
+        loaded,
+        overrides=options.hparams,
+        names=listed(workloads),
+        compiles=compile,
+        measures=measure,
+        track=track,
     )
     return Cost(rows, loaded.name, Rows(programs), obstacle)
 
 
 @dataclasses.dataclass(frozen=True)
 class Export(Rows):
-    """It has a row for each file."""
+    """The result of `export` has a row for each file."""
 
     folder: Path
 
@@ -150,11 +158,11 @@ def export(
         tuning_search_space=tuning_search_space,
         overwrite=overwrite,
     )
-    entrant = entrant_of(submission)
-    caveat = exporting.tuning_caveat(entrant.preset, options.tuning_search_space)
+    run_config = run_config_of(submission)
+    caveat = exporting.tuning_caveat(run_config.settings_file, options.tuning_search_space)
     entry = exporting.Entry(name, authors, affiliations, caveat)
     folder = exporting.export(
-        entrant.for_all_workloads(options), entry, Path(output_dir).expanduser()
+        run_config.for_all_workloads(options), entry, Path(output_dir).expanduser()
     )
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return Export([{"file": str(path), "bytes": path.stat().st_size} for path in files], folder)
@@ -173,10 +181,10 @@ def fetch(workloads: str | Sequence[str] = (), *, data_dir: PathLike | None = No
 
 
 def catalogue(submissions: Submissions = ()) -> Rows:
-    """For `list`: a row for each key of each submission, by default of all built-in ones."""
+    """Returns a row for each hyperparameter of each submission, by default all built-in ones."""
     rows = []
     for reference in [item for _, item in several(submissions)] or builtin_names():
-        options = entrant_of(reference).for_all_workloads(Options())
+        options = run_config_of(reference).for_all_workloads(Options())
         submission = load_submission(options.submission_path)
         if (settings := submission.check(options.hparams, str(reference))) is None:
             raise ShimError(

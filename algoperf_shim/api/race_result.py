@@ -7,9 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jinja2
-
-from .. import results
 from ..errors import ShimError
 from ..results.envelopes import (
     BudgetRatio,
@@ -21,6 +18,7 @@ from ..results.envelopes import (
 )
 from ..results.race_tables import legend_notes, race_notes, race_tables
 from ..results.speedups import ALL_WORKLOADS
+from ..results.templates import template_environment
 from ..results.typeset import Table
 from .frames import PathLike, Plot, Rows, listed
 from .judging import TABLES, write_file
@@ -33,7 +31,7 @@ _TABLES_OF_SPEEDUPS = ("speedups", "rivals")
 
 @dataclasses.dataclass(frozen=True)
 class Race(Rows):
-    """It has a row for each entry, rival and workload, and one for each mean over the workloads."""
+    """The result of `race` has a row for each entry, rival and workload, and for each mean."""
 
     envelopes: list[Envelope] = dataclasses.field(repr=False)
     baseline: str
@@ -42,7 +40,7 @@ class Race(Rows):
     notes: list[str] = dataclasses.field(repr=False)
     standings: Standings = dataclasses.field(repr=False, compare=False)
 
-    @property
+    @functools.cached_property
     def _charts(self) -> dict[str, "RaceChart"]:
         from ..results.race_charts import race_charts  # Matplotlib is slow to import.
 
@@ -50,6 +48,7 @@ class Race(Rows):
 
     @property
     def charts(self) -> list[str]:
+        """Returns the names of the charts."""
         return list(self._charts)
 
     def plot(self, name: str = "loss_against_budget") -> Plot:
@@ -67,14 +66,15 @@ class Race(Rows):
         """Writes every chart and table, race.csv and notes.txt. Returns the number of files."""
         from ..results.pictures import FORMATS, standalone
 
-        formats, known = listed(formats), [*FORMATS, *TABLES]
+        formats = listed(formats)
+        known = [*FORMATS, *TABLES]
         for kind in formats:
             if kind not in known:
                 raise ShimError(f"There is no format {kind!r}. The formats are {', '.join(known)}.")
         files = {"notes.txt": "".join(f"{note}\n" for note in self.notes).encode(errors="replace")}
         for kind in TABLES.keys() & formats:
             for name, table in self.tables.items():
-                note = " ".join(legend_notes(self.standings)) * (name in _TABLES_OF_SPEEDUPS)
+                note = " ".join(legend_notes(self.standings)) if name in _TABLES_OF_SPEEDUPS else ""
                 files[f"{name}.{kind}"] = TABLES[kind](table, note=note).encode()
         if kinds := [kind for kind in formats if kind in FORMATS]:
             for name, found in self._charts.items():
@@ -94,21 +94,17 @@ class Race(Rows):
             draw = functools.partial(finished, found.chart, found.legend)
             svg = inline(found.chart._replace(draw=draw))
             charts.append({"name": name, "caption": found.caption, "svg": svg})
-        page = self._html(is_page=True, charts=charts)
+        page = self._render("race.html", charts=charts)
         write_file(Path(path), page.encode(errors="replace"), "--output")
 
     def _repr_html_(self) -> str:
-        """A notebook shows the main table and the notes."""
-        return self._html(is_page=False, charts=[])
+        """Returns the main table and the notes as HTML, for a notebook."""
+        return self._render("race_summary.html", charts=[])
 
-    def _html(self, *, is_page: bool, charts: list[dict[str, str]]) -> str:
-        environment = jinja2.Environment(
-            autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-        )
-        template = Path(results.__file__).with_name("race.html").read_text(encoding="utf-8")
-        return environment.from_string(template).render(
-            is_page=is_page,
-            title=self.folder.resolve().name,
+    def _render(self, name: str, *, charts: list[dict[str, str]]) -> str:
+        template = template_environment().get_template(name)
+        return template.render(
+            title=f"AlgoPerf race: {self.folder.resolve().name}",
             baseline=self.baseline,
             tables=self.tables,
             notes=self.notes,

@@ -20,7 +20,6 @@ from ..runner.plan.accepting import (
     Workloads,
     workload_source,
 )
-from ..runner.plan.entrants import Entrant, entrant_of, entrants_of, without_labels
 from ..runner.plan.loading import load_workload
 from ..runner.plan.options import (
     BudgetOptions,
@@ -30,8 +29,9 @@ from ..runner.plan.options import (
     SpaceOptions,
     TrialOptions,
 )
-from ..runner.plan.presets import BASELINE
-from ..runner.plan.search_space import Point
+from ..runner.plan.run_configs import RunConfig, run_config_of, run_configs_of, without_labels
+from ..runner.plan.search_space import Configuration
+from ..runner.plan.settings_files import BASELINE
 from ..runner.store.dashboard import require_wandb
 from ..runner.trial.progress import CRASHED, Outcome
 from .frames import Rows
@@ -39,27 +39,30 @@ from .frames import Rows
 _OFFICIAL_TRIALS = 5
 
 SUBMISSION = (
-    "The submission: a built-in name, a name such as optax.lion, a .py file or a settings file. "
-    "In Python it may also be a Submission, a build function, or a function that returns an optax "
-    "optimizer."
+    "Name the submission by a built-in name, a name such as optax.lion, a .py file or a settings "
+    "file. In Python it may also be a Submission, a build function, or a function that returns an "
+    "optax optimizer."
 )
 SUBMISSIONS = (
-    "The submissions, each as for `run`; `all` stands for the built-in ones. LABEL=NAME renames "
-    "one, and so does a mapping from labels in Python."
+    "Name the submissions by built-in names, names such as optax.lion, .py files or settings "
+    "files. `all` stands for the built-in ones. LABEL=NAME renames one, and so does a mapping from "
+    "labels in Python."
 )
 WORKLOADS = (
-    "The workloads, each as for `run`. A group, such as suite or zoo, stands for its own. In "
-    "Python, a mapping gives them names."
+    "Name the workloads by built-in names, FILE.py or FILE.py:NAME. A group, such as suite or zoo, "
+    "stands for all its workloads. In Python they may be objects, and a mapping gives them names."
 )
 
 
 @dataclasses.dataclass
 class RunArguments(RunOptions):
+    """These are the arguments of `run`."""
+
     submission: SubmissionLike = option("nadamw", SUBMISSION, flag="submission_path")
     workload: WorkloadLike = option(
         "digits",
-        "The workload: a built-in name, perhaps with options as in small_lm:width=128, FILE.py or "
-        "FILE.py:NAME. In Python it may also be the object.",
+        "Name the workload by FILE.py, FILE.py:NAME or a built-in name, which may have options as "
+        "in small_lm:width=128. In Python it may also be the object.",
     )
     _: KW_ONLY
     replay_from: PathLike | None = option(None, "Go on from this checkpoint, as a new experiment.")
@@ -72,6 +75,8 @@ class RunArguments(RunOptions):
 
 @dataclasses.dataclass(frozen=True)
 class Run(Rows):
+    """The result of `run` has a row for each trial."""
+
     experiment: Experiment
 
 
@@ -79,40 +84,43 @@ class Run(Rows):
 def run(given: RunArguments) -> Run:
     """Trains in this process. The result has a row for each trial."""
     options = Options.of(given, workload=workload_source(given.workload))
-    options = single_options(entrant_of(given.submission), options)
+    options = single_options(run_config_of(given.submission), options)
     with contextlib.ExitStack() as stack:
         if given.replay_from:
             options = stack.enter_context(replayed(Path(given.replay_from).expanduser(), options))
         done = run_experiment(options, given.on_trial or silent)
-    rows = [{"trial": n, **_row(done.folder / f"trial_{n}", *x)} for n, x in done.trials.items()]
+    rows = [
+        {"trial": number, **_row(done.folder / f"trial_{number}", configuration, outcome)}
+        for number, (configuration, outcome) in done.trials.items()
+    ]
     mark = {"tuned_on_other_code": True} if options.tuned_on_other_code else {}
     return Run([row | mark for row in rows], done)
 
 
-def single_options(entrant: Entrant, options: Options) -> Options:
-    """If the entrant has a configuration, the options become those of its one trial."""
-    if not entrant.is_configured:
-        return options.but(submission_path=entrant.source)
+def single_options(run_config: RunConfig, options: Options) -> Options:
+    """Returns the options of a single run, with the tuned hyperparameters if there are any."""
+    if not run_config.is_configured:
+        return options.but(submission_path=run_config.source)
     if options.tuning_search_space or options.tuning_ruleset == "external":
         raise ShimError(
             "What is already tuned runs one trial. Remove the flags of external tuning."
         )
     name, workload = load_workload(options.workload)
-    entrant.check_workloads([name])
-    found = entrant.options(options, name, workload)
+    run_config.check_workloads([name])
+    found = run_config.options(options, name, workload)
     found.num_tuning_trials = options.num_tuning_trials
     has_own_size = found.batch_size and not (options.batch_size or options.step_hint)
     return studies.in_examples(found, name, workload) if has_own_size else found
 
 
-def _row(folder: Path, point: Point | None, outcome: Outcome) -> dict[str, Any]:
-    keys = {f"hparam/{key}": value for key, value in (point or {}).items()}
-    return {**dataclasses.asdict(outcome), "folder": str(folder), **keys}
+def _row(folder: Path, configuration: Configuration | None, outcome: Outcome) -> dict[str, Any]:
+    hparams = {f"hparam/{key}": value for key, value in (configuration or {}).items()}
+    return {**dataclasses.asdict(outcome), "folder": str(folder), **hparams}
 
 
 @dataclasses.dataclass(kw_only=True)
 class LaunchedOptions(TrialOptions, Launch):
-    """What the commands of many trials take."""
+    """Every command that runs many trials takes these options."""
 
     launch: Launch | None = option(
         None, "The arguments on where trials run, as one object for several calls.", flag=False
@@ -130,18 +138,23 @@ class LaunchedOptions(TrialOptions, Launch):
 
     @property
     def root(self) -> Path:
+        """Returns the experiment folder as a path."""
         return Path(self.experiment_dir).expanduser()
 
 
 @dataclasses.dataclass(kw_only=True)
 class SeededOptions(LaunchedOptions, BudgetOptions):
+    """These options belong to the commands that repeat their trials over seeds."""
+
     num_studies: int = option(
-        3, "How often to repeat everything, each time with the next seed.", above=0, at_most=1000
+        3, "Repeat everything so often, each time with the next seed.", above=0, at_most=1000
     )
 
 
 @dataclasses.dataclass
 class StudyArguments(SeededOptions, SpaceOptions, ScoringOptions):
+    """These are the arguments of `study`."""
+
     submissions: Submissions = option((BASELINE, "nadamw"), SUBMISSIONS)
     workloads: Workloads = option("suite", WORKLOADS)
     _: KW_ONLY
@@ -158,6 +171,8 @@ class StudyArguments(SeededOptions, SpaceOptions, ScoringOptions):
 
 @dataclasses.dataclass(frozen=True)
 class Study(Rows):
+    """The result of `study` has a row for each trial."""
+
     folder: Path
     failures: list[str]
     labels: dict[str, str]  # For each label that was asked for, the one that its trials have.
@@ -166,7 +181,7 @@ class Study(Rows):
 class TrialsFailed(ShimError):
     """Some trials crashed or were refused. `study` has the rest."""
 
-    status = 1  # The command's.
+    status = 1  # The exit status of the command.
 
     def __init__(self, study: Study) -> None:
         super().__init__("\n".join(study.failures))
@@ -192,21 +207,22 @@ def study(given: StudyArguments) -> Study:
     if options.tuning_ruleset == "external":
         options.num_tuning_trials = options.num_tuning_trials or _OFFICIAL_TRIALS
     runner = given.runner(given.root)
-    entrants = entrants_of(given.submissions, given.hparams, sizes)
+    run_configs = run_configs_of(given.submissions, given.hparams, sizes)
     workloads = load_workloads(given.workloads, given.data_dir)
-    return run_study(entrants, workloads, given, options, runner, given.max_steps_factor)
+    return run_study(run_configs, workloads, given, options, runner, given.max_steps_factor)
 
 
 def run_study(
-    entrants: Mapping[str, Entrant],
+    run_configs: Mapping[str, RunConfig],
     workloads: Mapping[str, LoadedWorkload],
     given: SeededOptions,
     options: Options,
     runner: Runner,
     max_steps_factor: float = 1,
 ) -> Study:
+    """Runs every run configuration on every workload and seed, or raises `TrialsFailed`."""
     seeds = range(given.rng_seed or 0, (given.rng_seed or 0) + given.num_studies)
-    cells = studies.plan(entrants, workloads, seeds, max_steps_factor, options)
+    cells = studies.plan(run_configs, workloads, seeds, max_steps_factor, options)
     results, failures = studies.run(cells, given.root, runner)
     rows = []
     for cell, place, ended in results:
@@ -215,7 +231,7 @@ def run_study(
             names["note"] = "tuned on other code"
         for trial, folder, outcome in ended:
             numbers = {"seed": trial.identity.seed, "trial": int(folder.name.split("_")[1])}
-            rows.append(names | numbers | _row(folder, trial.point, outcome))
+            rows.append(names | numbers | _row(folder, trial.configuration, outcome))
             if outcome.ending == CRASHED:
                 failures.append(f"{folder} crashed. The same command runs it again.")
     done = Study(rows, given.root, failures, {x.cell.label: x.place.label for x in results})

@@ -21,12 +21,14 @@ from ..errors import ShimError
 from ..runner.plan.job import check_batch_size
 from ..runner.plan.loading import load_submission, load_workload
 from ..runner.plan.options import Options
-from ..runner.plan.tuning import default_ruleset, trial_points
+from ..runner.plan.tuning import default_ruleset, trial_configurations
 from ..workloads import example_batch
 
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
+    """This describes how the optimizer treats one parameter."""
+
     path: str
     shape: tuple[int, ...]
     role: Role
@@ -36,6 +38,8 @@ class Parameter:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
+    """An explanation holds a submission's settings, precision and state on one workload."""
+
     title: str
     settings: Settings
     operations: list[precision.Operation]
@@ -45,12 +49,11 @@ class Explanation:
 
 
 def explain(config: Options) -> Explanation:
+    """Returns what a submission would do in its first trial, from a trace alone."""
     submission = load_submission(config.submission_path)
-    config.rng_seed, config.tuning_ruleset = (
-        0,
-        config.tuning_ruleset or default_ruleset(config, submission),
-    )
-    point = trial_points(config, submission)[1]
+    config.rng_seed = 0
+    config.tuning_ruleset = config.tuning_ruleset or default_ruleset(config, submission)
+    configuration = trial_configurations(config, submission)[1]
     if submission.definition is None:
         raise ShimError(
             f"{submission.name} has a step of its own. Build it on `Submission` to explain it."
@@ -62,8 +65,8 @@ def explain(config: Options) -> Explanation:
     params, model_state = jax.eval_shape(workload.init_model_fn, rng)
     batch = example_batch(workload, size, config.data_dir)
     cls = submission.definition.settings
-    given = resolve_settings(cls, point, workload, params)
-    settings = first_settings(cls, point, workload, params, model_state, batch)
+    given = resolve_settings(cls, configuration, workload, params)
+    settings = first_settings(cls, configuration, workload, params, model_state, batch)
     layout = layout_of("replicated", params)
     objective = objective_of(workload, settings)
     # These are the settings' roles, with reasons that name the trace and not an override.
@@ -83,11 +86,12 @@ def explain(config: Options) -> Explanation:
 
 
 def size_in_bytes(tree: object) -> int:
+    """Returns the bytes of all arrays in a tree."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def list_parameters(config: StepConfig, params: Params, submission_name: str) -> list[Parameter]:
-    """Finds each leaf's share of the state by initialising the optimizer for that leaf alone."""
+    """Describes each parameter, and sizes its state by initialising the optimizer for it alone."""
 
     @functools.cache
     def state_of(leaf: jax.ShapeDtypeStruct, role: Role) -> object:
@@ -105,7 +109,7 @@ def list_parameters(config: StepConfig, params: Params, submission_name: str) ->
 
 
 def _side_name(state: object) -> str:
-    """If `by_role` splits the parameters: the name in the state of the leaf's side."""
+    """Returns the name of the optimizer that `by_role` gives a leaf, from its state's type."""
 
     def is_named(node: object) -> bool:
         return hasattr(node, "_fields")
@@ -119,7 +123,10 @@ def _side_name(state: object) -> str:
 def list_operations(
     objective: Objective, mode: str, params: Params, batch: Batch, model_state: ModelState
 ) -> list[precision.Operation]:
-    """Those of the model and those of the loss. Shapes can stand in for the arrays."""
+    """Returns the matmuls and convolutions of the model and the loss, with their precision.
+
+    Shapes can stand in for the arrays.
+    """
     found: list[precision.Operation] = []
 
     def trace(params: Params, batch: Batch, model_state: ModelState) -> None:

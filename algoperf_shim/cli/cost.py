@@ -59,9 +59,10 @@ _MEASURED = (
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `cost`."""
     options.define(values, RunArguments, "hparams")
     flags.DEFINE_list(
-        "workloads", None, "The official workloads to look at. The default is all nine.", values
+        "workloads", None, "Look at these official workloads. The default is all nine.", values
     )
     flags.DEFINE_string("output_dir", None, "Write the tables into this folder, as CSV.", values)
     flags.DEFINE_bool("compile", False, "Stop with an error if XLA can't compile here.", values)
@@ -70,6 +71,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `cost`, and prints its result."""
     if values.compile and values.quick:
         raise ShimError("--compile and --quick contradict each other. Keep one.")
     found = cost(
@@ -82,7 +84,9 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
             x, "Working", console=errors, transient=True, disable=not errors.is_terminal
         ),
     )
-    rows, program_rows, obstacle = found.rows, found.programs.rows, found.obstacle
+    rows = found.rows
+    program_rows = found.programs.rows
+    obstacle = found.obstacle
     folder = values.output_dir and Path(values.output_dir).expanduser()
     _show(f"Memory of {found.name} on one of four A100s, in GB", _MEMORY, rows)
     if program_rows:

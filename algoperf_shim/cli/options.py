@@ -39,7 +39,9 @@ def _is_by_label(declared: Option) -> bool:
 
 
 def _define(values: flags.FlagValues, declared: Option) -> None:
-    name, default, doc = _flag_of(declared), declared.default, declared.doc
+    name = _flag_of(declared)
+    default = declared.default
+    doc = declared.doc
     if declared.name in _REPEATED or _is_by_label(declared):
         flags.DEFINE_multi_string(name, None, doc, values)
     elif _item_type(declared):
@@ -67,7 +69,7 @@ def given(values: flags.FlagValues, arguments: type) -> dict[str, Any]:
 
 
 def launched(values: flags.FlagValues, arguments: type, watched: bool = True) -> dict[str, Any]:
-    """As `given`, for a command whose trials run in workers."""
+    """Returns what `given` does, for a command whose trials run in workers."""
     if values.jobs != 0:
         jax.config.update("jax_platforms", "cpu")  # Planning must leave the GPUs to the workers.
     return given(values, arguments) | ({"watch": show_progress} if watched else {})
@@ -76,9 +78,9 @@ def launched(values: flags.FlagValues, arguments: type, watched: bool = True) ->
 def _read(declared: Option, value: Any) -> Any:
     flag = _flag_of(declared)
     if declared.name == "hparams":
-        return point_of(value, flag)
+        return parse_assignments(value, flag)
     if declared.name == "changes":
-        return [point_of(text.split(";"), flag) for text in value]
+        return [parse_assignments(text.split(";"), flag) for text in value]
     if _is_by_label(declared):
         labelled = (item.rpartition(":") for item in value)
         return {label: _number(int, size, flag) for label, _, size in labelled}
@@ -97,17 +99,18 @@ def _number(kind: type, text: str, flag: str) -> Any:
     raise ShimError(f"--{flag} has {text!r}. Give {noun} above 0.")
 
 
-def point_of(assignments: Sequence[str], flag: str) -> dict[str, Any]:
-    point: dict[str, Any] = {}
+def parse_assignments(assignments: Sequence[str], flag: str) -> dict[str, Any]:
+    """Parses KEY=VALUE assignments into a dict. An error names them as `flag`."""
+    configuration: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals and text):
             raise ShimError(f"--{flag}={assignment} needs KEY=VALUE, as in learning_rate=0.01.")
         if text.count("[") + text.count("{") > _MOST_BRACKETS:
             raise ShimError(f"--{flag} {key} has too many brackets. Give a plain value.")
-        if repr(point.setdefault(key, _value(text))) != repr(_value(text)):
+        if repr(configuration.setdefault(key, _value(text))) != repr(_value(text)):
             raise ShimError(f"--{flag} gives {key} two values. Keep one.")
-    return point
+    return configuration
 
 
 def _value(text: str) -> object:
@@ -120,11 +123,13 @@ def _value(text: str) -> object:
 
 
 def refuse_arguments(arguments: Sequence[str]) -> None:
+    """Raises `ShimError` if there are any positional arguments."""
     if arguments:
         raise ShimError(f"Unexpected argument {arguments[0]!r}. Write flags as --name=value.")
 
 
 def one_submission(arguments: Sequence[str]) -> str:
+    """Returns the one positional argument, which names a submission."""
     if not arguments:
         raise ShimError("Name a submission: a .py file, an entry's folder, or one of ours.")
     refuse_arguments(arguments[1:])

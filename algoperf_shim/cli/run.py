@@ -26,30 +26,32 @@ from .console import errors, output, print_table, shown
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    """Defines the flags of `run`."""
     options.define(values, RunArguments)
     flags.DEFINE_string(
         "coordinator_address",
         None,
-        "The first process's HOST:PORT, in a job of several processes.",
+        "Join a job of several processes, whose first one listens at this HOST:PORT.",
         values,
     )
     flags.DEFINE_integer(
         "num_processes",
         None,
-        "The number of processes in the job. With 1, Slurm's variables are ignored.",
+        "Expect so many processes in the job. With 1, Slurm's variables are ignored.",
         lower_bound=1,
         flag_values=values,
     )
     flags.DEFINE_integer(
         "process_id",
         None,
-        "This process's number in the job, counted from 0.",
+        "Give this process's number in the job, counted from 0.",
         lower_bound=0,
         flag_values=values,
     )
 
 
 def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Runs `run`, and prints its result."""
     options.refuse_arguments(arguments)
     place = cluster.find_place(
         values.coordinator_address, values.num_processes, values.process_id, os.environ
@@ -69,7 +71,7 @@ def main(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 
 def _abandon_job(error: BaseException) -> NoReturn:
-    """An ordinary exit would wait for the other processes, while they wait for this one."""
+    """Reports an error and exits at once. An ordinary exit would wait for the other processes."""
     status = 130 if isinstance(error, KeyboardInterrupt) else 1
     if isinstance(error, (ShimError, OSError)):
         status = 1 if isinstance(error, cluster.ProcessLost) else 2
@@ -113,7 +115,8 @@ class _Display:
         self.bars.start()
         for earlier in self.bars.task_ids:
             self.bars.stop_task(earlier)
-        metric, target = job.workload.target_metric_name, _target_of(job)
+        metric = job.workload.target_metric_name
+        target = _target_of(job)
         total = job.max_global_steps or job.workload.step_hint
         task = self.bars.add_task(f"trial {number}", total=total, status="compiling")
 
@@ -132,16 +135,24 @@ def _target_of(job: Job) -> str:
 
 def _print_trials(experiment: Experiment) -> None:
     job = experiment.job
-    points = [point or {} for point, _ in experiment.trials.values()]
-    keys = dict.fromkeys(key for point in points for key in point)
-    shared = [key for key in keys if all(p.get(key) == points[0].get(key) for p in points)]
+    configurations = [configuration or {} for configuration, _ in experiment.trials.values()]
+    hparam_names = dict.fromkeys(
+        hparam for configuration in configurations for hparam in configuration
+    )
+    shared = [
+        hparam
+        for hparam in hparam_names
+        if all(p.get(hparam) == configurations[0].get(hparam) for p in configurations)
+    ]
     has_echoes = any(outcome.echoed_batches for _, outcome in experiment.trials.values())
     rows = []
-    for number, (point, outcome) in experiment.trials.items():
+    for number, (configuration, outcome) in experiment.trials.items():
         reached = f"step {outcome.steps_to_target}"
         if job.timed:
             reached = f"{outcome.seconds_to_target or 0:.2f} s, {reached}"
-        own = " ".join(f"{k}={shown(v)}" for k, v in (point or {}).items() if k not in shared)
+        own = " ".join(
+            f"{k}={shown(v)}" for k, v in (configuration or {}).items() if k not in shared
+        )
         rows.append(
             (
                 number,
@@ -160,7 +171,7 @@ def _print_trials(experiment: Experiment) -> None:
         "to target",
         "hyperparameters",
     ]
-    columns = len(headers) - (len(shared) == len(keys))
+    columns = len(headers) - (len(shared) == len(hparam_names))
     print_table(
         f"{job.submission.name} on {job.workload_name}{_target_of(job)}",
         headers[:columns],
@@ -171,6 +182,6 @@ def _print_trials(experiment: Experiment) -> None:
         if outcome.message:
             output.print(f"Trial {number}: {outcome.message}", soft_wrap=True)
     if shared:
-        common = " ".join(f"{key}={shown(points[0][key])}" for key in shared)
+        common = " ".join(f"{hparam}={shown(configurations[0][hparam])}" for hparam in shared)
         output.print(f"Hyperparameters: {common}", soft_wrap=True)
     output.print(f"Logs: {experiment.folder}", soft_wrap=True)

@@ -9,7 +9,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTIL
 _INSTRUCTION = re.compile(r" = (\(.*?\)|\S+) ([a-z-]+)\((.*)")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLED = re.compile(r"(?:calls|body|to_apply|_computations?)=(\{[^}]*\}|[^,\s]+)")
-_TURNS = re.compile(r'known_trip_count":\{"n":"(\d+)"')
+_TRIP_COUNT = re.compile(r'known_trip_count":\{"n":"(\d+)"')
 # An asynchronous collective's result is that of its second half.
 _COLLECTIVE = re.compile(
     r"(all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-done)?"
@@ -17,7 +17,10 @@ _COLLECTIVE = re.compile(
 
 
 class Contents(NamedTuple):
-    """What one call does. A loop's body counts once for each turn, and every branch counts."""
+    """The contents of a program count its collectives and stalls in one call.
+
+    A loop's body counts once for each iteration, and every branch counts.
+    """
 
     collectives: dict[str, int]
     collective_bytes: dict[str, int]  # Of their results on one device.
@@ -25,21 +28,25 @@ class Contents(NamedTuple):
 
 
 def contents_of(text: str) -> Contents:
+    """Counts the collectives and the stalls in the HLO text of a compiled program."""
     computations = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in computations}
-    counts, sizes = collections.Counter[str](), collections.Counter[str]()
+    counts = collections.Counter[str]()
+    sizes = collections.Counter[str]()
 
     def stalls_in(name: str, times: int) -> int:
         stalls = 0
         for result, operation, rest in _INSTRUCTION.findall(bodies.get(name, "")):
-            turns = _TURNS.search(rest)
-            stalls += times * (operation == "conditional" or (operation == "while" and not turns))
+            iterations = _TRIP_COUNT.search(rest)
+            stalls += times * (
+                operation == "conditional" or (operation == "while" and not iterations)
+            )
             if match := _COLLECTIVE.fullmatch(operation):
                 counts[match[1]] += times
                 sizes[match[1]] += times * _bytes(result)
             elif operation not in ("async-done", "async-update"):
                 for inner in re.findall(r"[\w.-]+", " ".join(_CALLED.findall(rest))):
-                    stalls += stalls_in(inner, times * int(turns[1]) if turns else times)
+                    stalls += stalls_in(inner, times * int(iterations[1]) if iterations else times)
         return stalls
 
     stalls = sum(stalls_in(name, 1) for is_entry, name, _ in computations if is_entry)
@@ -47,7 +54,7 @@ def contents_of(text: str) -> Contents:
 
 
 def scratch_bytes(buffer_assignment: str) -> int:
-    """What a call allocates on one device: its temporaries, and results that reuse no argument."""
+    """Returns the bytes that a call allocates on a device, besides those of its arguments."""
     allocations = re.findall(r"^allocation \d+: size (\d+)(.*)", buffer_assignment, re.MULTILINE)
     return sum(int(size) for size, kind in allocations if ", parameter " not in kind)
 

@@ -18,7 +18,7 @@ from submissions.sharding.mesh import BATCH_AXIS
 
 from ..errors import ShimError
 from ..runner.plan.loading import LoadedSubmission
-from ..runner.plan.search_space import Point, as_namedtuple
+from ..runner.plan.search_space import Configuration, as_namedtuple
 from .facts import DEVICES, Facts
 from .stand_in import StandIn
 
@@ -27,7 +27,7 @@ SPARE_BYTES = 2e9  # With less than this left, fragmentation or a misestimate ma
 
 @dataclasses.dataclass(frozen=True)
 class OfficialTrial:
-    """A submission on an official workload's shapes, laid out for four accelerators."""
+    """This is a submission on an official workload's shapes, laid out for four accelerators."""
 
     workload: StandIn
     config: StepConfig
@@ -38,10 +38,10 @@ class OfficialTrial:
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Bytes on one device."""
+    """These figures give the bytes that a submission needs on one device."""
 
     pool: float
-    weights: float  # One whole copy, as which a gradient also waits for the update.
+    weights: float  # One whole copy of the weights. A gradient has the same size.
     resident: float  # Between steps: the state, the weights and the batches.
     held: float  # The state and the weights, during an evaluation, when they are largest.
     training: float
@@ -49,27 +49,32 @@ class Memory:
 
     @property
     def spare(self) -> float:
+        """Returns the bytes that are still free at the peak."""
         return self.pool - max(self.training, self.evaluation)
 
     @property
     def fits(self) -> bool:
+        """Returns whether enough memory is free at the peak for a run to be safe."""
         return self.spare >= SPARE_BYTES
 
 
 def official_config(
     submission: LoadedSubmission,
-    point: Point | None,
+    configuration: Configuration | None,
     workload: Workload,
     params: Params,
     mesh: Mesh | AbstractMesh,
     first: tuple[ModelState, Batch] | None = None,
 ) -> StepConfig:
-    """Without a `first` state and batch, the output layers are found without a trace."""
+    """Returns the step's configuration for a submission on a mesh of four devices.
+
+    Without a `first` state and batch, the output layers are found without a trace.
+    """
     if (algorithm := submission.definition) is None:
         raise ShimError(
             f"{submission.name} has a step of its own. Build it on `Submission` to see its cost."
         )
-    settings = resolve_settings(algorithm.settings, as_namedtuple(point), workload, params)
+    settings = resolve_settings(algorithm.settings, as_namedtuple(configuration), workload, params)
     if first:
         model_state, batch = first
         settings = with_output_layers(settings, workload, params, model_state, batch)
@@ -77,25 +82,28 @@ def official_config(
 
 
 def official_trial(
-    submission: LoadedSubmission, point: Point | None, facts: Facts
+    submission: LoadedSubmission, configuration: Configuration | None, facts: Facts
 ) -> OfficialTrial:
+    """Sets a submission up on an official workload's shapes, without allocating any array."""
     workload = StandIn(facts)
     mesh = AbstractMesh((DEVICES,), (BATCH_AXIS,), axis_types=(AxisType.Auto,))
-    config = official_config(submission, point, workload, workload.shapes, mesh)
+    config = official_config(submission, configuration, workload, workload.shapes, mesh)
     state = jax.eval_shape(init_state, config, workload.shapes)
     size = submission.own_batch_size(facts.name) or facts.batch_size
     settings = resolve_settings(
-        config.submission.settings, as_namedtuple(point), workload, workload.shapes
+        config.submission.settings, as_namedtuple(configuration), workload, workload.shapes
     )
     return OfficialTrial(workload, config, settings, state, size)
 
 
 def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) -> Memory:
-    """The quick answer: the baseline's compiled figures, and the submission's own arrays.
+    """Estimates the memory from the baseline's compiled figures and the submission's arrays.
 
     `update_scratch` is the most that the update's own buffers take at once.
     """
-    config, facts, params = trial.config, trial.workload.facts, trial.workload.shapes
+    config = trial.config
+    facts = trial.workload.facts
+    params = trial.workload.shapes
     layout, swaps = config.layout, config.evaluates_other_weights
     whole, in_training = (
         _bytes(params, x) for x in (layout.for_evaluation(), layout.for_training())
@@ -104,33 +112,43 @@ def memory_of(trial: OfficialTrial, passes: int = 1, update_scratch: float = 0) 
     held = state + whole + swaps * _bytes(params, layout.for_state(params))
 
     batch = facts.batch_bytes * trial.batch_size / facts.batch_size
-    kept = facts.batches_on_devices * batch * KEPT_BATCHES * (swaps and facts.has_statistics)
-    repeats = batch * bool(trial.settings.echo_limit)  # One is on its way to or from the host.
-    resident = state + in_training + batch + kept + repeats
+    keeps_batches = facts.batches_on_devices and swaps and facts.has_statistics
+    kept = batch * KEPT_BATCHES if keeps_batches else 0
+    # With echoing, one more batch is on its way to or from the host.
+    echoed = batch if trial.settings.echo_limit else 0
+    resident = state + in_training + batch + kept + echoed
     # Split weights are gathered layer by layer, and only some of them are whole at the peak.
     gradient = _gradient_bytes(trial, passes, whole, resident) + whole / 2 * (in_training < whole)
     training = resident + max(gradient, whole + update_scratch)
     evaluation = held + facts.anchors["evaluation"]
-    return Memory(facts.pool_bytes, whole, resident, held, training, evaluation)
+    return Memory(
+        pool=facts.pool_bytes,
+        weights=whole,
+        resident=resident,
+        held=held,
+        training=training,
+        evaluation=evaluation,
+    )
 
 
 def _gradient_bytes(trial: OfficialTrial, passes: int, weights: int, resident: float) -> float:
-    """What the gradient's program allocates. All but the gradient itself grows with the batch."""
+    """Returns what the gradient's program allocates. All but the gradient grows with the batch."""
     facts, settings = trial.workload.facts, trial.settings
     anchors, parts = facts.anchors, settings.grad_accumulation_steps
     dropout = facts.default_dropout if settings.dropout_rate is None else settings.dropout_rate
     full = anchors["gradient" if dropout else "without_dropout"]
     if 0 < (settings.norm_batch_size or 0) < trial.batch_size / parts:
-        full = anchors.get("norm_in_parts", full)  # cuDNN then joins fewer kernels.
-    share = trial.batch_size / facts.batch_size / parts
-    copies = weights * ((parts > 1) + (passes > 1))  # A sum of the parts, and the moved weights.
+        full = anchors.get("norm_in_parts", full)  # cuDNN then fuses fewer kernels.
+    fraction = trial.batch_size / facts.batch_size / parts
+    # Accumulation keeps a sum of gradients, and a second pass keeps perturbed weights.
+    copies = weights * ((parts > 1) + (passes > 1))
     if "half_batch" not in anchors:
-        return weights + (full - weights) * share + copies
+        return weights + (full - weights) * fraction + copies
     # XLA recomputed activations to fit the full batch. It recomputes less if there is room.
-    natural = weights + (anchors["half_batch"] - weights) * 2 * share + copies
+    natural = weights + (anchors["half_batch"] - weights) * 2 * fraction + copies
     least = anchors["two_passes"] if passes > 1 else full + copies
     room = 3 * weights + full - resident  # The baseline holds its weights and two moments.
-    return min(natural, max(least * max(share, 1), room))
+    return min(natural, max(least * max(fraction, 1), room))
 
 
 def _bytes(tree: object, shardings: Shardings) -> int:

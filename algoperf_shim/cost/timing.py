@@ -12,7 +12,7 @@ from submissions.core.step import Carry
 from submissions.core.trial import Trial
 
 from ..runner.plan.loading import LoadedSubmission, load_submission
-from ..runner.plan.search_space import Point, as_namedtuple
+from ..runner.plan.search_space import Configuration, as_namedtuple
 from .estimate import BASELINE, Estimate, estimate, is_counter
 from .facts import DEVICES
 from .stand_in import StandIn, empty_batch
@@ -23,22 +23,22 @@ _TIMED_STEPS = 10
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """Seconds for an update, with periodic work counted by how often it is due."""
+    """A measurement holds the mean seconds of an update, for a submission and for the baseline."""
 
     seconds: float
     baseline_seconds: float
 
 
 def measure(
-    submission: LoadedSubmission, point: Point | None, found: Estimate
+    submission: LoadedSubmission, configuration: Configuration | None, found: Estimate
 ) -> Measurement | None:
-    """Returns `None` if the devices at hand have too little memory."""
+    """Times a submission's update and the baseline's, or returns `None` if memory is short."""
     if jax.default_backend() == "cpu" and _needed_bytes(found) > _host_bytes():
         return None
     try:
         baseline = load_submission(BASELINE)
         return Measurement(
-            update_seconds(submission, point, found),
+            update_seconds(submission, configuration, found),
             update_seconds(baseline, None, estimate(baseline, None, found.facts)),
         )
     except jax.errors.JaxRuntimeError as error:
@@ -47,8 +47,12 @@ def measure(
         return None
 
 
-def update_seconds(submission: LoadedSubmission, point: Point | None, found: Estimate) -> float:
-    update, timer = found.update, _Timer(submission, point, found)
+def update_seconds(
+    submission: LoadedSubmission, configuration: Configuration | None, found: Estimate
+) -> float:
+    """Returns the measured mean time of an update, with periodic work counted by its frequency."""
+    update = found.update
+    timer = _Timer(submission, configuration, found)
     # The first step that is due, and the first that follows one and is not.
     due = update.steps[update.due][:1]
     seconds = timer.plain_seconds(update.steps[np.argmax(~update.due & np.roll(update.due, 1))])
@@ -59,7 +63,7 @@ def update_seconds(submission: LoadedSubmission, point: Point | None, found: Est
 
 
 def _needed_bytes(found: Estimate) -> float:
-    """A CPU's process is killed, not told, so it is judged beforehand and generously."""
+    """Returns a generous bound on the memory, since a CPU process that runs out is killed."""
     return DEVICES / 2 * found.memory.held + found.update.scratch_bytes
 
 
@@ -68,12 +72,15 @@ def _host_bytes() -> int:
 
 
 class _Timer:
-    def __init__(self, submission: LoadedSubmission, point: Point | None, found: Estimate) -> None:
+    def __init__(
+        self, submission: LoadedSubmission, configuration: Configuration | None, found: Estimate
+    ) -> None:
         assert submission.definition is not None
-        workload, rng = StandIn(found.facts), np.random.default_rng(0)
+        workload = StandIn(found.facts)
+        rng = np.random.default_rng(0)
         params = workload.params(lambda shape: np.asarray(rng.random(shape, np.float32) - 0.5))
         self._batch = empty_batch(found.batch_size)
-        self._trial = Trial(submission.definition, workload, as_namedtuple(point), params)
+        self._trial = Trial(submission.definition, workload, as_namedtuple(configuration), params)
         self._carry = self._trial.step(
             Carry(self._trial.init(params), params, None), self._batch, jax.random.PRNGKey(0), 1, 0
         )
@@ -97,7 +104,8 @@ class _Timer:
         self._carry = self._carry._replace(state=state)
 
     def _run(self, steps: int) -> float:
-        key, started = jax.random.PRNGKey(0), time.perf_counter()
+        key = jax.random.PRNGKey(0)
+        started = time.perf_counter()
         for _ in range(steps):
             self._carry = self._trial.step(self._carry, self._batch, key, 1, 0.0)
         jax.block_until_ready(self._carry)

@@ -17,7 +17,7 @@ Runs = dict[object, Trial]  # By seed.
 
 
 class Final(NamedTuple):
-    """Of one submission on one workload. A diverged trial has an infinite loss."""
+    """A row of final results covers one submission on one workload. Divergence is infinite loss."""
 
     workload: str
     submission: str
@@ -45,6 +45,7 @@ class Final(NamedTuple):
 
 
 def finals(scores: Scores, baseline: str | None) -> list[Final]:
+    """Returns the final results of each submission on each workload, at an equal budget."""
     if baseline:
         scores.require(baseline)
     rows = []
@@ -64,18 +65,19 @@ def finals(scores: Scores, baseline: str | None) -> list[Final]:
 
 
 def _by_seed(scores: Scores, submission: str, workload: str) -> Runs:
-    """Of a study's several trials, the one that ends with the best metric counts."""
+    """Returns each seed's trial, which is its study's trial with the best final metric."""
     runs: Runs = {}
     for trials in scores.studies.get((submission, workload), {}).values():
-        if ended := [t for t in trials if t.has_final_result() and not t.was_given_up()]:
-            best = min(ended, key=_merit)
+        if ended := [t for t in trials if t.has_final_result() and not t.was_pruned()]:
+            best = min(ended, key=_sort_key)
             # Trials that record no seed pair with no other submission's.
             runs[best.folder if best.seed is None else best.seed] = best
     return runs
 
 
-def _merit(trial: Trial) -> tuple[float, float]:
-    loss, shortfall = trial.final_loss(), trial.target.shortfall(trial.final_metric())
+def _sort_key(trial: Trial) -> tuple[float, float]:
+    loss = trial.final_loss()
+    shortfall = trial.target.shortfall(trial.final_metric())
     return shortfall if math.isfinite(loss + shortfall) else math.inf, loss
 
 
@@ -93,7 +95,10 @@ def _check_budget(workload: str, trials: Sequence[Trial]) -> None:
 
 
 def _final(scores: Scores, name: str, workload: str, ours: Runs, theirs: Runs | None) -> Final:
-    """`theirs` are the baseline's runs, or `None` if this row is compared with none."""
+    """Returns one submission's row on one workload.
+
+    `theirs` are the baseline's runs, or `None` if this row is compared with none.
+    """
     trials = [trial for study in scores.studies[name, workload].values() for trial in study]
     losses = [trial.final_loss() for trial in ours.values()]
     loss = mean_of(losses)
@@ -146,7 +151,8 @@ def _metrics(runs: Runs) -> dict[object, float]:
 def _cut_schedule(runs: Runs) -> str:
     """Says where a step limit ended one of the runs before its schedule did, if it did."""
     for trial in runs.values():
-        steps, schedule = trial.outcome.get("steps"), trial.schedule_steps
+        steps = trial.outcome.get("steps")
+        schedule = trial.schedule_steps
         if trial.outcome["ending"] == "step limit" and steps and schedule and steps < schedule:
             return f"ended at step {steps:,} of a {schedule:,}-step schedule"
     return ""

@@ -7,7 +7,7 @@ from matplotlib import colors
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .charts import count_along, explain_mark, log_ticks
+from .charts import add_legend_marker, format_as_counts, log_ticks
 from .pictures import PAGE, shortened
 from .step_logs import QUANTITIES, Fault, Layers
 
@@ -18,12 +18,14 @@ _FAULTS = {"gradient": "X", "update": "D"}
 
 
 def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figure:
+    """Draws a heat map of one quantity by parameter and step, and marks the skipped steps."""
     paths = list(dict.fromkeys([*layers.paths, *(fault.path for fault in faults)]))
     height = 0.9 + max(1.1, _ROW * min(len(paths), _LABELS))
     figure = Figure((PAGE, height), layout="constrained")
     axes = figure.add_subplot(xlabel="steps")
     edges, values = _thinned(layers.steps, layers.values[quantity])
-    rows, logged = np.arange(len(layers.paths) + 1) - 0.5, ~np.ma.getmaskarray(values)
+    rows = np.arange(len(layers.paths) + 1) - 0.5
+    logged = ~np.ma.getmaskarray(values)
     data = values.filled(0)
     plain = logged & np.isfinite(data) & (data > 0)
     data[plain] = np.clip(data[plain], 1e-50, 1e50)  # The colour bar overflows on a wider range.
@@ -47,13 +49,14 @@ def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figur
         ("not finite", _RED, logged & ~np.isfinite(data)),
     ):
         if cells.any():
-            flat, shade = np.ma.array(cells * 1.0, mask=~cells), colors.ListedColormap([colour])
+            flat = np.ma.array(cells * 1.0, mask=~cells)
+            shade = colors.ListedColormap([colour])
             axes.pcolormesh(edges, rows, flat, cmap=shade, rasterized=True)
-            explain_mark(axes, label, marker="s", color=colour)
+            add_legend_marker(axes, label, marker="s", color=colour)
     _mark_faults(axes, paths, faults)
     steps = [edges[0], edges[-1], *(fault.step for fault in faults)]
     axes.set(xlim=(min(steps), max(steps)), ylim=(len(paths) - 0.5, -0.5))
-    count_along(axes.xaxis)
+    format_as_counts(axes.xaxis)
     _label_rows(axes, paths, faults)
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside lower center", ncols=4)
@@ -61,7 +64,7 @@ def layer_chart(layers: Layers, quantity: str, faults: Sequence[Fault]) -> Figur
 
 
 def _thinned(steps: np.ndarray, values: np.ma.MaskedArray) -> tuple[np.ndarray, np.ma.MaskedArray]:
-    """The cells' edges and values. A cell that covers several steps shows their largest value."""
+    """Returns the cells' edges and values. A cell of several steps shows their largest value."""
     half = np.median(np.diff(steps)) / 2 if len(steps) > 1 else 0.5
     edges = np.concatenate([[steps[0] - half], (steps[1:] + steps[:-1]) / 2, [steps[-1] + half]])
     starts = np.arange(len(steps))
@@ -93,9 +96,10 @@ def _mark_faults(axes: Axes, paths: list[str], faults: Sequence[Fault]) -> None:
 
 
 def _label_rows(axes: Axes, paths: list[str], faults: Sequence[Fault]) -> None:
-    """Where not all labels fit, those of the faults come first."""
+    """Labels as many rows as fit, starting with those of the faults."""
     faulty = list(dict.fromkeys(paths.index(fault.path) for fault in faults))
-    stride, rows = -(-len(paths) // _LABELS), list[int]()
+    stride = -(-len(paths) // _LABELS)
+    rows = list[int]()
     for row in [*faulty, *range(len(paths))]:
         if all(abs(row - other) >= stride for other in rows):
             rows.append(row)

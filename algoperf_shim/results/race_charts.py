@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
-from .charts import explain_mark, log_ticks, pen
+from .charts import add_legend_marker, line_style, log_ticks
 from .envelopes import Envelope, Standings, mean_with_margin
 from .pictures import COLUMN, PAGE, Chart, shortened, wrapped
 from .race_tables import label_of
@@ -22,6 +22,8 @@ _BOUND_MARKERS = {"": "o", ">": "^", "<": "v"}
 
 
 class RaceChart(NamedTuple):
+    """A chart of a race comes with its own legend and caption."""
+
     chart: Chart
     legend: list[str]  # The names of its lines, in the order of their colours.
     caption: str
@@ -44,7 +46,7 @@ def race_charts(standings: Standings) -> dict[str, RaceChart]:
 
 
 def _chart(name: str, *, draw: Callable[[list[Row]], Figure], rows: list[Row]) -> Chart:
-    return Chart(name=name, title="", draw=lambda: draw(rows), numbers=lambda: rows)
+    return Chart(name=name, title="", draw=functools.partial(draw, rows), numbers=rows.copy)
 
 
 def _grouped(rows: Sequence[Row], key: str) -> dict[Any, list[Row]]:
@@ -103,7 +105,7 @@ def _tick_at(axes: Axes, values: np.ndarray) -> None:
 
 
 def _cross_out(axes: Axes, x: np.ndarray, *, rank: int, label: str) -> None:
-    """Crosses stand on the upper edge, where no value can be read into them.
+    """Draws crosses on the upper edge, where they can't be read as values.
 
     Each line's crosses are a little lower than those before, so that none hides another.
     """
@@ -113,9 +115,9 @@ def _cross_out(axes: Axes, x: np.ndarray, *, rank: int, label: str) -> None:
         )
         lowered = ScaledTranslation(0, -4 / 72 * earlier, axes.figure.dpi_scale_trans)
         edge = axes.get_xaxis_transform() + lowered
-        style = pen(rank, linestyle="none", marker="x", markersize=4, clip_on=False)
+        style = line_style(rank, linestyle="none", marker="x", markersize=4, clip_on=False)
         axes.plot(x, np.ones(len(x)), transform=edge, **style)
-        explain_mark(axes, label, marker="x", markersize=4)
+        add_legend_marker(axes, label, marker="x", markersize=4)
 
 
 def _budget_chart(standings: Standings) -> RaceChart:
@@ -151,11 +153,15 @@ def _draw_budgets(rows: list[Row], *, entries: Sequence[str]) -> Figure:
     )
     for axes, here in zip(panels, by_workload.values(), strict=True):
         for entry, own in _grouped(here, "entry").items():
-            rank, x = entries.index(entry), _column(own, "examples")
+            rank = entries.index(entry)
+            x = _column(own, "examples")
             # The points are not moved apart, since a horizontal distance here is a speed-up.
-            axes.plot(x, _column(own, "loss"), marker="o", markersize=2.5, **pen(rank))
-            low, high = _column(own, "interval_low"), _column(own, "interval_high")
-            axes.fill_between(x, low, high, color=pen(rank)["color"], alpha=0.18, linewidth=0)
+            axes.plot(x, _column(own, "loss"), marker="o", markersize=2.5, **line_style(rank))
+            low = _column(own, "interval_low")
+            high = _column(own, "interval_high")
+            axes.fill_between(
+                x, low, high, color=line_style(rank)["color"], alpha=0.18, linewidth=0
+            )
             failed = _column(own, "failed_runs") > 0
             _cross_out(axes, x[failed], rank=rank, label="a run diverged or crashed")
         _tick_at(axes, _column(here, "examples"))
@@ -164,11 +170,12 @@ def _draw_budgets(rows: list[Row], *, entries: Sequence[str]) -> Figure:
 
 
 def _leave_out_explosions(axes: Axes, *, losses: np.ndarray) -> None:
-    """One huge loss, or its interval, would flatten the other curves. It leaves at the top."""
+    """Limits the y axis so that one huge loss, or its interval, does not flatten the rest."""
     losses = losses[~np.isnan(losses)]
     if not len(losses):
         return
-    best, typical = losses.min(), np.quantile(losses, 0.5, method="lower")
+    best = losses.min()
+    typical = np.quantile(losses, 0.5, method="lower")
     worst = losses[losses <= typical + 10 * max(typical - best, abs(typical))].max()
     if span := worst - best:
         low, high = axes.get_ylim()
@@ -236,13 +243,14 @@ def _draw_learning_rates(
     for axes, here in zip(panels, by_entry.values(), strict=True):
         for workload, own in _grouped(here, "workload").items():
             rank = workloads.index(workload)
-            x, losses = _column(own, "learning_rate"), _column(own, "loss")
-            axes.plot(x, losses, marker="o", markersize=2.5, **pen(rank))
+            x = _column(own, "learning_rate")
+            losses = _column(own, "loss")
+            axes.plot(x, losses, marker="o", markersize=2.5, **line_style(rank))
             _cross_out(axes, x[np.isnan(losses)], rank=rank, label="diverged")
             if not np.isnan(losses).all():
                 best = np.nanargmin(losses)
-                axes.plot(x[best], losses[best], marker="*", markersize=7, **pen(rank))
-                explain_mark(axes, "best", marker="*", markersize=7)
+                axes.plot(x[best], losses[best], marker="*", markersize=7, **line_style(rank))
+                add_legend_marker(axes, "best", marker="*", markersize=7)
         _tick_learning_rates(axes, _column(here, "learning_rate"))
     _leave_out_explosions(panels[0], losses=_column(rows, "loss"))
     return figure
@@ -250,7 +258,8 @@ def _draw_learning_rates(
 
 def _tick_learning_rates(axes: Axes, learning_rates: np.ndarray) -> None:
     """Puts at most four ticks at round values, since their labels are long."""
-    low, high = learning_rates.min() / 1.25, learning_rates.max() * 1.25
+    low = learning_rates.min() / 1.25
+    high = learning_rates.max() * 1.25
     candidates = np.array(log_ticks(math.log10(high / low)).tick_values(low, high))
     ticks = candidates[(low <= candidates) & (candidates <= high)]
     ticks = ticks[:: len(ticks) // 5 + 1] if high / low > 6 else ticks[:: len(ticks) // 4 + 1]
@@ -309,22 +318,24 @@ def _draw_batch_sizes(rows: list[Row], *, entries: Sequence[str], family: str) -
     )
     ends = [row[key] for row in rows for key in ("speedup", "interval_low", "interval_high")]
     ends = [1, *(end for end in ends if 0 < end < math.inf)]
-    bottom, top = min(ends) / 1.08, max(ends) * 1.08
+    bottom = min(ends) / 1.08
+    top = max(ends) * 1.08
     for axes, here in zip(panels, by_width.values(), strict=True):
-        axes.axhline(1, **pen(0))  # The baseline.
+        axes.axhline(1, **line_style(0))  # The baseline.
         for entry, own in _grouped(here, "entry").items():
             rank = entries.index(entry)
-            colour = pen(rank)["color"]
+            colour = line_style(rank)["color"]
             x = _column(own, "batch_size") * 1.04 ** (rank - len(entries) / 2)  # Side by side.
-            axes.plot(x, _column(own, "speedup"), **pen(rank))
+            axes.plot(x, _column(own, "speedup"), **line_style(rank))
             for place, row in zip(x, own, strict=True):
                 low, high = np.clip([row["interval_low"], row["interval_high"]], bottom, top)
                 axes.vlines(place, low, high, color=colour, linewidth=0.8)
-                marker, size = _BOUND_MARKERS[row["bound"]], 5 if row["bound"] else 2.5
+                marker = _BOUND_MARKERS[row["bound"]]
+                size = 5 if row["bound"] else 2.5
                 axes.plot(place, row["speedup"], color=colour, marker=marker, markersize=size)
                 if row["bound"]:
                     label = "lower bound" if row["bound"] == ">" else "upper bound"
-                    explain_mark(axes, label, marker=marker, markersize=size)
+                    add_legend_marker(axes, label, marker=marker, markersize=size)
         axes.set(yscale="log", ylim=(bottom, top))
         axes.yaxis.set_major_locator(log_ticks(math.log10(top / bottom)))
         axes.yaxis.set_major_formatter("{x:g}×")

@@ -26,14 +26,16 @@ _FOOTNOTES = {
 
 
 def amount(value: float, by: str) -> str:
+    """Returns seconds or steps as text, with a dash for a miss."""
     if not math.isfinite(value):
         return "-"
     return f"{value:,.0f}" if by == "steps" or value >= 1000 else f"{value:.1f}"
 
 
 def marks_of(scores: Scores, name: str, baseline: str | None = None) -> dict[str, str]:
-    """By column, the marks of a row on this submission. A speed-up has the baseline's too."""
-    incomplete, note = scores.incomplete.get(name, ""), scores.note(name)
+    """Returns the caveats on a submission, and on a baseline if given, by their columns."""
+    incomplete = scores.incomplete.get(name, "")
+    note = scores.note(name)
     if baseline and baseline != name:
         if baseline in scores.incomplete:
             incomplete = joined(incomplete, f"{baseline} has {scores.incomplete[baseline]}")
@@ -54,7 +56,9 @@ def marked(table: Table, scores: Scores, baseline: str | None = None) -> Table:
 
 
 def leaderboard(scores: Scores, names: Sequence[str]) -> Table:
-    rows, ranking = [], scores.ranking()
+    """Returns a table of each submission's score and its times to the targets."""
+    rows = []
+    ranking = scores.ranking()
     for name in names:
         times = {workload: scores.time(name, workload) for workload in scores.workloads}
         reached = f"{sum(map(math.isfinite, times.values()))}/{len(times)}"
@@ -67,6 +71,7 @@ def leaderboard(scores: Scores, names: Sequence[str]) -> Table:
 
 
 def spread_table(scores: Scores, names: Sequence[str]) -> Table:
+    """Returns a table of the median, the least and the most time to target over the seeds."""
     rows = []
     for name, workload in itertools.product(names, scores.workloads):
         if times := sorted(scores.by_study(name, workload).values()):
@@ -95,7 +100,10 @@ def speedup_basis(scores: Scores, baseline: str, names: Sequence[str]) -> str:
 
 
 def _interval(speedup: Speedup) -> str:
-    return "-" if speedup.interval is None else "{:.2f} to {:.2f}".format(*speedup.interval)
+    if speedup.interval is None:
+        return "-"
+    low, high = speedup.interval
+    return f"{low:.2f} to {high:.2f}"
 
 
 def _why_no_speedup(scores: Scores, name: str, baseline: str, workload: str) -> str:
@@ -107,6 +115,8 @@ def _why_no_speedup(scores: Scores, name: str, baseline: str, workload: str) -> 
 
 
 def speedup_table(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
+    """Returns a table of speed-ups, with a row for each submission."""
+
     def text(name: str, column: str, speedup: Speedup | None) -> str:
         if speedup is None:
             is_mean = column == ALL_WORKLOADS
@@ -114,9 +124,9 @@ def speedup_table(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
         if not speedup.ratio:
             return f"misses {speedup.missed_targets}"
         if speedup.interval is None:
-            return f"{speedup.ratio:.2f}×" + "?" * (name != baseline)
-        daggers = "†" * bool(speedup.misses) + "‡" * bool(speedup.baseline_misses)
-        noise = f", {WITHIN_NOISE}" * (speedup.verdict == WITHIN_NOISE)
+            return f"{speedup.ratio:.2f}×" + ("" if name == baseline else "?")
+        daggers = ("†" if speedup.misses else "") + ("‡" if speedup.baseline_misses else "")
+        noise = f", {WITHIN_NOISE}" if speedup.verdict == WITHIN_NOISE else ""
         return f"{speedup.ratio:.2f}× ({_interval(speedup)}{daggers}{noise})"
 
     rows = []
@@ -130,13 +140,13 @@ def speedup_table(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
 
 
 def footnotes(table: Table) -> list[str]:
-    """Those that a `speedup_table` needs."""
+    """Returns the footnotes for the marks in a `speedup_table`."""
     cells = " ".join(cell for row in table.rows for cell in row[1:])
     return [note for mark, note in _FOOTNOTES.items() if mark in cells]
 
 
 def _verdict(speedup: Speedup) -> str:
-    """With the studies that missed, and whose they are."""
+    """Returns a speed-up's verdict, and how many studies of each side missed the target."""
     counts = {"submission": speedup.misses, "baseline": speedup.baseline_misses}
     misses = [
         f"the {side} missed in {count} {'study' if count == 1 else 'studies'}"
@@ -147,11 +157,13 @@ def _verdict(speedup: Speedup) -> str:
 
 
 def speedup_list(scores: Scores, baseline: str, names: Sequence[str]) -> Table:
-    """With a row for each workload, it is narrow enough for a paper."""
+    """Returns a table of speed-ups with a row for each workload, narrow enough for a paper."""
     rows = []
     for name in (name for name in names if name != baseline):
         found = speedups(scores, name, baseline)
-        for workload in [*scores.workloads, *[ALL_WORKLOADS] * (len(found) > 2)]:
+        # `found` holds the mean too, which is worth a row only over two or more workloads.
+        mean = [ALL_WORKLOADS] if len(found) > 2 else []
+        for workload in [*scores.workloads, *mean]:
             if speedup := found.get(workload):
                 ratio = f"{speedup.ratio:.2f}×" if speedup.ratio else "-"
                 cells = [ratio, _interval(speedup), _verdict(speedup)]
@@ -168,10 +180,12 @@ def _named(trial: Trial) -> list[str]:
 
 
 def trial_table(logs: Logs, trials: Sequence[Trial], metric: str) -> Table:
+    """Returns a table of each trial's outcome and hyperparameters."""
     header = ["submission", "study", "trial", "outcome", "seconds to target", "steps to target"]
     rows = []
     for trial in trials:
-        best, point = trial.best_value(), logs.read_json(trial.folder / "hparams.json")
+        best = trial.best_value()
+        configuration = logs.read_json(trial.folder / "hparams.json")
         rows.append(
             [
                 *_named(trial),
@@ -179,7 +193,8 @@ def trial_table(logs: Logs, trials: Sequence[Trial], metric: str) -> Table:
                 amount(trial.to_target("time"), "time") if trial.is_timed else "not timed",
                 amount(trial.to_target("steps"), "steps"),
                 "-" if math.isnan(best) else f"{best:.5g}",
-                ", ".join(f"{key}={_text(value)}" for key, value in point.items()) or "none",
+                ", ".join(f"{key}={_text(value)}" for key, value in configuration.items())
+                or "none",
             ]
         )
     return Table([*header, f"best {metric}", "hyperparameters"], rows)
@@ -203,7 +218,7 @@ def _text(value: object) -> str:
 
 
 def fault_table(trials: Sequence[Trial], faults: Mapping[Path, Sequence[Fault]]) -> Table:
-    """A row for each parameter that made a trial skip steps, the earliest first."""
+    """Returns a table of the parameters that made trials skip steps, the earliest first."""
     rows = []
     for trial in trials:
         steps = collections.defaultdict(list)
@@ -217,6 +232,8 @@ def fault_table(trials: Sequence[Trial], faults: Mapping[Path, Sequence[Fault]])
 
 
 def write_tables(scores: Scores, baseline: str | None, folder: Path) -> None:
+    """Writes the scores, the times to target and any speed-ups as CSV files."""
+
     def write(name: str, rows: list[list[Any]], header: list[str], over: str | None = None) -> None:
         table = marked(Table(header, rows), scores, baseline=over)
         write_csv(folder / name, table.header, table.rows)

@@ -19,7 +19,7 @@ _WHOLE_NUMBER = re.compile(r"-?\d*[.,]\d{6,}")  # So long that losing more digit
 
 
 def read_columns(path: Path, wanted: Sequence[str], note: Note) -> dict[str, list[float]]:
-    """Those of the wanted columns that the file has, with NaN for a blank."""
+    """Returns those of the wanted columns that a CSV log has, with NaN for a blank."""
     names = {name.lower(): name for name in wanted}
     found = read_cells(path, lambda heading: names.get(heading.lower()), note)
     return {n: [math.nan if x is None else x for x in found[n]] for n in wanted if n in found}
@@ -28,7 +28,7 @@ def read_columns(path: Path, wanted: Sequence[str], note: Note) -> dict[str, lis
 def read_cells(
     path: Path, name_of: Callable[[str], str | None], note: Note
 ) -> dict[str, list[float | None]]:
-    """The columns whose headings `name_of` gives a name, with `None` for a blank.
+    """Returns the columns whose headings `name_of` gives a name, with `None` for a blank.
 
     A row that can't be trusted is left out, and `note` is told.
     """
@@ -66,6 +66,7 @@ def _cells(
 
 
 def read_headings(path: Path, note: Note) -> list[str]:
+    """Returns the headings of a CSV log."""
     with parsing(path):
         return next(_rows(path, note)[0], (0, []))[1]
 
@@ -82,7 +83,7 @@ def _number(cell: str, mark: str, is_whole: bool) -> float | None:
 
 
 def _rows(path: Path, note: Note) -> tuple[Iterator[tuple[int, list[str]]], str, bool]:
-    """The numbered rows from the header on, the decimal mark, and whether the last line ends."""
+    """Returns the numbered rows, the decimal mark, and whether the last line is complete."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -94,7 +95,8 @@ def _rows(path: Path, note: Note) -> tuple[Iterator[tuple[int, list[str]]], str,
     if start is None:
         note(f"has no {STEP} column" if text.strip() else "is empty")
         return iter(()), ".", True
-    between, body = max(",;\t|", key=lines[start].count), lines[start + 1 :]
+    between = max(",;\t|", key=lines[start].count)
+    body = lines[start + 1 :]
     mark = "." if between == "," or any("." in line for line in body) else ","
     # One line is one row, so that a stray quote can't swallow the rows after it.
     parsed = (
@@ -105,12 +107,18 @@ def _rows(path: Path, note: Note) -> tuple[Iterator[tuple[int, list[str]]], str,
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A name that a spreadsheet would run as a formula gets a leading apostrophe."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for row in (header, *rows):
-        writer.writerow(
-            f"'{c}" if isinstance(c, str) and re.match(r"[=+\-@\t\r]", c) else c for c in row
-        )
+    """Writes a CSV file, with an apostrophe before text that a spreadsheet would run."""
+    import pandas  # It is slow to import, and reading logs does not need it.
+
+    cells = [[_inert(cell) for cell in row] for row in (header, *rows)]
+    frame = pandas.DataFrame(cells, dtype=object)
+    text = frame.to_csv(header=False, index=False, na_rep="nan", lineterminator="\n")
     with atomic_write(path) as file:
-        file.write(text.getvalue().encode(errors="replace"))
+        file.write(text.encode(errors="replace"))
+
+
+def _inert(cell: object) -> object:
+    """Returns a cell that no spreadsheet takes for a formula, and a blank for `None`."""
+    if isinstance(cell, str) and re.match(r"[=+\-@\t\r]", cell):
+        return f"'{cell}"
+    return "" if cell is None else cell

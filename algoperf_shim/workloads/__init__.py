@@ -70,7 +70,8 @@ def _split(reference: str) -> tuple[Path, str]:
 def workload_name(reference: str) -> str:
     """Returns the name for `get_batch_size` and for folders: FILE_NAME for `FILE.py:NAME`."""
     if built_in.is_builtin(reference):
-        return name_of(built_in.without_data(*built_in.parsed(reference)))
+        name, options = built_in.parsed(reference)
+        return name_of(built_in.without_data(name, options))
     path, chosen = _split(reference)
     if not path.is_file():
         raise built_in.unknown_workload(reference)
@@ -78,12 +79,13 @@ def workload_name(reference: str) -> str:
 
 
 def load_workload(reference: str) -> tuple[str, spec.Workload]:
-    """Returns the name and a new object."""
+    """Returns the name and a new object for a workload's reference."""
     if built_in.is_builtin(reference):
         name, options = built_in.parsed(reference)
         workload = built_in.without_data(name, options)
         return name_of(workload), built_in.with_text_checked(workload)
-    return workload_name(reference), in_files.load_from(*_split(reference))
+    path, chosen = _split(reference)
+    return workload_name(reference), in_files.load_from(path, chosen)
 
 
 def prepare_data(workload: spec.Workload, data_dir: PathLike | None) -> str:
@@ -98,7 +100,7 @@ def prepare_data(workload: spec.Workload, data_dir: PathLike | None) -> str:
 
 
 def example_batch(workload: spec.Workload, batch_size: int, data_dir: PathLike | None) -> Batch:
-    """A batch to trace with. Ours need no data for that."""
+    """Returns a batch to trace with. The built-in workloads need no data for that."""
     if hasattr(workload, "example_batch"):
         return workload.example_batch(batch_size)
     rng = jax.random.PRNGKey(0)

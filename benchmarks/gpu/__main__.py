@@ -26,23 +26,28 @@ DONE, FAILED, UNFINISHED = 0, 1, 3
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Returns the checked arguments."""
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.gpu",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--parts", type=int, nargs="+", choices=[1, 2, 3, 4], help="by default all")
+    parser.add_argument(
+        "--parts", type=int, nargs="+", choices=[1, 2, 3, 4], help="Run only these parts."
+    )
     parser.add_argument("--output_dir", type=Path, default=Path("experiments/gpu"))
-    parser.add_argument("--time_limit", type=float, help="stop after so many seconds")
-    parser.add_argument("--text", type=Path, help="a text file for part 4, of 30 MB or more")
+    parser.add_argument("--time_limit", type=float, help="Stop after so many seconds.")
+    parser.add_argument("--text", type=Path, help="Train part 4 on this text of 30 MB or more.")
     parser.add_argument(
         "--submissions",
         nargs="+",
         choices=builtin_names(),
         metavar="NAME",
-        help="take only these in parts 1 and 2",
+        help="Take only these submissions in parts 1 and 2.",
     )
-    parser.add_argument("--tiny", action="store_true", help="rehearse at a size that a CPU can run")
+    parser.add_argument(
+        "--tiny", action="store_true", help="Rehearse at a size that a CPU can run."
+    )
     args = parser.parse_args(argv)
     if args.parts is None:
         args.parts = [1, 2, 3, 4] if args.text else [1, 2, 3]
@@ -52,6 +57,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def make_part(number: int, args: argparse.Namespace) -> Part:
+    """Returns the part of this number."""
     if number == 1:
         return agreement.part(args.submissions or builtin_names(), tiny=args.tiny)
     if number == 2:
@@ -62,6 +68,7 @@ def make_part(number: int, args: argparse.Namespace) -> Part:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the parts that are left, and returns the exit status."""
     args = parse(argv)
     try:
         parts = [make_part(number, args) for number in args.parts]

@@ -79,19 +79,21 @@ def _full_rank_workload(width: int) -> SmallWorkload:
 
 
 def part(submissions: Sequence[str], *, tiny: bool) -> Part:
+    """Returns part 1, with a case for each submission."""
     cases = {name: functools.partial(_compare, name, tiny=tiny) for name in submissions}
     return Part(title="1. Agreement with the CPU", cases=cases)
 
 
 def _train(name: str, precision: str, *, tiny: bool) -> tuple[_Log, Any]:
     """Returns the log and the optimizer's last state."""
-    submission, log = load_submission(name), _Log()
+    submission = load_submission(name)
+    log = _Log()
     hyperparameters = {"precision": precision, "warmup_steps": 5, "log_period": 1}
     if "precondition_frequency" in submission.field_names:
         hyperparameters["precondition_frequency"] = 5
     workload = _full_rank_workload(width=32 if tiny else 128)
     workload.attach_metrics_logger(log)
-    driver = Driver(submission.module, workload, batch_size=32, point=hyperparameters)
+    driver = Driver(submission.module, workload, batch_size=32, configuration=hyperparameters)
     driver.run(STEPS)
     state = jax.device_get(driver.trees["optimizer_state"]["optimizer"])
     driver.prepare_for_eval(STEPS, driver.rng)  # It writes the last row of the log.
@@ -99,7 +101,7 @@ def _train(name: str, precision: str, *, tiny: bool) -> tuple[_Log, Any]:
 
 
 def _losses_on_cpu(name: str, *, tiny: bool) -> dict[str, list[float]]:
-    """The plugin uses all of JAX's default devices, so the CPU needs a process of its own."""
+    """Returns a submission's losses from a new process that sees only the CPU."""
     done = subprocess.run(
         [sys.executable, "-m", __name__, name, "tiny" if tiny else "full"],
         cwd=Path(__file__).resolve().parents[2],

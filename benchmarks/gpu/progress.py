@@ -19,14 +19,14 @@ PROBLEM = "Problem"  # Only a row that failed has this column.
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A table. Each case is measured in one go, and gives some of its rows."""
+    """A part is one table. Each of its cases is measured in one go, and gives some of its rows."""
 
     title: str
     cases: Mapping[str, Callable[[], list[Row]]]
 
 
 class Results:
-    """The rows so far. They are kept in `results.json`, and shown in `results.md`."""
+    """Keeps the rows so far in `results.json`, and shows them in `results.md`."""
 
     def __init__(self, folder: Path, *, tiny: bool) -> None:
         self._path = folder / "results.json"
@@ -45,7 +45,8 @@ class Results:
 
     def pending(self, parts: Sequence[Part]) -> list[tuple[Part, str]]:
         """Returns the new cases and then the failed ones, so that a failure holds nothing up."""
-        new, failed = [], []
+        new = []
+        failed = []
         for part in parts:
             for case in part.cases:
                 rows = self._rows.get(part.title, {}).get(case)
@@ -77,6 +78,8 @@ class Results:
 
 
 def _table(rows: Sequence[Row]) -> str:
+    """Returns rows as Markdown, without tabulate, which a borrowed GPU machine may lack."""
+
     def cell(value: object) -> str:
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 

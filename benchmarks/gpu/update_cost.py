@@ -16,6 +16,7 @@ SUBMISSIONS = ("nadamw", "muon", "soap", "kl_soap", "sprint")
 
 
 def part(submissions: Sequence[str], *, tiny: bool) -> Part:
+    """Returns part 2, with a case for each submission and official workload."""
     workloads = official_facts()
     if tiny:
         one_layer = {"layer/kernel": ["WEIGHT", 32, 32]}
@@ -30,9 +31,9 @@ def part(submissions: Sequence[str], *, tiny: bool) -> Part:
 
 def _time_update(name: str, facts: Facts) -> list[Row]:
     submission = load_submission(name)
-    estimated = estimate(submission, point=None, facts=facts)
+    estimated = estimate(submission, configuration=None, facts=facts)
     with as_on_accelerator():
-        measured = measure(submission, point=None, found=estimated)
+        measured = measure(submission, configuration=None, found=estimated)
     if measured is None:
         return [{PROBLEM: "it does not fit into memory"}]
     row = {
@@ -40,6 +41,6 @@ def _time_update(name: str, facts: Facts) -> list[Row]:
         "NAdamW's here, ms": 1e3 * measured.baseline_seconds,
         "Estimate for four A100s, ms": 1e3 * estimated.update.totals.seconds,
         "Official step, ms": 1e3 * facts.step_seconds,
-        "Estimated step over NAdamW's": 1 + estimated.added_share,
+        "Estimated step over NAdamW's": 1 + estimated.added_fraction,
     }
     return [row]

@@ -35,12 +35,15 @@ _NEEDED = ("functions", "learning", "repeatability", "workload_training")
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """A result holds the findings of one check."""
+
     name: str
     findings: list[Finding]
     skipped: str = ""  # Why, if the check could say nothing.
 
     @property
     def failed(self) -> bool:
+        """Returns whether any finding is a failure."""
         return any(finding.is_failure for finding in self.findings)
 
 
@@ -67,18 +70,21 @@ def check(
     elif options.tuning_search_space:
         raise ShimError("Self-tuning reads no search space. Remove --tuning_search_space.")
 
-    subject, blocked = Subject(submission, space, options.hparams), ""
+    subject = Subject(submission, space, options.hparams)
+    blocked = ""
     if workload is not None:
         yield from _on_workload(own_workload.OnWorkload(subject, workload, options.data_dir))
     if not submission_too:
         return
-    plain = training.Plain(subject)
+    reference = training.ReferenceRun(subject)
     for reading in _READING:
         yield (result := _run(reading, subject, subject))
         blocked = blocked or _blocks(result)
     for test in _TRAINING:
         yield (
-            result := Result(test.__name__, [], blocked) if blocked else _run(test, plain, subject)
+            result := Result(test.__name__, [], blocked)
+            if blocked
+            else _run(test, reference, subject)
         )
         blocked = blocked or _blocks(result)
 

@@ -28,6 +28,7 @@ _BY_KEYWORD = {
 
 
 def functions(subject: Subject) -> Findings:
+    """Checks that the API functions exist, and take the arguments that the runner passes."""
     if changes := changes_needed(subject.submission.path):
         yield Finding("It seems to be written for the API before v1.0.", changes, is_failure=False)
     for name, listed in (_BY_POSITION | _BY_KEYWORD).items():
@@ -37,7 +38,8 @@ def functions(subject: Subject) -> Findings:
             # The runner does without prepare_for_eval, though the rules list it.
             yield Finding(f"{name} is missing.", fix, is_failure=name != "prepare_for_eval")
             continue
-        signature, names = inspect.signature(function), listed.split(", ")
+        signature = inspect.signature(function)
+        names = listed.split(", ")
         if name == "update_params" and "train_state" in signature.parameters:
             names.append("train_state")
         try:
@@ -51,9 +53,11 @@ def functions(subject: Subject) -> Findings:
 
 
 def batch_sizes(subject: Subject) -> Findings:
+    """Checks that every official workload has a batch size that divides among four GPUs."""
     if not hasattr(subject.submission.module, "get_batch_size"):
         raise Skipped("there is no get_batch_size")
-    missing, uneven = [], []
+    missing = []
+    uneven = []
     for name in OFFICIAL:
         if (size := subject.submission.own_batch_size(name)) is None:
             missing.append(name)
@@ -72,13 +76,14 @@ def batch_sizes(subject: Subject) -> Findings:
 
 
 def search_space(subject: Subject) -> Findings:
+    """Checks that the search space is valid, and that the official runner reads it correctly."""
     if (path := subject.search_space) is None:
         raise Skipped("self-tuning has none")
     try:
         space = read_search_space(path)
-        points = space.points(TRIALS, 0)
-        for number, point in enumerate(points, 1):
-            subject.submission.check(point, f"{path}, trial {number}")
+        configurations = space.points(TRIALS, 0)
+        for number, configuration in enumerate(configurations, 1):
+            subject.submission.check(configuration, f"{path}, trial {number}")
     except ShimError as error:
         yield Finding(str(error), "Correct the search space.")
         return
@@ -91,9 +96,10 @@ def search_space(subject: Subject) -> Findings:
             f"The official runner can't decode {path}.",
             "Save it as UTF-8, without a byte-order mark or no-break spaces.",
         )
-    if len(points) < TRIALS:
+    if len(configurations) < TRIALS:
         yield Finding(
-            f"{path} has {len(points)} of the {TRIALS} points that a study may try.",
+            f"{path} has {len(configurations)} of the {TRIALS} configurations that a study may "
+            "try.",
             "Add more: a study counts only its fastest trial.",
             is_failure=False,
         )

@@ -18,7 +18,7 @@ _TRIALS_FOR_AN_ESTIMATE = 5  # The first trial's time is mostly its compile.
 def show_progress(
     tasks: Sequence[Task], later_steps: int = 0, each_trial: bool = True
 ) -> Iterator[Callable[[list[Task]], None]]:
-    """Gives the function to call with the running tasks at each poll.
+    """Shows a progress bar, and yields the function that updates it from the running tasks.
 
     Args:
         tasks: All tasks, finished or not.
@@ -28,7 +28,8 @@ def show_progress(
     ended = {trial.folder: trial for task in tasks for trial in task.status().ended}
     efforts = {task: task.expected() for task in tasks}
     stored = [trial.trial for trial in ended.values()]  # Those that this command did not run.
-    start_of_command, last_line = time.time(), -float("inf")
+    start_of_command = time.time()
+    last_line = -float("inf")
 
     def time_left() -> str:
         done = effort_of(trial.trial for trial in ended.values())
@@ -49,13 +50,16 @@ def show_progress(
                 for new in [x for x in task.status().ended if x.folder not in ended]:
                     ended[new.folder] = new
                     if (new.folder / "outcome.json").stat().st_mtime < start_of_command:
-                        stored.append(new.trial)  # It came up only after a trial that had to run.
+                        # It was stored earlier, and the search has only now asked for it.
+                        stored.append(new.trial)
                         continue
                     efforts[task] = task.expected()
-                    total, left = sum(effort.trials for effort in efforts.values()), time_left()
+                    total = sum(effort.trials for effort in efforts.values())
+                    left = time_left()
                     progress.update(bar, completed=len(ended), total=total, description=left)
                     if each_trial or (left and time.monotonic() - last_line > 60):
-                        last_line, number = time.monotonic(), new.folder.name.replace("_", " ")
+                        last_line = time.monotonic()
+                        number = new.folder.name.replace("_", " ")
                         line = f"{new.trial.title}, {number}: {_described(new.outcome)}"
                         _CONSOLE.print(f"[{len(ended)}/{total}{left}] {line}", soft_wrap=True)
 
@@ -67,6 +71,7 @@ def show_progress(
 
 
 def announce(text: str) -> None:
+    """Prints a message above the progress bar."""
     _CONSOLE.print(text, soft_wrap=True)
 
 

@@ -18,8 +18,13 @@ from ..plan.job import Job, make_job
 from ..plan.loading import LoadedSubmission, workload_name
 from ..plan.objects import is_description
 from ..plan.options import Options
-from ..plan.search_space import Point
-from ..plan.tuning import default_ruleset, self_tuning_point, suited, trial_points
+from ..plan.search_space import Configuration
+from ..plan.tuning import (
+    adapt_to_workload,
+    default_ruleset,
+    self_tuning_configuration,
+    trial_configurations,
+)
 from ..store import identity as store
 from ..store import records
 from ..store.dashboard import Dashboard, require_wandb
@@ -40,23 +45,30 @@ OnTrial = Callable[[Job, int], OnStep]
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
+    """An experiment holds the configuration and the outcome of each trial of one `run`."""
+
     job: Job
     folder: Path
-    trials: dict[int, tuple[Point | None, Outcome]]
+    trials: dict[int, tuple[Configuration | None, Outcome]]
 
 
 def silent(job: Job, number: int) -> OnStep:
+    """Returns a step callback that does nothing."""
     return lambda step, result: None
 
 
 def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
-    """Checks all that it can before it writes anything. It fills in the undecided options."""
+    """Runs or resumes the trials that `options` describe, and returns their outcomes.
+
+    It checks all that it can before it writes anything, and fills in the options that are `None`.
+    """
     if options.use_wandb:
         require_wandb()
     subjects = Subjects()
     submission = subjects.submission(options.submission_path)
-    overrides, names = dict(options.hparams), (submission.name, workload_name(options.workload))
-    first_names, first, folder, points = hosts.on_first(_plan, options, submission)
+    overrides = dict(options.hparams)
+    names = (submission.name, workload_name(options.workload))
+    first_names, first, folder, configurations = hosts.on_first(_plan, options, submission)
     if names != first_names:
         raise ShimError(
             f"This process was given {' on '.join(names)}, and the first one "
@@ -67,25 +79,32 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
     subject = subjects.of(options.submission_path, loaded)
     job = make_job(options, submission, loaded=(loaded.name, loaded.workload))
     options.batch_size = job.batch_size
-    points = {n: suited(point, options, submission, job.workload) for n, point in points.items()}
+    configurations = {
+        n: adapt_to_workload(configuration, options, submission, job.workload)
+        for n, configuration in configurations.items()
+    }
     self_tuned = None
     if submission.definition is not None:
-        self_tuned = suited(self_tuning_point(submission, {}), options, submission, job.workload)
+        self_tuned = adapt_to_workload(
+            self_tuning_configuration(submission, {}), options, submission, job.workload
+        )
 
     with contextlib.ExitStack() as stack:
         hosts.on_first(
             stack.enter_context, claim(folder, options.resume_last_run, options.overwrite)
         )
-        folders, replace = {n: folder / f"trial_{n}" for n in points}, options.overwrite
+        folders = {n: folder / f"trial_{n}" for n in configurations}
+        replace = options.overwrite
         if not replace:
             hosts.on_first(_refuse_edits, folder, subject.version, job.max_global_steps)
             fields = job.submission.field_names
-            resumed = functools.partial(hosts.on_first, records.resumed_point)
-            points = {
-                n: resumed(folders[n], self_tuned, p, overrides, fields) for n, p in points.items()
+            resumed = functools.partial(hosts.on_first, records.resumed_configuration)
+            configurations = {
+                n: resumed(folders[n], self_tuned, p, overrides, fields)
+                for n, p in configurations.items()
             }
         trials = {}
-        for number, point in points.items():
+        for number, configuration in configurations.items():
             outcome = None if replace else hosts.on_first(store.read_outcome, folders[number])
             if (
                 not outcome
@@ -96,13 +115,14 @@ def run_experiment(options: Options, on_trial: OnTrial = silent) -> Experiment:
                     job,
                     folder=folders[number],
                     options=options,
-                    point=point,
-                    identity=store.identity_of(subject.version, submission, options, point),
+                    configuration=configuration,
+                    identity=store.identity_of(subject.version, submission, options, configuration),
                     origin=subject.origin,
                     on_step=on_trial(job, number),
                     replace=replace,
                 )
-            trials[number], replace = (point, outcome), False
+            trials[number] = (configuration, outcome)
+            replace = False
     return Experiment(job, folder, trials)
 
 
@@ -116,7 +136,8 @@ def replayed(checkpoint: Path, options: Options) -> Iterator[Options]:
         raise ShimError(f"{checkpoint} is no checkpoint in a trial's folder. Check the path.")
     if options.resume_last_run or options.overwrite:
         raise ShimError("--replay_from makes a new experiment. Give it without the other flag.")
-    flags, number = read_json(checkpoint.parent / "flags_0.json"), int(checkpoint.parent.name[6:])
+    flags = read_json(checkpoint.parent / "flags_0.json")
+    number = int(checkpoint.parent.name[6:])
     # The caller passes again what the trial got as a Python object.
     named = (name for name in ("submission_path", "workload") if not is_description(flags[name]))
     options = options.but(**{name: flags[name] for name in named})
@@ -129,7 +150,8 @@ def replayed(checkpoint: Path, options: Options) -> Iterator[Options]:
     if flags["tuning_ruleset"] == "external":
         options = options.but(hparam_start_index=number - 1, hparam_end_index=number)
     name = options.experiment_name or folder.parent.name
-    copy, starts = folder / f"trial_{number}", records.times_started(checkpoint.parent)
+    copy = folder / f"trial_{number}"
+    starts = records.times_started(checkpoint.parent)
     new_parents = [parent for parent in folder.parents if not parent.exists()]
     others = shutil.ignore_patterns("checkpoint_*", "outcome.json", "wandb")
     with claim(folder, resume=False, overwrite=False):
@@ -146,11 +168,12 @@ def replayed(checkpoint: Path, options: Options) -> Iterator[Options]:
 
 
 def _refuse_edits(folder: Path, version: Version, max_global_steps: int | None) -> None:
-    """A trial that has steps left may go on with edited code. One that is over may not."""
+    """Refuses stored results of another workload version, or finished ones of other code."""
     for trial in store.stored_in(folder):
         if not (trial.is_result and trial.outcome and trial.identity and trial.identity.version):
             continue
-        old, goes_on = trial.identity.version, not is_finished(trial.outcome, max_global_steps)
+        old = trial.identity.version
+        goes_on = not is_finished(trial.outcome, max_global_steps)
         is_same_code = old.code.endswith(version.code) and old.plugin.endswith(version.plugin)
         if not (old.workload.endswith(version.workload) and (is_same_code or goes_on)):
             raise ShimError(
@@ -161,21 +184,21 @@ def _refuse_edits(folder: Path, version: Version, max_global_steps: int | None) 
 
 def _plan(
     options: Options, submission: LoadedSubmission
-) -> tuple[tuple[str, str], Options, Path, dict[int, Point | None]]:
-    """What is run, with which options, where, and with which hyperparameters."""
-    names = submission.name, workload_name(options.workload)
-    folder = workload_folder(options, *names)
+) -> tuple[tuple[str, str], Options, Path, dict[int, Configuration | None]]:
+    """Returns the names, the completed options, the folder and each trial's configuration."""
+    name = workload_name(options.workload)
+    folder = workload_folder(options, submission_name=submission.name, workload_name=name)
     if options.resume_last_run:
         folder = _folder_to_resume(folder, options, submission)
         records.inherit_flags(options, folder, submission)
     options.rng_seed = options.rng_seed or 0
     options.timed = bool(options.loader_sec) if options.timed is None else options.timed
     options.tuning_ruleset = options.tuning_ruleset or default_ruleset(options, submission)
-    return names, options, folder, trial_points(options, submission)
+    return (submission.name, name), options, folder, trial_configurations(options, submission)
 
 
 def _folder_to_resume(folder: Path, options: Options, submission: LoadedSubmission) -> Path:
-    """An earlier release named the workload `FILE.py:NAME` by its file alone."""
+    """Returns the folder to resume. Earlier releases named `FILE.py:NAME` by its file alone."""
     file, colon, _ = str(options.workload).partition(".py:")
     if folder.exists() or not colon:
         return folder
@@ -197,6 +220,7 @@ def crash_recorded(folder: Path, identity: Identity) -> Iterator[None]:
 
 
 def record_crash(folder: Path, identity: Identity, reason: str) -> None:
+    """Writes a crash as the trial's outcome, and its identity if it has none yet."""
     folder.mkdir(parents=True, exist_ok=True)
     if store.read_identity(folder) is None:
         identity.write(folder)
@@ -204,7 +228,10 @@ def record_crash(folder: Path, identity: Identity, reason: str) -> None:
 
 
 def _write_identity(folder: Path, new: Identity, origin: Origin) -> None:
-    """A trial that goes on under another version is of neither. One that had none gets none."""
+    """Writes a trial's identity. One that resumes on edited code records both versions.
+
+    A trial of an earlier release, whose version is unknown, keeps an unknown version.
+    """
     if (old := store.read_identity(folder)) is None or not records.times_started(folder):
         origin.write(folder)
         new.write(folder)
@@ -221,20 +248,23 @@ def run_trial(
     *,
     folder: Path,
     options: Options,
-    point: Point | None,
+    configuration: Configuration | None,
     identity: Identity,
     origin: Origin,
     on_step: OnStep,
     replace: bool = False,
 ) -> Outcome:
-    """With `replace`, the experiment that `folder` is part of is removed after the first step."""
+    """Runs or resumes one trial in `folder`, and writes and returns its outcome.
+
+    With `replace`, the experiment that `folder` is part of is removed after the first step.
+    """
 
     def begin() -> None:
         if replace:
             discard(folder.parent)
         folder.mkdir(exist_ok=True)
         _write_identity(folder, identity, origin)
-        records.write_start(folder, job, point, options)
+        records.write_start(folder, job, configuration, options)
 
     has_stepped = False
 
@@ -246,14 +276,23 @@ def run_trial(
     try:
         with compile_caches(job.timed), contextlib.ExitStack() as stack:
             if replace:
-                loop = TrialLoop(job, point, folder, 0, lambda: hosts.on_first(begin))
+                loop = TrialLoop(
+                    job,
+                    configuration,
+                    folder,
+                    preemption_count=0,
+                    clear_folder=lambda: hosts.on_first(begin),
+                )
             else:
                 hosts.on_first(lambda: folder.mkdir(exist_ok=True))
-                loop = TrialLoop(job, point, folder, hosts.on_first(records.times_started, folder))
+                loop = TrialLoop(
+                    job, configuration, folder, hosts.on_first(records.times_started, folder)
+                )
                 hosts.on_first(begin)
-            dashboard = Dashboard(job, point, options) if options.use_wandb else None
+            dashboard = Dashboard(job, configuration, options) if options.use_wandb else None
             outcome = loop.run(after_step, dashboard and stack.enter_context(dashboard))
-    except HyperparameterError as error:  # Some show only beside a batch.
+    # Some hyperparameters can be checked only against the first batch.
+    except HyperparameterError as error:
         raise ShimError(str(error)) from None
     except Exception as error:
         is_its_own = not (has_stepped or isinstance(error, (ShimError, OSError)))

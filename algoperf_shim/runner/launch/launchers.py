@@ -21,10 +21,10 @@ import threadpoolctl
 from ...declaring import Declared, option
 from ...errors import ShimError
 from ...garbage import collect_garbage_rarely
-from .gpus import equal_share, visible_gpus, worker_variables
+from .gpus import equal_part, visible_gpus, worker_variables
 from .slurm import SlurmLauncher
 from .tasks import Task
-from .workers import SPARE_SECONDS, Complaint, Handle, Launcher, run_tasks, work
+from .workers import SPARE_SECONDS, Handle, Launcher, WorkerError, run_tasks, work
 
 _LOG = logging.getLogger(__name__)
 _PRELOADED = ["algoperf_shim.runner.launch.study", "sklearn.metrics"]
@@ -58,7 +58,8 @@ class _LocalHandle:
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_work, args=(task, cores, variables, theirs))
         # A worker must not run the caller's script again, nor import from the working folder.
-        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        main = sys.modules["__main__"]
+        sys.modules["__main__"] = ModuleType("__main__")
         try:
             with mock.patch.dict(os.environ, PYTHONSAFEPATH="1"):
                 self._process.start()
@@ -72,7 +73,7 @@ class _LocalHandle:
     def is_queued(self) -> bool:
         return False
 
-    def result(self) -> Complaint:
+    def result(self) -> WorkerError:
         self._process.join(_EXIT_SECONDS)
         self.cancel()  # A thread that the submission left behind may keep it from ending.
         with contextlib.suppress(EOFError):
@@ -86,7 +87,10 @@ class _LocalHandle:
 
 
 class LocalLauncher:
-    """Tasks that run side by side get cores and GPUs of their own, so their clocks compare."""
+    """Runs each task in a process on this machine.
+
+    Tasks that run side by side get cores and GPUs of their own, so that their times compare.
+    """
 
     poll_seconds = 0.1
 
@@ -107,13 +111,14 @@ class LocalLauncher:
         self._context.set_forkserver_preload(_PRELOADED)
 
     def start(self, task: Task, slot: int) -> Handle:
-        cores = [self._cores[i] for i in equal_share(len(self._cores), self.slots, slot)]
+        """Starts a task's process on the cores and GPUs of a slot."""
+        cores = [self._cores[i] for i in equal_part(len(self._cores), self.slots, slot)]
         variables = worker_variables(self._gpus, self.slots, slot)
         return _LocalHandle(self._context, task, cores, variables)
 
 
 class _Finished(NamedTuple):
-    complaint: Complaint
+    worker_error: WorkerError
 
     def done(self) -> bool:
         return True
@@ -121,19 +126,23 @@ class _Finished(NamedTuple):
     def is_queued(self) -> bool:
         return False
 
-    def result(self) -> Complaint:
-        return self.complaint
+    def result(self) -> WorkerError:
+        return self.worker_error
 
     def cancel(self) -> None:
         pass
 
 
 class InProcess:
-    """A debugger sees the trials, but one that takes its process down takes the command too."""
+    """Runs each task in the calling process.
+
+    A debugger then sees the trials, but a trial that kills its process ends the whole command.
+    """
 
     slots, poll_seconds = 1, 0.0
 
     def start(self, task: Task, slot: int) -> Handle:
+        """Runs the task to its end, and returns a handle that is already done."""
         return _Finished(work(task))
 
 
@@ -143,7 +152,7 @@ def _unwatched(tasks: Sequence[Task]) -> contextlib.AbstractContextManager[OnPol
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """Runs tasks, and returns why any gave up."""
+    """Calling a runner runs tasks, and returns a message for each one that gave up."""
 
     launcher: Launcher
     stuck_after_sec: float | None
@@ -151,6 +160,7 @@ class Runner:
 
     @property
     def slots(self) -> int:
+        """Returns how many tasks may run at once."""
         return self.launcher.slots
 
     def __call__(self, tasks: Sequence[Task]) -> list[str]:
@@ -160,16 +170,18 @@ class Runner:
 
 @dataclasses.dataclass(kw_only=True)
 class Launch(Declared):
-    """Where trials run."""
+    """These options say where a command's trials run."""
 
-    launcher: Literal["local", "slurm"] = option("local", "Where the trials run.")
+    launcher: Literal["local", "slurm"] = option(
+        "local", "Run the trials on this machine, or as Slurm jobs."
+    )
     jobs: int | None = option(
         None,
-        "How many processes run at once: by default 1, or 100 on Slurm. With 0, the trials run in "
+        "Run so many processes at once: by default 1, or 100 on Slurm. With 0, the trials run in "
         "the calling process.",
         at_least=0,
     )
-    sbatch: Sequence[str] = option((), "Options for sbatch, each as NAME=VALUE, such as gpus=1.")
+    sbatch: Sequence[str] = option((), "Pass an option to sbatch as NAME=VALUE, such as gpus=1.")
     stuck_after_sec: float | None = option(
         None,
         "End a trial that takes no step for this long. The default is self-tuning's time budget "
@@ -184,6 +196,7 @@ class Launch(Declared):
     )
 
     def runner(self, root: Path) -> Runner:
+        """Returns the runner for these options. Slurm's logs go into a folder below `root`."""
         if self.jobs != 0 and jax.config.jax_platforms != "cpu":
             # Planning opens the GPUs, whose memory the workers need.
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -29,7 +29,7 @@ RunTasks = Callable[[Sequence[Task]], list[str]]
 
 
 class Candidate(NamedTuple):
-    """What a command would run under a label."""
+    """A candidate is the submission and workload that a command would run under a label."""
 
     label: str
     loaded: LoadedWorkload
@@ -38,7 +38,10 @@ class Candidate(NamedTuple):
 
 
 def adopt(root: Path, candidates: Iterable[Candidate], run_tasks: RunTasks) -> dict[str, set[str]]:
-    """Returns, for each workload, the names under which earlier releases ran the same one."""
+    """Checks the trials of earlier releases in `root`, and gives today's identity to equal ones.
+
+    It returns, for each workload, the names under which earlier releases ran it.
+    """
     groups: dict[tuple[str, str], list[Stored]] = collections.defaultdict(list)
     for trial in store.stored_in(root, ALL_WORKLOADS):
         if _is_released(trial.folder):
@@ -71,7 +74,10 @@ def _is_released(folder: Path) -> bool:
 
 
 def _ran_on(loaded: LoadedWorkload, name: str, trial: Stored) -> bool:
-    """An earlier release named `FILE.py:NAME` by its file alone."""
+    """Returns whether a stored trial of an earlier release ran on this workload.
+
+    Such a release named `FILE.py:NAME` by its file alone.
+    """
     reference = read_json(trial.folder / "flags_0.json").get("workload")
     path = trial.folder / "meta_data_0.json"
     facts = read_json(path) if path.exists() else {}
@@ -86,8 +92,9 @@ def _longest(trials: Sequence[Stored]) -> Stored:
 
 def _planned(candidate: Candidate, trial: Stored) -> Planned:
     """Returns a stored trial as today's code would plan it."""
-    flags, path = read_json(trial.folder / "flags_0.json"), trial.folder / "hparams.json"
-    point = read_json(path) if path.exists() else None
+    flags = read_json(trial.folder / "flags_0.json")
+    path = trial.folder / "hparams.json"
+    configuration = read_json(path) if path.exists() else None
     is_of_a_search = (trial.folder.parents[2] / "search.json").exists()
     options = Options.of(
         candidate.options,
@@ -97,13 +104,14 @@ def _planned(candidate: Candidate, trial: Stored) -> Planned:
         **{name: flags.get(name) for name in (*store.BUDGET, "rng_seed")},
     )
     submission = load_submission(candidate.subject.submission)
-    identity = store.identity_of(candidate.subject.version, submission, options, point)
-    return Planned("", trial.folder.parent, options, point, identity)
+    identity = store.identity_of(candidate.subject.version, submission, options, configuration)
+    return Planned("", trial.folder.parent, options, configuration, identity)
 
 
 def _replay(candidate: Candidate, trials: Sequence[Stored]) -> list[Task]:
     """Returns the task that runs the longest trial again, unless today's code refuses a trial."""
-    longest, subject = _longest(trials), candidate.subject
+    longest = _longest(trials)
+    subject = candidate.subject
     assert longest.outcome is not None
     try:
         planned = {trial.folder: _planned(candidate, trial) for trial in trials}[longest.folder]
@@ -112,19 +120,20 @@ def _replay(candidate: Candidate, trials: Sequence[Stored]) -> list[Task]:
     options = planned.options.but(
         max_global_steps=longest.outcome.steps, stop_at_target=False, timed=False, use_wandb=False
     )
-    submission, root = load_submission(subject.submission), longest.folder.parents[3]
+    submission = load_submission(subject.submission)
+    root = longest.folder.parents[3]
     again = Planned(
         title=f"{candidate.label} on {candidate.loaded.name}, to check an earlier release's result",
         folder=root / _FOLDER / longest.folder.parent.relative_to(root),
         options=options,
-        point=planned.point,
-        identity=store.identity_of(subject.version, submission, options, planned.point),
+        configuration=planned.configuration,
+        identity=store.identity_of(subject.version, submission, options, planned.configuration),
     )
     return [Task(subject, Listed([again]))]
 
 
 def _agree(released: Stored, replayed: Path) -> bool:
-    """Whether the validation results are the same at the last step, and wherever both have one."""
+    """Returns whether two trials end at one step, and agree at each step that both evaluated."""
     metric = read_json(released.folder / "meta_data_0.json")["workload.target_metric_name"]
     for column in dict.fromkeys((f"validation/{metric}", "validation/loss")):
         logs = (

@@ -15,7 +15,7 @@ from typing import Any
 from ...errors import ShimError
 from ...garbage import collect_garbage_rarely
 from .tasks import Task
-from .workers import Complaint, Handle, Interrupted, work
+from .workers import Handle, Interrupted, WorkerError, work
 
 _SQUEUE_SECONDS = 10
 _RESULT_SECONDS = 30  # A shared file system may show a result some time after its job ends.
@@ -27,7 +27,9 @@ _SHORT |= {"c": "cpus_per_task", "G": "gpus", "q": "qos", "C": "constraint", "w"
 
 @functools.lru_cache(maxsize=1)
 def _states(tick: int) -> dict[str, str] | None:
-    """One query serves all jobs during a tick. It gives `None` if Slurm does not answer.
+    """Returns each Slurm job's state, or `None` if Slurm does not answer.
+
+    The result is cached for one value of `tick`, so that one query serves all jobs.
 
     Without Slurm's accounting, submitit never notices that a job died, but squeue does.
     """
@@ -36,8 +38,11 @@ def _states(tick: int) -> dict[str, str] | None:
     return None if query.returncode else dict(re.findall(r"(\S+) (\S+)", query.stdout))
 
 
-def _work(task: Task) -> Complaint:
-    """A job that Slurm ends just ends. Its task goes on from the last checkpoint in another."""
+def _work(task: Task) -> WorkerError:
+    """Runs a task in a Slurm job, which ends at once if Slurm tells it to.
+
+    The task then goes on from its last checkpoint in a new job.
+    """
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     collect_garbage_rarely()
@@ -62,7 +67,7 @@ class _SlurmHandle:
     def is_queued(self) -> bool:
         return self._state != "RUNNING"
 
-    def result(self) -> Complaint:
+    def result(self) -> WorkerError:
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
         self.cancel()  # Slurm may yet put a preempted job back in its queue.
@@ -80,12 +85,16 @@ class _SlurmHandle:
 
 
 class SlurmLauncher:
-    """The nodes must see this Python environment, the data and the study's folder."""
+    """Runs each task as a Slurm job.
+
+    The nodes must see this Python environment, the data and the study's folder.
+    """
 
     poll_seconds = 2.0
 
     def __init__(self, slots: int, log_dir: Path, sbatch: Sequence[str]) -> None:
-        self.slots, own = slots, _parameters(sbatch)
+        self.slots = slots
+        own = _parameters(sbatch)
         # The path stands in an #SBATCH comment, and the shell would run what follows a line break.
         if re.search(r"[\r\n]", folder := str(log_dir.absolute().parent)):
             raise ShimError(
@@ -126,6 +135,7 @@ class SlurmLauncher:
         return process.stdin
 
     def start(self, task: Task, slot: int) -> Handle:
+        """Submits a task's job, and registers it with the clean-up process."""
         from submitit.core.utils import FailedJobError
 
         clean_up_input = self._clean_up_input
@@ -138,7 +148,7 @@ class SlurmLauncher:
 
 
 def _parameters(sbatch: Sequence[str]) -> dict[str, str | bool]:
-    """Under submitit's spelling, so that each replaces ours of that name."""
+    """Parses the --sbatch options into submitit's spelling, so that they replace our defaults."""
     found: dict[str, str | bool] = {}
     for option in sbatch:
         name, _, value = option.lstrip("-").partition("=")

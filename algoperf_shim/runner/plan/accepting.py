@@ -42,6 +42,7 @@ def several(given: Any) -> list[tuple[str | None, Any]]:
 
 
 def submission_source(given: object) -> Source:
+    """Returns the name, path or wrapped object from which any process can load a submission."""
     if isinstance(given, Given):
         return given
     if isinstance(given, str | os.PathLike):
@@ -54,7 +55,7 @@ def submission_source(given: object) -> Source:
             return home.__name__.removeprefix("submissions.")
         settings_name = given.settings.__name__.removesuffix("Settings")
         is_own = not given.settings.__module__.startswith(("submissions.", "types"))
-        return Given(_snake_case(settings_name * is_own) or _name_of(given.build), given)
+        return Given(_snake_case(settings_name if is_own else "") or _name_of(given.build), given)
     if isinstance(given, optax.GradientTransformation):
         return Given("optimizer", given)
     if callable(given) and not isinstance(given, type):
@@ -93,7 +94,10 @@ def _snake_case(name: str) -> str:
 
 
 def workload_source(given: object, name: str | None = None) -> Source:
-    """With a `name`, the workload goes by that."""
+    """Returns the name, path or wrapped object from which any process can load a workload.
+
+    `name`, if given, replaces the workload's own name.
+    """
     if isinstance(given, Given):
         return given
     if isinstance(given, str | os.PathLike):

@@ -18,21 +18,21 @@ MOST_TRIALS = 10_000
 
 @dataclasses.dataclass(kw_only=True)
 class TrialOptions(Declared):
-    """What every command that trains takes."""
+    """Every command that trains takes these options."""
 
     hparams: dict[str, Any] = option(
         None,
-        "Hyperparameters to set in every trial. From the shell, each is KEY=VALUE, where VALUE is "
-        "read as JSON or else as text. Among several submissions, LABEL:KEY applies to one.",
+        "Set these hyperparameters in every trial. From the shell, each is KEY=VALUE, where VALUE "
+        "is read as JSON or else as text. Among several submissions, LABEL:KEY applies to one.",
         flag="hparam",
     )
-    experiment_dir: PathLike = option("experiments", "The folder for the trials.")
+    experiment_dir: PathLike = option("experiments", "Write the trials into this folder.")
     data_dir: PathLike | None = option(
-        None, "The folder with the data. Without it, the data is downloaded into a cache."
+        None, "Read the data from this folder. Without it, the data is downloaded into a cache."
     )
     rng_seed: int | None = option(
         None,
-        "The seed, or the first of several. The default is 0, and for a search it is 100.",
+        "Use this seed, or count several up from it. The default is 0, or 100 for a search.",
         at_least=0,
         at_most=2**32 - 1001,
     )
@@ -59,16 +59,16 @@ class TrialOptions(Declared):
 
 @dataclasses.dataclass(kw_only=True)
 class SpaceOptions(Declared):
-    """Which configurations of a search space run."""
+    """These options choose which configurations of a search space run."""
 
     tuning_search_space: PathLike | None = option(
         None,
-        "The search space, a JSON file. The default is the one that comes with the submission, "
-        "and for a search it is ranges around the submission's defaults.",
+        "Read the search space from this JSON file. The default is the one that comes with the "
+        "submission. For `tune`, it is ranges around the submission's defaults.",
     )
     num_tuning_trials: int | None = option(
         None,
-        "How many configurations to try. The default is 1 for `run`, 5 for a study under external "
+        "Try so many configurations. The default is 1 for `run`, 5 for a study under external "
         "tuning, and from 24 to 48 for a search.",
         above=0,
         at_most=MOST_TRIALS,
@@ -77,21 +77,23 @@ class SpaceOptions(Declared):
 
 @dataclasses.dataclass(kw_only=True)
 class NameOptions(Declared):
+    """This option names an experiment."""
+
     experiment_name: str | None = option(
         None,
-        "The experiment's name. The default is the submission's, with a number if that is taken.",
+        "Name the experiment. The default is the submission's name, numbered if that is taken.",
     )
 
 
 @dataclasses.dataclass(kw_only=True)
 class BudgetOptions(Declared):
-    """How long a trial is, and how it is measured."""
+    """These options set how long a trial is, and when it is evaluated."""
 
     max_global_steps: int | None = option(
         None, "End each trial at this step, wherever its schedule is by then.", above=0
     )
     step_hint: int | None = option(
-        None, "The steps that schedules span, in place of the workload's step hint.", above=0
+        None, "Let schedules span so many steps, in place of the workload's step hint.", above=0
     )
     eval_period_steps: int | None = option(None, "Evaluate every so many steps.", above=0)
     eval_period_sec: float | None = option(None, "Evaluate every so many seconds.", at_least=1e-3)
@@ -104,12 +106,12 @@ class BudgetOptions(Declared):
 
 @dataclasses.dataclass(kw_only=True)
 class ScoringOptions(Declared):
-    """The rules under which a trial is scored."""
+    """These options set the rules under which a trial is scored."""
 
     tuning_ruleset: Ruleset | None = option(
         None,
-        "The ruleset. A study is self-tuning by default. Otherwise the default is external if "
-        "there is a search space, and else self.",
+        "Run under this ruleset. A study is self-tuning by default. Otherwise the default is "
+        "external if there is a search space, and else self.",
     )
     stop_at_target: bool | None = option(
         None, "End a trial at its target, which is the default. `compare` needs it to be off."
@@ -123,6 +125,8 @@ class ScoringOptions(Declared):
 
 @dataclasses.dataclass(kw_only=True)
 class RunOptions(TrialOptions, SpaceOptions, NameOptions, BudgetOptions, ScoringOptions):
+    """These are the options of the command `run`."""
+
     framework: Literal["jax"] = option("jax", "The shim runs JAX only.")
     hparam_start_index: int | None = option(
         None,
@@ -156,7 +160,7 @@ class RunOptions(TrialOptions, SpaceOptions, NameOptions, BudgetOptions, Scoring
 
 @dataclasses.dataclass(kw_only=True)
 class Options(RunOptions):
-    """All that one trial runs with, besides its configuration."""
+    """These options hold all that one trial runs with, besides its configuration."""
 
     submission_path: Source = option("nadamw", "The submission.", flag=False)
     workload: Source = option("digits", "The workload.", flag=False)
@@ -167,7 +171,7 @@ class Options(RunOptions):
 
     @classmethod
     def of(cls, arguments: Declared, **changes: Any) -> Self:
-        """Takes from a command's arguments those that a trial has too."""
+        """Returns the trial options among a command's arguments, with `changes` applied."""
         own = options_in(RunOptions)
         shared = {name: value for name, value in vars(arguments).items() if name in own}
         return cls(**(shared | changes))

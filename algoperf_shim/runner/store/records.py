@@ -19,7 +19,7 @@ from ...files import JsonObject, read_json, write_json
 from ..plan.job import Job
 from ..plan.loading import LoadedSubmission
 from ..plan.options import Options
-from ..plan.search_space import Point, overridden
+from ..plan.search_space import Configuration, overridden
 from .folders import is_discarded
 from .identity import BUDGET
 
@@ -33,8 +33,14 @@ _REPLACEABLE = (
     ("num_tuning_trials", "hparam_start_index", "hparam_end_index"),
 )
 _CHANGEABLE = (
-    *(*PRECISION_KEYS, "sharding", "echo_limit", "echo_buffer"),  # They suit the machine.
-    *("log_period", "diagnostics_period"),  # They change only what is logged.
+    # These depend on the machine.
+    *PRECISION_KEYS,
+    "sharding",
+    "echo_limit",
+    "echo_buffer",
+    # These change only what is logged.
+    "log_period",
+    "diagnostics_period",
 )
 _WORKLOAD_FACTS = (
     "target_metric_name",
@@ -49,7 +55,7 @@ _WORKLOAD_FACTS = (
 
 
 def last_flags(folder: Path) -> JsonObject | None:
-    """Those of the latest start of any trial in a workload's folder."""
+    """Returns the flags of the latest start of any trial in a workload's folder."""
     starts = folder.glob("trial_*/flags_*.json")
     latest = max(starts, key=lambda path: (path.stat().st_mtime_ns, path.name), default=None)
     return None if latest is None or is_discarded(folder) else read_json(latest)
@@ -82,19 +88,26 @@ def inherit_flags(options: Options, folder: Path, submission: LoadedSubmission) 
     options.hparams = overridden(begun_with, options.hparams, submission.field_names)
 
 
-def _still_known(saved: Point, fields: Collection[str]) -> Point:
+def _still_known(saved: Configuration, fields: Collection[str]) -> Configuration:
     """Leaves out the hyperparameters that the submission no longer has, so that it can resume."""
-    return {key: x for key, x in saved.items() if not fields or field_name(key, fields) in fields}
+    return {
+        hparam: x
+        for hparam, x in saved.items()
+        if not fields or field_name(hparam, fields) in fields
+    }
 
 
-def resumed_point(
+def resumed_configuration(
     folder: Path,
-    self_tuned: Point | None,
-    asked: Point | None,
-    overrides: Point,
+    self_tuned: Configuration | None,
+    asked: Configuration | None,
+    overrides: Configuration,
     fields: Collection[str],
-) -> Point | None:
-    """A trial keeps the hyperparameters that it began with, but for `_CHANGEABLE`."""
+) -> Configuration | None:
+    """Returns the configuration with which a trial resumes.
+
+    It keeps the hyperparameters that it began with, except for those in `_CHANGEABLE`.
+    """
     if not (folder / "flags_0.json").exists():
         return asked
     path = folder / "hparams.json"
@@ -103,11 +116,11 @@ def resumed_point(
         _LOG.warning("The trial goes on without %s, which the submission lacks.", sorted(gone))
         saved = _still_known(saved, fields)
     if saved is None and asked is not None:
-        saved = self_tuned  # That is what `None` stood for.
+        saved = self_tuned  # A trial without hyperparameters ran with those of self-tuning.
     if saved is not None:
         saved |= {k: v for k, v in (asked or {}).items() if k in _CHANGEABLE}
     changed = [k for k, v in (asked or {}).items() if (k, v) not in (saved or {}).items()]
-    if refused := [key for key in changed if key in overrides]:
+    if refused := [hparam for hparam in changed if hparam in overrides]:
         raise ShimError(
             f"{folder} began with another {refused[0]}, which can't change in mid-trial. Remove "
             "that --hparam, or choose another --experiment_name."
@@ -120,14 +133,17 @@ def resumed_point(
 
 
 def times_started(folder: Path) -> int:
+    """Returns how often the trial in a folder has been started or resumed."""
     return len(list(folder.glob("flags_*.json")))
 
 
-def write_start(folder: Path, job: Job, point: Point | None, options: Options) -> None:
-    """Each start of a trial adds a numbered pair of files, as under the official runner."""
+def write_start(
+    folder: Path, job: Job, configuration: Configuration | None, options: Options
+) -> None:
+    """Writes a trial's hyperparameters, and numbered flags and metadata for this start."""
     count = times_started(folder)
-    if point is not None:
-        write_json(folder / "hparams.json", point)
+    if configuration is not None:
+        write_json(folder / "hparams.json", configuration)
     else:  # A start that was cut short may have left one.
         (folder / "hparams.json").unlink(missing_ok=True)
     write_json(folder / f"meta_data_{count}.json", _meta_data(job))
@@ -146,7 +162,8 @@ def write_tuning(folder: Path, options: Options) -> None:
     """Notes how a finished trial's configuration was found, if that has changed since it ran."""
     path = folder / "flags_0.json"
     names = ("tuned_with", "tuned_on_other_code")
-    flags, tuning = read_json(path), {name: getattr(options, name) for name in names}
+    flags = read_json(path)
+    tuning = {name: getattr(options, name) for name in names}
     if any((flags.get(name) or None) != (value or None) for name, value in tuning.items()):
         write_json(path, flags | tuning)
 
@@ -171,7 +188,10 @@ def _meta_data(job: Job) -> JsonObject:
 
 
 def higher_is_better(workload: spec.Workload) -> bool | None:
-    """Scoring and tuning need it, and a workload shows it only by how it judges a result."""
+    """Returns whether a workload's metric should be high, or `None` if that is unknown.
+
+    A workload does not declare it, so this asks whether an infinite value meets its target.
+    """
     column = f"validation/{workload.target_metric_name}"
     try:
         return bool(workload.has_reached_validation_target({column: math.inf}))

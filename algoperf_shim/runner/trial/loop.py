@@ -15,7 +15,7 @@ from ...files import JsonObject
 from ...results.divergence import validation_loss
 from ...workloads.batches import Batch
 from ..plan.job import Job
-from ..plan.search_space import Point
+from ..plan.search_space import Configuration
 from ..plan.tuning import under_step_limit
 from ..store import checkpoint
 from ..store.dashboard import Dashboard
@@ -23,9 +23,9 @@ from ..store.logger import MetricsLogger, Row, rows_at
 from ..store.restore import restore
 from .calls import Calls
 from .clock import Clock
+from .plateau import PlateauCheck
 from .progress import SCHEDULE_OVER, STOPPED_EARLY, CountedQueue, Outcome, Progress, outcome_of
 from .slow_loader import SlowLoader
-from .standstill import Standstill
 
 # Called between steps, off the clock, with the step count and the evaluation just made, if any.
 OnStep = Callable[[int, dict[str, float] | None], None]
@@ -33,46 +33,49 @@ OnStep = Callable[[int, dict[str, float] | None], None]
 
 @jax.jit
 def _step_keys(rng: jax.Array, step: int) -> tuple[jax.Array, ...]:
-    """The official keys for data selection, the update, preparing to evaluate, and evaluating."""
+    """Returns the official keys for data selection, the update, preparing and evaluating."""
     return tuple(jax.random.split(jax.random.fold_in(rng, step), 4))
 
 
 class TrialLoop:
-    """Sets a trial up, from the folder's newest checkpoint if it has one.
+    """Runs one trial, from the folder's newest checkpoint if it has one.
 
-    With `make_way`, the trial starts from the beginning and leaves the folder alone until its first
-    step and evaluation have worked. Then it calls that function, and starts to write.
+    With `clear_folder`, the trial starts from the beginning and leaves the folder alone until its
+    first step and evaluation have worked. Then it calls that function, and starts to write.
     """
 
     def __init__(
         self,
         job: Job,
-        point: Point | None,
+        configuration: Configuration | None,
         folder: Path,
         preemption_count: int,
-        make_way: Callable[[], None] | None = None,
+        clear_folder: Callable[[], None] | None = None,
     ) -> None:
-        self._job, self._point, self._folder, self._make_way = job, point, folder, make_way
+        self._job = job
+        self._configuration = configuration
+        self._folder = folder
+        self._clear_folder = clear_folder
         self._workload = job.workload
         root = jax.random.split(jax.random.PRNGKey(job.seed))[0]
         data_rng, optimizer_rng, self._model_rng, self._rng = jax.random.split(root, 4)
         queue = self._workload._build_input_queue(
             data_rng, "train", data_dir=job.data_dir, global_batch_size=job.batch_size
         )
-        saved = None if make_way else hosts.on_first(checkpoint.load_latest, folder)
+        saved = None if clear_folder else hosts.on_first(checkpoint.load_latest, folder)
         if job.max_global_steps:
-            point = under_step_limit(point, job.submission, job.workload)
+            configuration = under_step_limit(configuration, job.submission, job.workload)
         self._calls = Calls(
-            job.submission.module,
-            job.workload,
-            point,
-            self._model_rng,
-            optimizer_rng,
-            job.tuning_ruleset == "self",
+            module=job.submission.module,
+            workload=job.workload,
+            configuration=configuration,
+            model_rng=self._model_rng,
+            optimizer_rng=optimizer_rng,
+            self_tuning=job.tuning_ruleset == "self",
         )
-        self._progress, self._rows, standstill = self._resume(saved)
+        self._progress, self._rows, plateau_state = self._resume(saved)
         self._clock = Clock(resumed=self._progress.global_step > 0)
-        self._standstill = Standstill(job, self._calls, standstill)
+        self._plateau_check = PlateauCheck(job, self._calls, plateau_state)
         self._progress.preemption_count = preemption_count
         self._queue: Iterator[Batch] = CountedQueue(queue, self._progress)
         if job.loader_sec:
@@ -93,12 +96,13 @@ class TrialLoop:
         return progress, rows, saved.progress.get("standstill", {})
 
     def run(self, on_step: OnStep, dashboard: Dashboard | None = None) -> Outcome:
+        """Trains until the trial ends, and returns the outcome. `on_step` follows each step."""
         progress = self._progress
         steps = min(self._job.max_global_steps or math.inf, self._workload.step_hint)
         period = next(period for period in (500, 100, 50, 10, 5, 1) if period <= max(steps / 50, 1))
         self._logger = MetricsLogger(None, self._rows, dashboard, period)
         try:
-            if not self._make_way:
+            if not self._clear_folder:
                 self._start_writing()
             self._workload.attach_metrics_logger(self._logger)
             self._wait()
@@ -114,7 +118,15 @@ class TrialLoop:
             self._logger.finish()
             self._workload.attach_metrics_logger(None)
         rows = self._logger.rows
-        outcome = outcome_of(progress, *end, rows, self._workload, self._untrained_loss)
+        ending, message = end
+        outcome = outcome_of(
+            progress,
+            ending=ending,
+            message=message,
+            rows=rows,
+            workload=self._workload,
+            untrained_loss=self._untrained_loss,
+        )
         return dataclasses.replace(outcome, schedule_steps=self._schedule_steps())
 
     def _schedule_steps(self) -> int | None:
@@ -127,7 +139,8 @@ class TrialLoop:
 
     def _untrained_loss(self) -> float:
         """Returns the validation loss of the weights with which the trial began."""
-        job, (params, model_state) = self._job, self._workload.init_model_fn(self._model_rng)
+        job = self._job
+        (params, model_state) = self._workload.init_model_fn(self._model_rng)
         metrics = self._workload.eval_model(
             job.eval_batch_size, params, model_state, self._rng, job.data_dir, None, 0
         )
@@ -138,14 +151,15 @@ class TrialLoop:
         hosts.on_first(self._logger.write_to, self._folder)
 
     def _end(self) -> tuple[str, str | None] | None:
-        """The ending and its message, once the trial is over."""
+        """Returns the ending and its message, or `None` while the trial goes on."""
         if ending := self._progress.ending(self._job.max_global_steps):
             return ending, self._progress.stop_message
-        if reason := self._standstill.reason:
+        if reason := self._plateau_check.reason:
             return SCHEDULE_OVER, reason
         results, pruner = self._calls.eval_results, self._job.pruner
         if pruner and results and results[-1][0] == self._progress.global_step:
-            reason = pruner(*results[-1])
+            step, result = results[-1]
+            reason = pruner(step, result)
         return (STOPPED_EARLY, reason) if reason else None
 
     def _iterate(self) -> dict[str, float] | None:
@@ -156,19 +170,20 @@ class TrialLoop:
         # Echoes belong to their fresh batch's step, so that no budget of steps counts them.
         while self._calls.is_echo_due and progress.stop_message is None:
             progress.echoed_batches += 1
-            self._timed(self._update, *_step_keys(update_rng, progress.echoed_batches)[:2])
+            echo_data_rng, echo_update_rng, _, _ = _step_keys(update_rng, progress.echoed_batches)
+            self._timed(self._update, echo_data_rng, echo_update_rng)
         progress.global_step += 1
         state["training_complete"] = progress.ending(self._job.max_global_steps) is not None
         (is_due,) = hosts.agree(self._is_eval_due())
-        is_at_rest = self._standstill.is_due(progress.global_step)
-        if not (state["training_complete"] or is_due or is_at_rest):
+        is_plateau_check_due = self._plateau_check.is_due(progress.global_step)
+        if not (state["training_complete"] or is_due or is_plateau_check_due):
             return None
 
         self._timed(self._calls.prepare_for_eval, progress.global_step, prepare_rng)
         state["is_time_remaining"] = state["accumulated_submission_time"] < self._job.budget
         result = self._evaluate(eval_rng) if state["is_time_remaining"] else None
-        if is_at_rest:
-            self._standstill.look(progress.global_step)
+        if is_plateau_check_due:
+            self._plateau_check.check(progress.global_step)
         started = time.perf_counter()
         self._record(result)
         state["accumulated_logging_time"] += time.perf_counter() - started
@@ -179,7 +194,8 @@ class TrialLoop:
             function(*args)
             self._wait()
 
-        (elapsed,) = hosts.agree(self._clock.charge(function.__name__, call))  # Schedules read it.
+        # All processes must agree on the time, since a schedule may depend on it.
+        (elapsed,) = hosts.agree(self._clock.charge(function.__name__, call))
         self._progress.train_state["accumulated_submission_time"] += elapsed
 
     def _wait(self) -> None:
@@ -202,7 +218,9 @@ class TrialLoop:
         return time.time() - state["last_eval_time"] >= self._job.eval_period_sec
 
     def _evaluate(self, rng: jax.Array) -> dict[str, float]:
-        job, progress, state = self._job, self._progress, self._progress.train_state
+        job = self._job
+        progress = self._progress
+        state = self._progress.train_state
         started = time.perf_counter()
         metrics = self._workload.eval_model(
             job.eval_batch_size,
@@ -235,9 +253,9 @@ class TrialLoop:
 
     def _record(self, result: dict[str, float] | None) -> None:
         progress = self._progress
-        if self._make_way:
-            self._make_way()
-            self._make_way = None
+        if self._clear_folder:
+            self._clear_folder()
+            self._clear_folder = None
             self._start_writing()
         if result is not None:
             self._logger.append_scalar_metrics(
@@ -247,8 +265,8 @@ class TrialLoop:
             saved = {
                 "loop": dataclasses.asdict(progress),
                 "rows": len(self._logger.rows),
-                "hparams": self._point,
-                "standstill": self._standstill.state,
+                "hparams": self._configuration,
+                "standstill": self._plateau_check.state,
             }
             trees = hosts.gathered(self._calls.trees)
             hosts.on_first(

@@ -10,17 +10,18 @@ from flax import nnx
 from jax.lax import stop_gradient
 
 from ... import spec
-from .calling import Pass, call, drop
+from .calling import ForwardPass, call, drop
 
 
 class NnxModel:
-    """It keeps the form of `model`, and none of its arrays."""
+    """Runs an NNX model as a pure function. It keeps the structure, and none of the arrays."""
 
     def __init__(self, model: nnx.Module) -> None:
         self._graph, _, streams, _ = _split(model)
         self._streams = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), streams)
 
     def arrays_of(self, model: nnx.Module) -> spec.ModelInitState:
+        """Returns a model's parameters and state as nested dicts."""
         _, params, _, state = _split(model)
         return nnx.to_pure_dict(params), nnx.to_pure_dict(state) or None
 
@@ -29,24 +30,26 @@ class NnxModel:
         params: spec.ParameterContainer,
         state: spec.ModelAuxiliaryState,
         inputs: spec.Tensor,
-        how: Pass,
+        forward_pass: ForwardPass,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
-        stream_key, argument_key, call_key = jax.random.split(how.key, 3)
+        stream_key, argument_key, call_key = jax.random.split(forward_pass.key, 3)
         model = nnx.merge(self._graph, params, self._fresh_streams(stream_key), state or {})
-        (model.train if how.train else model.eval)()
-        for _, layer in list(nnx.iter_graph(model)) if how.train else ():
+        (model.train if forward_pass.train else model.eval)()
+        for _, layer in list(nnx.iter_graph(model)) if forward_pass.train else ():
             if type(layer) is nnx.BatchNorm:
                 object.__setattr__(layer, "__class__", _BatchNormWithDerivative)
-            elif type(layer) is nnx.Dropout and how.dropout_rate is not None:
+            elif type(layer) is nnx.Dropout and forward_pass.dropout_rate is not None:
                 object.__setattr__(layer, "__class__", _DropoutAtAnyRate)
-                cast(_DropoutAtAnyRate, layer).drop = functools.partial(drop, rate=how.dropout_rate)
-        offered = {**how._replace(key=call_key).offered(), "rngs": nnx.Rngs(argument_key)}
+                cast(_DropoutAtAnyRate, layer).drop = functools.partial(
+                    drop, rate=forward_pass.dropout_rate
+                )
+        offered = {**forward_pass._replace(key=call_key).offered(), "rngs": nnx.Rngs(argument_key)}
         outputs = call(model, [inputs], offered)
         nnx.pop(model, nnx.Intermediate)
         return outputs, self.arrays_of(model)[1]
 
     def _fresh_streams(self, key: jax.Array) -> nnx.State:
-        """The step's key decides all draws, so the streams need not be saved."""
+        """Returns random streams that follow from the step's key, and so need not be saved."""
         shapes, structure = jax.tree.flatten(self._streams)
         leaves = [
             jax.random.split(jax.random.wrap_key_data(jax.random.key_data(own)), like.shape)
@@ -62,7 +65,10 @@ def _split(model: nnx.Module) -> tuple[Any, ...]:
 
 
 class _BatchNormWithDerivative(nnx.BatchNorm):
-    """The plugin reads the momentum as the derivative of new statistics by old, which NNX cuts."""
+    """This batch norm lets the new statistics be differentiated by the old ones.
+
+    The plugin reads the momentum from that derivative, which NNX's own layer cuts.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         old = {name: getattr(self, name)[...] for name in ("mean", "var")}

@@ -35,6 +35,7 @@ def _is_batch(item: object) -> bool:
 
 
 def bytes_of(batch: Split) -> int:
+    """Returns the bytes of a batch's arrays."""
     return sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
 
 
@@ -43,7 +44,7 @@ def _joined(parts: list[Split]) -> Split:
 
 
 def fingerprints(batch: Split) -> list[int]:
-    """A number for each example, by which it is known however its source shuffles."""
+    """Returns a hash of each example, by which it is known however its source shuffles."""
     leaves = [np.ascontiguousarray(x).reshape(len(x), x[:1].size) for x in jax.tree.leaves(batch)]
     rows = np.hstack([leaf.view(np.uint8) for leaf in leaves])
     return [int.from_bytes(hashlib.blake2b(row.data, digest_size=8).digest()) for row in rows]
@@ -92,10 +93,12 @@ class _Recording:
 
 
 class Stream:
-    """Batches from an iterator, an iterable or a function that returns one, readable many times."""
+    """A stream reads batches, many times over, from an iterable or a function that makes one."""
 
     def __init__(self, source: Any, what: str, columns: Columns) -> None:
-        self._source, self._what, self._columns = source, what, columns
+        self._source = source
+        self._what = what
+        self._columns = columns
         self._first: Split | None = None
         self.check: Callable[[Split], None] = lambda batch: None  # It sees each training batch.
         self.is_too_long = False  # Set once a digest has found that it cannot read a whole pass.
@@ -111,7 +114,9 @@ class Stream:
 
     def _read(self, batches: Iterable[object]) -> Iterator[Split]:
         """Checks and copies each batch, and leaves out the empty ones."""
-        what, examples, empty_in_a_row = f"A batch of {self._what}", 0, 0
+        what = f"A batch of {self._what}"
+        examples = 0
+        empty_in_a_row = 0
         for given in batches:
             # A loader may fill the same buffer again.
             batch = jax.tree.map(np.array, as_split(given, what, self._columns, examples))
@@ -128,6 +133,7 @@ class Stream:
                 )
 
     def one_pass(self, seed: int) -> Iterator[Split]:
+        """Returns the checked batches of one pass. A function that takes `seed` is given it."""
         if self._kept is not None:
             return iter(self._kept)
         if isinstance(self._source, Iterable) or not callable(self._source):
@@ -135,7 +141,7 @@ class Stream:
         return self._read(self._source(**named(self._source, {"seed": seed})))
 
     def checked_pass(self, seed: int) -> Iterator[Split]:
-        """As `one_pass`, but an error in the user's code says how far the stream got."""
+        """Yields what `one_pass` does, and says how far it got if the user's code fails."""
         examples = 0
         try:
             for batch in self.one_pass(seed):
@@ -154,7 +160,8 @@ class Stream:
         for count, batch in enumerate(self.checked_pass(seed), 1):
             if count == 1 and trusts_len:
                 announced = self._announced_batches(size_of(batch))
-            examples, size = examples + size_of(batch), size + bytes_of(batch)
+            examples = examples + size_of(batch)
+            size = size + bytes_of(batch)
             is_long = examples > MOST_EXAMPLES or size > MOST_BYTES or count > MOST_BATCHES
             if is_long and count > announced:
                 raise ShimError(
@@ -173,10 +180,13 @@ class Stream:
 
     def head(self) -> tuple[Split, int]:
         """Returns the first examples, and the first batch's size."""
-        parts, examples, size = [], 0, 0
+        parts = []
+        examples = 0
+        size = 0
         for batch in self.one_pass(0):
             parts.append(batch)
-            examples, size = examples + size_of(batch), size + bytes_of(batch)
+            examples = examples + size_of(batch)
+            size = size + bytes_of(batch)
             if examples >= HEAD_EXAMPLES or size >= HEAD_BYTES:
                 break
         return self._as_one(parts), size_of(parts[0])
@@ -192,7 +202,7 @@ class Stream:
         return _joined(parts)
 
     def batches(self, size: int, seed: list[int], held_out: Container[int]) -> Iterator[Batch]:
-        """Endless batches of one size, without the examples whose fingerprints are held out."""
+        """Yields endless batches of one size, without the examples that are held out."""
         waiting: list[Split] = []
         for number in itertools.count():
             count = 0

@@ -1,4 +1,4 @@
-"""Draws the result against one tuned key."""
+"""Draws the result against one tuned hyperparameter."""
 
 import json
 import math
@@ -14,43 +14,46 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
 from .bands import Line
-from .charts import count_along, draw_target, explain_mark, pen
+from .charts import add_legend_marker, draw_target, format_as_counts, line_style
 from .pictures import COLUMN, shortened, wrapped
 from .targets import Target
-from .tuned_keys import Result, Search
+from .tuned_hparams import Result, Search
 
 _BEST: dict[str, Any] = {"marker": "*", "markersize": 10, "markeredgecolor": "white", "mew": 0.4}
 _REACHED: dict[str, Any] = {"marker": "o", "markersize": 3.5}
 _MISSED: dict[str, Any] = _REACHED | {"markerfacecolor": "white", "mew": 0.8}
 _DIVERGED: dict[str, Any] = {"marker": "x", "markersize": 5}
-_GIVEN_UP: dict[str, Any] = _MISSED | {"marker": "v"}
+_PRUNED: dict[str, Any] = _MISSED | {"marker": "v"}
 _MARKS = {
-    "stopped early": _GIVEN_UP,
+    "stopped early": _PRUNED,
     "missed": _MISSED,
     "reached": _REACHED,
     "finished": _REACHED,  # On a workload without a target.
     "diverged": _DIVERGED,
-    "best point": _BEST,
+    "best configuration": _BEST,
 }
 
 
-def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Target) -> Figure:
-    """`searches` are by rank. One panel shows how soon points arrive, and one how near."""
+def hparam_chart(searches: Mapping[int, Search], hparam: str, unit: str, target: Target) -> Figure:
+    """Draws how soon the configurations reach the target, and how near the misses come.
+
+    `searches` maps each submission's rank to its search.
+    """
     results = [result for search in searches.values() for result in search.results]
     misses = [result for result in results if math.isinf(result.to_target)]
     count = (len(misses) < len(results)) + bool(misses)
     figure = Figure((COLUMN, 1.5 + 0.8 * count), layout="constrained")
     panels = figure.subplots(count, sharex=True, squeeze=False)[:, 0]
-    place = _lay_out(panels[-1], [result.point.get(key) for result in results])
-    panels[-1].set_xlabel(wrapped(key, 40))
+    place = _lay_out(panels[-1], [result.configuration.get(hparam) for result in results])
+    panels[-1].set_xlabel(wrapped(hparam, 40))
 
     def plot(axes: Axes, height: Callable[[Result], float], merit: str) -> None:
         for turn, (rank, search) in enumerate(sorted(searches.items())):
             ordered = sorted(search.results, key=operator.attrgetter(merit))
-            x = np.array([place(result.point.get(key)) for result in ordered])
+            x = np.array([place(result.configuration.get(hparam)) for result in ordered])
             y = np.array([height(result) for result in ordered])
-            # A line through random points would show the other keys' noise.
-            on_grid = len(search.keys) == 1 or 2 * len(set(x)) <= len(x)
+            # A line through random configurations would show the other hyperparameters' noise.
+            on_grid = len(search.hparam_names) == 1 or 2 * len(set(x)) <= len(x)
             aside = (turn - (len(searches) - 1) / 2) * min(3, 12 / len(searches)) * on_grid
             kinds = [_label(search, result, target) for result in ordered]
             _plot(axes, rank, (x, y), kinds, on_grid, aside)
@@ -59,7 +62,7 @@ def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Targe
 
     if len(misses) < len(results):
         panels[0].set_ylabel(f"{unit}\nto target")
-        count_along(panels[0].yaxis)
+        format_as_counts(panels[0].yaxis)
         plot(panels[0], lambda result: result.to_target, "to_target")
     if misses:
         axes = panels[-1]
@@ -71,7 +74,7 @@ def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Targe
         plot(axes, lambda result: target.value_at(np.clip(result.shortfall, *view)), "shortfall")
     labels = {_label(search, r, target) for search in searches.values() for r in search.results}
     for label in filter(labels.__contains__, _MARKS):
-        explain_mark(panels[0], label, **_MARKS[label])
+        add_legend_marker(panels[0], label, **_MARKS[label])
     figure.align_ylabels()
     return figure
 
@@ -79,9 +82,10 @@ def key_chart(searches: Mapping[int, Search], key: str, unit: str, target: Targe
 def _view(
     results: Sequence[Result], misses: Sequence[Result], target: Target
 ) -> tuple[float, float]:
-    """The range of shortfalls to show: that of the misses, but for those far beyond the rest."""
+    """Returns the range of shortfalls to show, which leaves out misses far beyond the rest."""
     short = [result.shortfall for result in misses if math.isfinite(result.shortfall)]
-    start = 0 if target.is_set else min(short, default=0)  # The best point stands in for a target.
+    # Without a target, the best result takes its place.
+    start = 0 if target.is_set else min(short, default=0)
     behind = [shortfall - start for shortfall in short if shortfall > start]
     reach = start + 10 * statistics.median_low(behind or [0])
     near = [start, *(result.shortfall for result in results if result.shortfall <= reach)]
@@ -93,10 +97,10 @@ def _label(search: Search, result: Result, target: Target) -> str:
     if math.isinf(result.shortfall):
         return "diverged"
     if result is search.results[0]:
-        return "best point"
+        return "best configuration"
     if math.isfinite(result.to_target):
         return "reached"
-    if result.given_up:
+    if result.pruned:
         return "stopped early"
     return "missed" if target.is_set else "finished"
 
@@ -104,17 +108,21 @@ def _label(search: Search, result: Result, target: Target) -> str:
 def _plot(
     axes: Axes, rank: int, points: Line, labels: Sequence[str], joined: bool, aside: float
 ) -> None:
-    """`points` come best first, and the best at each value are joined. `aside` is in points."""
-    (x, y), kinds = points, np.array(labels)
+    """Plots one search's marks, and with `joined` a line through the best at each value.
+
+    `points` are ordered best first. `aside` shifts them horizontally, in typographic points.
+    """
+    x, y = points
+    kinds = np.array(labels)
     axes.update_datalim(np.column_stack(points)[np.isfinite(y)])
     moved = axes.transData + ScaledTranslation(aside / 72, 0, axes.figure.dpi_scale_trans)
     if joined:
         _, best = np.unique(x, return_index=True)
         heights = np.where(kinds == "diverged", np.nan, y)
-        axes.plot(x[best], heights[best], **pen(rank), linewidth=0.8, transform=moved)
+        axes.plot(x[best], heights[best], **line_style(rank), linewidth=0.8, transform=moved)
     for label, style in _MARKS.items():
         if (chosen := (kinds == label) & np.isfinite(y)).any():
-            marks = pen(rank, linestyle="none", clip_on=False, transform=moved, **style)
+            marks = line_style(rank, linestyle="none", clip_on=False, transform=moved, **style)
             axes.plot(x[chosen], y[chosen], **marks)
 
 
@@ -130,7 +138,9 @@ def _lay_out(axes: Axes, values: Sequence[Any]) -> Callable[[Any], float]:
         axes.set_xlim(-0.5, len(names) - 0.5)
         return lambda value: places[_name(value)]
     numbers = np.unique(np.array(values, float))
-    low, high, positive = numbers[0], numbers[-1], numbers[numbers > 0]
+    low = numbers[0]
+    high = numbers[-1]
+    positive = numbers[numbers > 0]
     ticks: Any = None
     if low >= 0.5 and high < 1 and 1 - low >= 8 * (1 - high):  # A momentum.
         axes.set_xscale("logit")
@@ -156,7 +166,7 @@ def _lay_out(axes: Axes, values: Sequence[Any]) -> Callable[[Any], float]:
 
 
 def _is_plain(value: Any) -> bool:
-    """A number that an axis can hold."""
+    """Returns whether a value is a number that an axis can show."""
     return type(value) in (int, float) and (value == 0 or 1e-50 < abs(value) < 1e50)
 
 
