@@ -12,7 +12,7 @@ from .support import ROOT, Run, submission
 DOCS = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
 
 
-def test_every_exported_name_and_every_key_is_in_the_manual():
+def test_every_exported_name_and_hyperparameter_is_in_the_manual():
     names = [name for package in (core, optim, precision, sharding) for name in package.__all__]
     for name in builtin_names():
         names += fields_of(submission(name).SUBMISSION.settings)

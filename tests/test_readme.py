@@ -5,9 +5,9 @@ import pytest
 
 from .support import ROOT, python
 
-COMMANDS = re.findall(
-    r"^algoperf-shim (.*?)(?: +#.*)?$", (ROOT / "README.md").read_text("utf-8"), re.M
-)
+README = (ROOT / "README.md").read_text("utf-8")
+# A race takes minutes, and has tests of its own.
+COMMANDS = re.findall(r"^algoperf-shim (?!race )(.*?)(?: +#.*)?$", README, re.M)
 
 
 @pytest.mark.slow
@@ -18,3 +18,10 @@ def test_the_readmes_commands_end_well(command, tmp_path):
     arguments = [ROOT / word if (ROOT / word).is_file() else word for word in shlex.split(command)]
     printed = python("-m", "algoperf_shim", *arguments, cwd=tmp_path)
     assert "target reached" in printed if arguments[0] == "run" else printed
+
+
+def test_the_readmes_optimizer_is_the_example_files_code():
+    (shown,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    example = (ROOT / "examples" / "my_optimizer.py").read_text("utf-8")
+    _docstring, _, code = example.partition('"""\n\n')
+    assert shown == code
