@@ -80,9 +80,9 @@ def main() -> None:
             ratio = statistics.median(with_echoing) / statistics.median(instant)
         else:
             without, with_echoing = (
-                race.seconds(k, _LAG, _LAG * hint) for k in (_OFF, args.hparams)
+                race.seconds(k, _LAG, 2 * _LAG * hint) for k in (_OFF, args.hparams)
             )
-            cells = f"{race.target:.3f}", "", f"{_LAG * hint:,.0f}", shown(without)
+            cells = f"{race.target:.3f}", "", f"{2 * _LAG * hint:,.0f}", shown(without)
             ratio = statistics.median(without) / statistics.median(with_echoing)
         rows.append([f"`{case}`", *cells, shown(with_echoing), f"{ratio:.2f}×"])
     header = ["Case", "Target", "Instant loader", "Budget", "Without echoing", "With it", "Ratio"]

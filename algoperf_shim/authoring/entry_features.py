@@ -12,7 +12,7 @@ from submissions.core.settings import resolve_settings
 from ..cost.facts import official_facts
 from ..cost.stand_in import StandIn
 from ..runner.plan.loading import PLUGIN
-from ..runner.plan.search_space import Configuration as Point
+from ..runner.plan.search_space import Configuration
 from .bundle import Bundle
 from .check.interface import TRIALS
 
@@ -25,11 +25,11 @@ _ALONG_WITH = {
 
 
 def optional_modules(
-    bundle: Bundle, submission: Submission[Any] | None, points: Sequence[Point]
+    bundle: Bundle, submission: Submission[Any] | None, configurations: Sequence[Configuration]
 ) -> list[str]:
     """Returns the dotted names of the modules that trials with these hyperparameters import."""
     if submission is not None:
-        features = _features_of(submission, points)
+        features = _features_of(submission, configurations)
         # An algorithm's code may read the roles on one workload and not on another.
         own_code = (text for path, text in bundle.files.items() if not _is_shared_code(path))
         features |= {"roles"} if _attributes_in(own_code) & _READ_ROLES else set()
@@ -41,14 +41,20 @@ def optional_modules(
     return sorted({*(f"core.features.{name}" for name in features), *along})
 
 
-def _features_of(submission: Submission[Any], points: Sequence[Point]) -> set[str]:
-    settings = [read_settings(submission.settings, point) for point in points]
+def _features_of(submission: Submission[Any], configurations: Sequence[Configuration]) -> set[str]:
+    settings = [
+        read_settings(submission.settings, configuration) for configuration in configurations
+    ]
     for workload in map(StandIn, official_facts().values()):  # `resolve` may turn a feature on.
-        for point in points[:TRIALS]:
-            settings.append(resolve_settings(submission.settings, point, workload, workload.shapes))
+        for configuration in configurations[:TRIALS]:
+            settings.append(
+                resolve_settings(submission.settings, configuration, workload, workload.shapes)
+            )
     features = {name for one in settings for name in modules_for(one, submission)}
     # Only that feature reads another spelling of float32, such as "fp32".
-    is_spelled = any(point.get("precision", "float32") != "float32" for point in points)
+    is_spelled = any(
+        configuration.get("precision", "float32") != "float32" for configuration in configurations
+    )
     return features | ({"mixed_precision"} if is_spelled else set())
 
 

@@ -25,19 +25,20 @@ from ..errors import ShimError
 from ..runner.plan.loading import LoadedSubmission, load_submission
 from ..runner.plan.objects import Given
 from ..runner.plan.options import Options
-from ..runner.plan.search_space import Configuration as Point
-from ..runner.plan.search_space import check_hparam_names as check_keys
-from ..runner.plan.search_space import overridden, read_search_space
-from ..runner.plan.settings_files import SettingsFile as Preset
-from ..runner.plan.settings_files import read_settings_file as read_preset
-from ..runner.plan.tuning import search_space_of
-from ..runner.plan.tuning import self_tuning_configuration as self_tuning_point
+from ..runner.plan.search_space import (
+    Configuration,
+    check_hparam_names,
+    overridden,
+    read_search_space,
+)
+from ..runner.plan.settings_files import SettingsFile, read_settings_file
+from ..runner.plan.tuning import search_space_of, self_tuning_configuration
 from .bundle import Bundle
 from .check.interface import TRIALS
 from .entry_features import optional_modules
 
 _INFO = "submission_info.yml"
-_POINTS_CHECKED = 64
+_CONFIGURATIONS_CHECKED = 64
 # An entry may not change the versions of what the official runner installs. These are the
 # distributions of its pyproject.toml, and those that they bring and that a submission may import.
 _THE_RUNNERS = {
@@ -60,15 +61,15 @@ class Entry:
     caveat: str = ""  # It goes into the entry as a comment.
 
 
-def tuning_caveat(preset: Preset | None, space: PathLike | None) -> str:
+def tuning_caveat(tuned: SettingsFile | None, space: PathLike | None) -> str:
     """Says so if the values come from `tune`, on runs far shorter than the official ones."""
     if space and Path(space).name == "five_points.json":
         beside = Path(space).expanduser().with_name("shared.json")
-        preset = read_preset(str(beside)) if beside.is_file() else None
+        tuned = read_settings_file(str(beside)) if beside.is_file() else None
     shortest = min(facts.step_hint for facts in official_facts().values())
-    if not preset or preset.tuning_seed is None or (preset.tuning_steps or 0) > shortest / 2:
+    if not tuned or tuned.tuning_seed is None or (tuned.tuning_steps or 0) > shortest / 2:
         return ""
-    length = f"runs of {preset.tuning_steps:,} steps" if preset.tuning_steps else "small workloads"
+    length = f"runs of {tuned.tuning_steps:,} steps" if tuned.tuning_steps else "small workloads"
     return (
         f"Its learning rate and other values were tuned on {length}, and the shortest official run "
         f"has {shortest:,} steps. Longer runs usually need a lower rate."
@@ -92,17 +93,17 @@ def export(options: Options, entry: Entry, root: Path) -> Path:
         )
     folder = root / f"{options.tuning_ruleset}_tuning" / name.lower()
     _check_replaceable(folder, source, options.overwrite)
-    check_keys(options.hparams, "--hparam")
+    check_hparam_names(options.hparams, "--hparam")
 
     bundle, files = Bundle(source), {}
     if options.tuning_ruleset == "external":
-        files["tuning_search_space.json"], points = _search_space(options, submission)
+        files["tuning_search_space.json"], configurations = _search_space(options, submission)
     elif options.tuning_search_space:
         raise ShimError("Self-tuning reads no search space. Give its values with --hparam.")
     else:
-        frozen, points = _frozen_values(submission, dict(options.hparams))
+        frozen, configurations = _frozen_values(submission, dict(options.hparams))
         files["submission.py"] = bundle.files["submission.py"] + frozen
-    bundle.add_from_plugin(*optional_modules(bundle, submission.definition, points))
+    bundle.add_from_plugin(*optional_modules(bundle, submission.definition, configurations))
     files = (
         bundle.files
         | files
@@ -201,7 +202,9 @@ def _info(submission: LoadedSubmission, entry: Entry, ruleset: str | None) -> st
     return "".join(f"{key}: {yaml.safe_dump(value, **style)}" for key, value in fields.items())
 
 
-def _search_space(options: Options, submission: LoadedSubmission) -> tuple[str, list[Point]]:
+def _search_space(
+    options: Options, submission: LoadedSubmission
+) -> tuple[str, list[Configuration]]:
     """Returns the file's text, and a sample of the configurations that it allows."""
     if (path := search_space_of(options, submission)) is None:
         raise ShimError(
@@ -210,16 +213,21 @@ def _search_space(options: Options, submission: LoadedSubmission) -> tuple[str, 
     space, own = read_search_space(path), submission.field_names
     if space.listed is not None and len(space.listed) != TRIALS:
         raise ShimError(
-            f"{path} lists {len(space.listed)} points, and the rules want exactly {TRIALS}. List "
-            "that many, or give ranges."
+            f"{path} lists {len(space.listed)} configurations, and the rules want exactly "
+            f"{TRIALS}. List that many, or give ranges."
         )
-    points = [overridden(x, options.hparams, own) for x in space.points(_POINTS_CHECKED, 0)]
-    for number, point in enumerate(points, 1):
-        submission.check(point, f"{path}, trial {number}")
-    return json.dumps(space.official_form(options.hparams, own), indent=2) + "\n", points
+    configurations = [
+        overridden(x, options.hparams, own)
+        for x in space.configurations(_CONFIGURATIONS_CHECKED, 0)
+    ]
+    for number, configuration in enumerate(configurations, 1):
+        submission.check(configuration, f"{path}, trial {number}")
+    return json.dumps(space.official_form(options.hparams, own), indent=2) + "\n", configurations
 
 
-def _frozen_values(submission: LoadedSubmission, overrides: Point) -> tuple[str, list[Point]]:
+def _frozen_values(
+    submission: LoadedSubmission, overrides: Configuration
+) -> tuple[str, list[Configuration]]:
     """Returns code to append, which spells out every value of a self-tuning run, and the values."""
     definition = submission.definition
     if definition is None:
@@ -229,9 +237,9 @@ def _frozen_values(submission: LoadedSubmission, overrides: Point) -> tuple[str,
                 "Write the values in its file."
             )
         return "", []
-    point = self_tuning_point(submission, overrides)
-    settings = submission.check(point, "--hparam")
-    given = {field_name(key, submission.field_names): value for key, value in point.items()}
+    configuration = self_tuning_configuration(submission, overrides)
+    settings = submission.check(configuration, "--hparam")
+    given = {field_name(key, submission.field_names): value for key, value in configuration.items()}
     values: dict[str, object] = {}
     for key in fields_of(definition.settings):
         if _is_literal(value := getattr(settings, key)):

@@ -156,7 +156,7 @@ class Settings:
         None, "The most batches that are kept for echoing. If null, memory decides.", at_least=1
     )
     echo_worth: float = setting(
-        0.5, "How many steps an echoed batch advances the schedule by.", at_least=0, at_most=1
+        0.75, "How many steps an echoed batch advances the schedule by.", at_least=0, at_most=1
     )
 
     weight_average: AverageName = setting("none", "Evaluate an average of recent weights.")

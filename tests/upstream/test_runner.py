@@ -18,7 +18,8 @@ from algoperf_shim.runner.plan.loading import builtin_names, hparams_dir
 from algoperf_shim.runner.trial import loop
 from algoperf_shim.runner.trial.compiles import forget_compiles
 from algoperf_shim.workloads import mnist
-from submissions.core import diagnostics, evaluation, programs
+from submissions.core import step as shared_step
+from submissions.core.features import diagnostics, evaluation
 
 from .. import made_up_clock
 from ..support import ROOT, assert_close, distance, read_csv, submission
@@ -66,7 +67,7 @@ def run(splits, tmp_path, monkeypatch):
         ):
             official.runner.main(None)
         # Compiled functions keep their workload alive, and each workload holds copies of the data.
-        for cache in (programs._jitted, evaluation.jitted, diagnostics._jitted):
+        for cache in (shared_step._jitted, evaluation.jitted, diagnostics._jitted):
             cache.cache_clear()
         forget_compiles()
         jax._src.api_util.donation_vector.cache_clear()  # `clear_caches` leaves this one full.

@@ -43,7 +43,7 @@ class Subject:
         if self.search_space is None:
             return self_tuning_configuration(self.submission, self.tuned) if self.tuned else None
         try:
-            (configuration,) = read_search_space(self.search_space).points(1, 0)
+            (configuration,) = read_search_space(self.search_space).configurations(1, 0)
             self.submission.check(configuration, str(self.search_space))
         except ShimError:
             raise Skipped("search_space failed") from None

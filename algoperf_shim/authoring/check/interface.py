@@ -81,7 +81,7 @@ def search_space(subject: Subject) -> Findings:
         raise Skipped("self-tuning has none")
     try:
         space = read_search_space(path)
-        configurations = space.points(TRIALS, 0)
+        configurations = space.configurations(TRIALS, 0)
         for number, configuration in enumerate(configurations, 1):
             subject.submission.check(configuration, f"{path}, trial {number}")
     except ShimError as error:

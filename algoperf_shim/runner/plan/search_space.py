@@ -107,7 +107,7 @@ class SearchSpace:
             )
         return configuration
 
-    def points(self, count: int, seed: int) -> list[Configuration]:
+    def configurations(self, count: int, seed: int) -> list[Configuration]:
         """Returns up to `count` configurations. A larger count adds to those of a smaller one."""
         if isinstance(self.content, list):
             return self.content[:count]
@@ -147,7 +147,7 @@ def load_configurations(path: Path, count: int, seed: int) -> list[Configuration
     space = read_search_space(path)
     for quirk in space.quirks:
         _LOG.warning("%s", quirk)
-    return space.points(count, seed)
+    return space.configurations(count, seed)
 
 
 def overridden(
