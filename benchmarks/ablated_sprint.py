@@ -2,33 +2,23 @@
 
 from dataclasses import dataclass
 
-import optax
-
-from submissions.core import Context, Submission, setting
-from submissions.optim.sprint import CONSTANTS, Hyperparameters, transformations
-from submissions.optim.transforms import named_chain
-from submissions.sprint import SprintSettings
+from submissions.core import Submission, setting
+from submissions.optim.sprint import CONSTANTS, Constants
+from submissions.sprint import SprintSettings, build
 
 
 @dataclass(frozen=True, kw_only=True)
 class AblatedSettings(SprintSettings):
+    """Sprint's hyperparameters, and two of its constants."""
+
     flat_power: float = setting(CONSTANTS.flat_power, "At 0, the direction is KL-SOAP's own.")
     smallest_factor: float = setting(
-        CONSTANTS.smallest_factor, "At 1, small weights take whole steps."
+        CONSTANTS.smallest_factor, "At 1, small weights take full steps."
     )
 
-
-def build(s: AblatedSettings, context: Context) -> optax.GradientTransformation:
-    constants = CONSTANTS._replace(flat_power=s.flat_power, smallest_factor=s.smallest_factor)
-    chain = transformations(
-        Hyperparameters(**s.hyperparameters()),
-        roles=context.roles,
-        learning_rate=context.learning_rate,
-        add_weight_decay=context.add_weight_decay(),
-        spread=context.spread,
-        constants=constants,
-    )
-    return named_chain(chain)
+    def constants(self) -> Constants:
+        """Returns the fitted constants, with these two replaced."""
+        return CONSTANTS._replace(flat_power=self.flat_power, smallest_factor=self.smallest_factor)
 
 
 SUBMISSION = Submission(AblatedSettings, build, traced=True, finite_updates=True)

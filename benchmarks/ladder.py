@@ -56,6 +56,7 @@ def final_losses(args: argparse.Namespace, steps: int) -> list[float]:
 
 
 def main() -> None:
+    """Prints, for each length, how halving and doubling each value changes the final loss."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", type=int, default=[400, 1600, 6400, 25_600])
     parser.add_argument("--workload", default="dictionary_lm_32_batch8")

@@ -30,17 +30,18 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array
 
 
 def open_jaxpr(jaxpr: Jaxpr) -> tuple[core.Jaxpr, Sequence[jax.Array]]:
-    """A jaxpr and its constants, whether or not this version wraps the two together."""
+    """Returns a jaxpr and its constants, whether or not this version wraps the two together."""
     return cast(core.Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), getattr(jaxpr, "consts", ())
 
 
 def inner_jaxprs(equation: core.JaxprEqn) -> list[Jaxpr]:
+    """Returns the jaxprs among an equation's parameters, such as a loop's body."""
     values = (v if isinstance(v, tuple) else (v,) for v in equation.params.values())
     return [x for group in values for x in group if isinstance(x, (core.Jaxpr, core.ClosedJaxpr))]
 
 
 def scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's inputs are constants, and how many are carried."""
+    """Returns how many of a scan's inputs are constants, and how many are carried."""
     if "num_consts" in equation.params:
         return equation.params["num_consts"], equation.params["num_carry"]
     constants, carry, _ = equation.params["ft_in"].unpack()
@@ -48,24 +49,25 @@ def scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
 
 
 def manual_axes(equation: core.JaxprEqn) -> frozenset[str]:
-    """The mesh axes that a shard_map takes over."""
+    """Returns the mesh axes that a shard_map takes over."""
     return equation.params.get("newly_manual_axes") or equation.params["manual_axes"]
 
 
 def varying_axes(x: jax.Array) -> frozenset[Hashable]:
-    """The axes along which `x` may differ between shards. Always none if `check_vma` is off."""
+    """Returns the axes along which `x` may differ between shards: none if `check_vma` is off."""
     kind = jax.typeof(x)
     return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
 def to_varying(x: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Returns `x`, typed as differing between the shards of this axis."""
     if hasattr(lax, "pcast"):
         return lax.pcast(x, axis_name, to="varying")
     return vars(lax)["pvary"](x, axis_name)
 
 
 def gather_invariant(x: jax.Array, axis_name: Hashable, axis: int) -> jax.Array:
-    """An all-gather whose result is known to be the same on every shard."""
+    """Returns an all-gather whose result is known to be the same on every shard."""
     if hasattr(lax, "all_gather_invariant"):
         return lax.all_gather_invariant(x, axis_name, axis=axis, tiled=True)
     if jax.__version_info__ < (0, 10):  # From 0.8.2 on, it had no public name for a while.

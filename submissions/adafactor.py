@@ -9,6 +9,8 @@ from .core import Context, Settings, Submission, setting
 
 @dataclass(frozen=True, kw_only=True)
 class AdafactorSettings(Settings):
+    """Adafactor's hyperparameters."""
+
     learning_rate: float = 1.7e-3
     weight_decay: float = 0.08
     warmup_factor: float = 0.05
@@ -26,6 +28,7 @@ class AdafactorSettings(Settings):
 
 
 def build(s: AdafactorSettings, context: Context) -> optax.GradientTransformation:
+    """Returns w ← w − η (EMA(clip(g / √v)) + λ w), where v is factored by row and column."""
     return context.descend(
         optax.scale_by_factored_rms(
             decay_rate=s.decay_exponent, min_dim_size_to_factor=s.min_dim_size_to_factor

@@ -6,7 +6,8 @@ from .core import AdamSettings, Context, Submission
 
 
 def build(s: AdamSettings, context: Context) -> optax.GradientTransformation:
-    return context.descend(optax.scale_by_adam(s.beta1, s.beta2, s.epsilon))
+    """Returns w ← w − η (m̂ / (√v̂ + ε) + λ w), with Adam's bias-corrected moments."""
+    return context.descend(optax.scale_by_adam(b1=s.beta1, b2=s.beta2, eps=s.epsilon))
 
 
 SUBMISSION = Submission(AdamSettings, build, traced=True, finite_updates=True)

@@ -15,7 +15,7 @@ class AdemamixSettings(AdamSettings):
 
     SELF_TUNING: ClassVar[dict[str, object]] = Settings.SELF_TUNING
 
-    sharding: ShardingName = "optimizer_state"  # Three whole moments crowd an official GPU.
+    sharding: ShardingName = "optimizer_state"  # Replicated, three moments fill an official GPU.
     learning_rate: float = 3.88e-4
     beta1: float = 0.811
     beta2: float = 0.99983
@@ -51,6 +51,7 @@ class AdemamixSettings(AdamSettings):
 
 
 def build(s: AdemamixSettings, context: Context) -> optax.GradientTransformation:
+    """Returns w ← w − η ((m̂ + alpha s) / (√v̂ + ε) + λ w), where s is the slow momentum."""
     assert s.alpha_warmup_steps is not None and s.beta3_warmup_steps is not None
     ademamix = optim.scale_by_ademamix(
         b1=s.beta1,

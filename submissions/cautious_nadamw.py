@@ -1,4 +1,4 @@
-"""Cautious NAdamW: coordinates whose momentum opposes their gradient wait (arXiv 2411.16085)."""
+"""Cautious NAdamW: skips coordinates whose update opposes the gradient (arXiv 2411.16085)."""
 
 import optax
 
@@ -7,7 +7,9 @@ from .core import AdamSettings, Context, Submission
 
 
 def build(s: AdamSettings, context: Context) -> optax.GradientTransformation:
-    return context.descend(optim.cautious(optim.scale_by_nadam(s.beta1, s.beta2, s.epsilon)))
+    """Returns w ← w − η (u · mask / mean(mask) + λ w), with NAdam's u and mask = [u g > 0]."""
+    nadam = optim.scale_by_nadam(b1=s.beta1, b2=s.beta2, eps=s.epsilon)
+    return context.descend(optim.cautious(nadam))
 
 
 SUBMISSION = Submission(AdamSettings, build, traced=True, finite_updates=True)

@@ -30,6 +30,7 @@ class KlSoapSettings(WithNadamSettings):
 
 
 def build(s: KlSoapSettings, context: Context) -> optax.GradientTransformation:
+    """Returns W ← W − η (Q_L Adam(Q_Lᵀ G Q_R) Q_Rᵀ + λ W); see `optim.scale_by_kl_soap`."""
     kl_soap = optim.scale_by_kl_soap(
         b1=s.beta1,
         b2=s.beta2,

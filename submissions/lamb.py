@@ -9,7 +9,9 @@ from .core import AdamSettings, Context, Submission
 
 @dataclass(frozen=True, kw_only=True)
 class LambSettings(AdamSettings):
-    learning_rate: float = 5e-3  # The share of its norm by which a layer moves in one step.
+    """LAMB's hyperparameters."""
+
+    learning_rate: float = 5e-3  # The fraction of its norm by which a layer moves in one step.
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-6
@@ -17,8 +19,9 @@ class LambSettings(AdamSettings):
 
 
 def build(s: LambSettings, context: Context) -> optax.GradientTransformation:
+    """Returns w ← w − η u ‖w‖ / ‖u‖ for each leaf, where u = m̂ / (√v̂ + ε) + λ w."""
     return optax.chain(
-        optax.scale_by_adam(s.beta1, s.beta2, s.epsilon),
+        optax.scale_by_adam(b1=s.beta1, b2=s.beta2, eps=s.epsilon),
         context.add_weight_decay(),
         optax.scale_by_trust_ratio(),
         optax.scale(-context.learning_rate),

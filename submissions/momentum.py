@@ -6,6 +6,7 @@ from .core import Context, MomentumSettings, Submission
 
 
 def build(s: MomentumSettings, context: Context) -> optax.GradientTransformation:
+    """Returns m ← β₁ m + g + λ w, and w ← w − η m."""
     return optax.chain(context.add_weight_decay(), optax.sgd(context.learning_rate, s.beta1))
 
 

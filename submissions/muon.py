@@ -7,6 +7,7 @@ from .core.features.matrix_optimizers import MuonSettings, descend_by_role
 
 
 def build(s: MuonSettings, context: Context) -> optax.GradientTransformation:
+    """Returns W ← W − η (scale · NewtonSchulz(momentum) + λ W); see `optim.scale_by_muon`."""
     return descend_by_role(s, context, hidden=s.muon(context), rest=s.nadam())
 
 

@@ -7,7 +7,8 @@ from .core import AdamSettings, Context, Submission
 
 
 def build(s: AdamSettings, context: Context) -> optax.GradientTransformation:
-    return context.descend(optim.scale_by_nadam(s.beta1, s.beta2, s.epsilon))
+    """Returns w ← w − η ((β₁ m + (1 − β₁) g) / (1 − β₁^t) / (√v̂ + ε) + λ w)."""
+    return context.descend(optim.scale_by_nadam(b1=s.beta1, b2=s.beta2, eps=s.epsilon))
 
 
 SUBMISSION = Submission(AdamSettings, build, traced=True, finite_updates=True)

@@ -6,6 +6,7 @@ from .core import Context, MomentumSettings, Submission
 
 
 def build(s: MomentumSettings, context: Context) -> optax.GradientTransformation:
+    """Returns m ← β₁ m + d, and w ← w − η (β₁ m + d), where d = g + λ w."""
     sgd = optax.sgd(context.learning_rate, s.beta1, nesterov=True)
     return optax.chain(context.add_weight_decay(), sgd)
 

@@ -11,12 +11,15 @@ from .core.features.matrix_optimizers import MuonSettings, descend_by_role
 
 @dataclass(frozen=True, kw_only=True)
 class NorMuonSettings(MuonSettings):
+    """Muon's hyperparameters, and the decay of the neurons' second moment."""
+
     neuron_decay: float = setting(
         0.95, "Decay of each neuron's second moment, the paper's β₂.", at_least=0, below=1
     )
 
 
 def build(s: NorMuonSettings, context: Context) -> optax.GradientTransformation:
+    """Returns Muon's update, divided by each neuron's RMS; see `optim.scale_by_neuron_rms`."""
     normuon = optax.chain(s.muon(context), optim.scale_by_neuron_rms(decay=s.neuron_decay))
     return descend_by_role(s, context, hidden=normuon, rest=s.nadam())
 

@@ -12,22 +12,25 @@ from .core import AdamSettings, Context, Gradient, Submission, setting
 
 @dataclass(frozen=True, kw_only=True)
 class SamSettings(AdamSettings):
+    """AdamW's hyperparameters, and SAM's radius."""
+
     rho: float = setting(0.02, "How far uphill the second gradient is taken.", at_least=0)
 
 
 def gradient(
     s: SamSettings, gradient_at: Callable[[optax.Params], Gradient], params: optax.Params
 ) -> Gradient:
-    """The logged loss and the batch-norm statistics are those of the unmoved weights."""
+    """Returns the gradient at w + rho g / ‖g‖, with the loss and batch-norm statistics at w."""
     here = gradient_at(params)
     norm = here.norm()
-    reach = s.rho / jnp.where(norm > 0, norm, 1)
-    uphill = gradient_at(jax.tree.map(lambda p, g: p + reach * g, params, here.grads))
+    scale = s.rho / jnp.where(norm > 0, norm, 1)
+    uphill = gradient_at(jax.tree.map(lambda p, g: p + scale * g, params, here.grads))
     return here._replace(grads=uphill.grads)
 
 
 def build(s: SamSettings, context: Context) -> optax.GradientTransformation:
-    return context.descend(optax.scale_by_adam(s.beta1, s.beta2, s.epsilon))
+    """Returns AdamW, which gets the gradient that `gradient` returns."""
+    return context.descend(optax.scale_by_adam(b1=s.beta1, b2=s.beta2, eps=s.epsilon))
 
 
 SUBMISSION = Submission(

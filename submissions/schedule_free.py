@@ -1,4 +1,4 @@
-"""Schedule-free AdamW: it averages the weights instead of decaying the rate (arXiv 2405.15682)."""
+"""Schedule-free AdamW: weight averaging in place of learning-rate decay (arXiv 2405.15682)."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -11,24 +11,33 @@ from .core import AdamSettings, Context, ScheduleName, Submission, setting
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleFreeSettings(AdamSettings):
+    """Schedule-free AdamW's hyperparameters."""
+
     SELF_TUNING: ClassVar[dict[str, object]] = {"label_smoothing": 0.2}
 
     learning_rate: float = 2.5e-3
     schedule: ScheduleName = "constant"
     warmup_factor: float = 0.015
     beta1: float = setting(
-        0.9, "The average's share in the training weights.", at_least=0.01, at_most=1
+        0.9, "The average's weight in the training weights.", at_least=0.01, at_most=1
     )
 
 
 def build(s: ScheduleFreeSettings, context: Context) -> optax.GradientTransformation:
-    decay = context.add_weight_decay()
-    return optim.schedule_free_adamw(context.learning_rate, s.beta1, s.beta2, s.epsilon, decay)
+    """Returns z ← z − η (g / (√v̂ + ε) + λ y), with g taken at y = β₁ mean(z) + (1 − β₁) z."""
+    return optim.schedule_free_adamw(
+        learning_rate=context.learning_rate,
+        b1=s.beta1,
+        b2=s.beta2,
+        eps=s.epsilon,
+        weight_decay=context.add_weight_decay(),
+    )
 
 
 def eval_params(
     s: ScheduleFreeSettings, state: optax.OptState, params: optax.Params
 ) -> optax.Params:
+    """Returns the average of the iterates z, which is what is evaluated."""
     return optim.schedule_free_eval_params(state, params, s.beta1)
 
 

@@ -1,4 +1,4 @@
-"""Blocked Shampoo with grafting, under the winning entry's own keys (arXiv 2309.06497)."""
+"""Blocked Shampoo with grafting, with the winning entry's hyperparameters (arXiv 2309.06497)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from .core.features.matrix_optimizers import MatrixSettings, descend_by_role
 
 @dataclass(frozen=True, kw_only=True)
 class ShampooSettings(MatrixSettings):
+    """Shampoo's hyperparameters, under the names that the winning entry gave them."""
+
     IGNORED: ClassVar[dict[str, str]] = {
         **MatrixSettings.IGNORED,
         **dict.fromkeys(("communication_dtype", "communicate_params"), "JAX lays out the work"),
@@ -64,10 +66,11 @@ class ShampooSettings(MatrixSettings):
         if values.get("use_cosine_decay") is False and schedule != "constant":
             raise HyperparameterError(
                 "'use_cosine_decay' and 'schedule' contradict each other: false asks for a "
-                f"constant rate, and the schedule is {schedule!r}. Keep one."
+                f"constant learning rate, and the schedule is {schedule!r}. Keep one."
             )
 
     def check(self) -> None:
+        """Raises `HyperparameterError` for a combination that is not supported."""
         super().check()
         if self.use_momentum and self.momentum == 1:
             raise HyperparameterError("With use_momentum, momentum must be below 1.")
@@ -81,11 +84,12 @@ class ShampooSettings(MatrixSettings):
 
 
 def build(s: ShampooSettings, context: Context) -> optax.GradientTransformation:
+    """Returns W ← W − η (L^-¼ M R^-¼ + λ W), with the direction at the grafted method's norm."""
     interval, start = s.precondition_frequency, s.start_preconditioning_step
     shampoo = optim.scale_by_shampoo(
-        s.beta1,
-        s.beta2,
-        s.epsilon,
+        b1=s.beta1,
+        b2=s.beta2,
+        eps=s.epsilon,
         nesterov=s.use_nadam,
         block_size=s.max_preconditioner_dim,
         root_interval=interval,
@@ -95,7 +99,9 @@ def build(s: ShampooSettings, context: Context) -> optax.GradientTransformation:
         grafting_eps=s.grafting_epsilon,
         spread=context.spread,
     )
-    graft = optim.scale_by_graft(s.beta1, s.beta2, s.grafting_epsilon, s.use_nadam, s.grafting_type)
+    graft = optim.scale_by_graft(
+        b1=s.beta1, b2=s.beta2, eps=s.grafting_epsilon, nesterov=s.use_nadam, method=s.grafting_type
+    )
     if not s.use_momentum:
         return descend_by_role(s, context, hidden=shampoo, rest=graft)
     # The factor makes the momentum an average, as the winning entry's is, and not a sum.

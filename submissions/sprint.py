@@ -11,7 +11,9 @@ from .optim.chains import DecayMask
 from .optim.fine_tuning import is_pretrained, log_fine_tuning, with_fine_tuning
 from .optim.sprint import (
     BLOCK_SIZE,
+    CONSTANTS,
     GRAD_CLIP,
+    Constants,
     Hyperparameters,
     hyperparameters_for,
     transformations,
@@ -26,7 +28,7 @@ def _by_rule(doc: str, **limits: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SprintSettings(Settings):
-    """Nothing has to be given. The two factors move the rules on all workloads alike."""
+    """Sprint's hyperparameters. None has to be given: rules set them from the run's length."""
 
     sharding: ShardingName = "optimizer_state"
     schedule: ScheduleName = "inverse"
@@ -68,6 +70,10 @@ class SprintSettings(Settings):
         """Returns the values that the update rule takes."""
         return {name: getattr(self, name) for name in Hyperparameters._fields}
 
+    def constants(self) -> Constants:
+        """Returns the fitted constants. An ablation overrides this."""
+        return CONSTANTS
+
     def resolve(self, run: RunInfo) -> Self:
         """Applies the rules for the run's length, and decides whether the run is a fine-tuning.
 
@@ -93,12 +99,14 @@ class SprintSettings(Settings):
 
 
 def build(s: SprintSettings, context: Context) -> optax.GradientTransformation:
+    """Returns W ← W − η (c U + λ W), with KL-SOAP's direction U and a scale c for each layer."""
     chain = transformations(
         Hyperparameters(**s.hyperparameters()),
         roles=context.roles,
         learning_rate=context.learning_rate,
         add_weight_decay=context.add_weight_decay(),
         spread=context.spread,
+        constants=s.constants(),
     )
     if s.fine_tuning is False:
         return named_chain(chain)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ..optim.adam import BASELINE
+from ..optim.baseline import BASELINE
 from .hyperparameters import setting
 from .settings import ScheduleName, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdamSettings(Settings):
-    """Two moments. The defaults are those of the benchmark's self-tuning NAdamW baseline."""
+    """Adam's hyperparameters, with the defaults of the benchmark's self-tuning NAdamW baseline."""
 
     SELF_TUNING: ClassVar[dict[str, object]] = {**Settings.SELF_TUNING, "dropout_rate": 0.1}
 

@@ -22,7 +22,7 @@ Factory = Callable[..., optax.GradientTransformation]
 # An argument of one of these names means what the shared hyperparameter means, and replaces it.
 _SHARED = ("learning_rate", "weight_decay", "grad_clip")
 # Optax's names for the decay of a moving average, which `algoperf-shim tune` searches.
-_AVERAGES = ("b1", "b2", "b3", "beta", "beta1", "beta2", "momentum", "decay")
+_EMA_DECAYS = ("b1", "b2", "b3", "beta", "beta1", "beta2", "momentum", "decay")
 
 
 def from_optax(factory: Factory) -> Submission[Any]:
@@ -38,7 +38,7 @@ def from_optax(factory: Factory) -> Submission[Any]:
         factory: Such as `optax.lion`, or a function of your own that chains transformations.
     """
     arguments = {
-        _key_of(parameter.name): parameter
+        _hyperparameter_name(parameter.name): parameter
         for parameter in inspect.signature(factory).parameters.values()
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     }
@@ -88,13 +88,13 @@ def from_optax(factory: Factory) -> Submission[Any]:
     return Submission(
         settings,
         build,
-        eval_params=_averaged if _is_schedule_free(factory, defaults) else None,
+        eval_params=_schedule_free_eval_params if _is_schedule_free(factory, defaults) else None,
         traced=True,
         clips="grad_clip" in arguments,
     )
 
 
-def _key_of(argument: str) -> str:
+def _hyperparameter_name(argument: str) -> str:
     is_taken = argument in fields_of(Settings) and argument not in _SHARED
     return f"optimizer_{argument}" if is_taken else argument
 
@@ -110,7 +110,7 @@ def _field(key: str, parameter: inspect.Parameter, default: Any, traced: bool) -
         return key, float, setting(float(default), doc, at_least=0, traced=traced)
     if key == "weight_decay" and default is None:
         return key, float | None, setting(None, doc, at_least=0, traced=False)
-    if isinstance(default, float) and key in _AVERAGES and 0 < default < 1:
+    if isinstance(default, float) and key in _EMA_DECAYS and 0 < default < 1:
         return key, float, setting(default, doc, at_least=0, below=1, traced=traced, search=True)
     if isinstance(default, float):
         return key, float, setting(default, doc, traced=traced)
@@ -120,7 +120,7 @@ def _field(key: str, parameter: inspect.Parameter, default: Any, traced: bool) -
 
 
 def _hashable(value: Any) -> object:
-    """JSON has a list where optax has a tuple, as for Prodigy's `betas`."""
+    """Turns JSON's lists into the tuples that optax has, as for Prodigy's `betas`."""
     return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
@@ -129,8 +129,8 @@ def _decay(context: Context) -> optax.GradientTransformation:
 
     def update(updates: optax.Updates, params: optax.Params) -> optax.Updates:
         decay = context.add_weight_decay()
-        pull, _ = decay.update(jax.tree.map(jnp.zeros_like, updates), decay.init(params), params)
-        return jax.tree.map(lambda u, p: u - context.learning_rate * p, updates, pull)
+        decayed, _ = decay.update(jax.tree.map(jnp.zeros_like, updates), decay.init(params), params)
+        return jax.tree.map(lambda u, p: u - context.learning_rate * p, updates, decayed)
 
     return optax.stateless(update)
 
@@ -168,7 +168,9 @@ def _is_schedule_free(factory: Factory, defaults: Mapping[str, Any]) -> bool:
     return False
 
 
-def _averaged(settings: Settings, state: optax.OptState, params: optax.Params) -> optax.Params:
-    """A schedule-free optimizer is evaluated at its average, and not at the weights in training."""
+def _schedule_free_eval_params(
+    settings: Settings, state: optax.OptState, params: optax.Params
+) -> optax.Params:
+    """Returns a schedule-free optimizer's average, which is evaluated in place of its weights."""
     (own,) = nodes_of(optax.contrib.ScheduleFreeState, state)
     return optax.contrib.schedule_free_eval_params(own, params)

@@ -1,14 +1,12 @@
-"""Plain optax transformations and schedules. Rates, decays and intervals may be traced."""
+"""Plain optax transformations and schedules. Their numeric arguments may be traced."""
 
 from .adam import (
     cautious,
     scale_by_ademamix,
     scale_by_nadam,
-    scale_by_qhadam,
     schedule_free_adamw,
     schedule_free_eval_params,
 )
-from .dtypes import with_float32_weights
 from .finder import find_roles
 from .fine_tuning import is_pretrained
 from .hyperball import scale_by_hyperball
@@ -18,8 +16,9 @@ from .matrices import on_matrices
 from .muon import orthogonalize, scale_by_muon
 from .normuon import scale_by_neuron_rms
 
-# These names hide the modules above, which `from .muon import` still finds.
-from .optimizers import muon, shampoo, soap, sprint
+# These three and `sprint` shadow the modules of the same names. `from .muon import` still works.
+from .optimizers import muon, shampoo, soap
+from .qhadam import scale_by_qhadam
 from .schedules import (
     gpt3_schedule,
     warmup_constant,
@@ -29,7 +28,9 @@ from .schedules import (
 )
 from .shampoo import scale_by_graft, scale_by_shampoo
 from .soap import scale_by_soap
+from .sprint_optimizer import sprint
 from .tiled_soap import scale_by_tiled_soap
+from .wrappers import with_float32_weights
 
 __all__ = [
     "applied_rate",

@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from .matrix_sharding import MAX_SCALARS, concatenate_stacks, relaxed_limit, stored_size
 from .moments import matrix_leaves, safe_sqrt
-from .padding import SCALARS, stored_size, tolerated
 from .role import Role, Shape
 from .trees import Updates
 
@@ -38,35 +37,41 @@ class _Span(NamedTuple):
 
 
 def _spans(shape: Shape, block_size: BlockSize | None) -> list[list[_Span]]:
-    """Returns those of the rows, and those of the columns."""
+    """Returns the spans of the rows and of the columns: the full blocks, then a smaller one."""
     limit = block_size(shape) if callable(block_size) else block_size or max(shape)
-    cuts = (divmod(length, limit) for length in shape)
-    pairs = ((_Span(0, full, limit), _Span(full * limit, 1, rest)) for full, rest in cuts)
-    return [[span for span in pair if span.blocks and span.size] for pair in pairs]
+    by_axis = []
+    for length in shape:
+        full, rest = divmod(length, limit)
+        spans = _Span(start=0, blocks=full, size=limit), _Span(full * limit, blocks=1, size=rest)
+        by_axis.append([span for span in spans if span.blocks and span.size])
+    return by_axis
 
 
-def block_sides(roles: Sequence[Role], state_factor: float) -> BlockSize:
-    """Blocks of 1,024, unless the state would then outgrow the weights by more than the factor.
+def block_size_within(roles: Sequence[Role], state_factor: float) -> BlockSize:
+    """Returns a block size of up to 1,024 that keeps the state within `state_factor` × weights.
 
-    A block's factors are the squares of its sides, so the thinnest matrices are cut finer first.
+    A block's Kronecker factors grow as the squares of its sides, so thin matrices are cut first.
     """
-    folds = [(role.fold, math.prod(role.shape)) for role in roles]
-    room = sum((state_factor - 2 * (not fold)) * size for fold, size in folds) - SCALARS
+    sizes = [(role.fold, math.prod(role.shape)) for role in roles]
+    # A parameter that is no hidden matrix has Adam's two moments.
+    limit = sum((state_factor - (0 if shape else 2)) * size for shape, size in sizes) - MAX_SCALARS
+    matrices = [(shape, size // math.prod(shape)) for shape, size in sizes if shape]
 
-    def side(longest: int, aspect: int, shape: Shape) -> int:
-        return min(longest, aspect * min(shape))
+    def side(shape: Shape, longest: int, aspect_ratio: int) -> int:
+        return min(longest, aspect_ratio * min(shape))
 
     candidates = itertools.product([1024 >> n for n in range(11)], [1024, 16, 8, 4, 2, 1])
-    for finer, limits in enumerate(candidates):
+    for attempt, (longest, aspect_ratio) in enumerate(candidates):
+        block_size = functools.partial(side, longest=longest, aspect_ratio=aspect_ratio)
         counts: collections.Counter[Shape] = collections.Counter()
-        for fold, size in ((fold, size) for fold, size in folds if fold):
-            for r, c in itertools.product(*_spans(fold, side(*limits, fold))):
-                copies = size // math.prod(fold)
-                counts[tuple(sorted((r.size, c.size)))] += r.blocks * c.blocks * copies
-        stored = sum(stored_size(count, *block) for block, count in counts.items())
-        if stored <= (room if finer else tolerated(room)):
+        for shape, copies in matrices:
+            for rows, columns in itertools.product(*_spans(shape, block_size(shape))):
+                block = tuple(sorted((rows.size, columns.size)))
+                counts[block] += rows.blocks * columns.blocks * copies
+        stored = sum(stored_size(count, block) for block, count in counts.items())
+        if stored <= (relaxed_limit(limit) if attempt == 0 else limit):
             break
-    return functools.partial(side, *limits)
+    return block_size
 
 
 def _key(rows: _Span, columns: _Span) -> str:
@@ -74,24 +79,19 @@ def _key(rows: _Span, columns: _Span) -> str:
 
 
 def stack(matrices: Updates, block_size: BlockSize | None = None) -> Stacks:
-    """Without a `block_size`, each matrix is one block."""
+    """Returns the matrices' blocks, stacked by shape. Without a size, a matrix is one block."""
     groups = collections.defaultdict(list)
     for matrix in matrix_leaves(matrices):
         for rows, columns in itertools.product(*_spans(matrix.shape, block_size)):
-            grid = matrix[rows.where, columns.where].reshape(*rows[1:], *columns[1:])
+            grid = matrix[rows.where, columns.where]
+            grid = grid.reshape(rows.blocks, rows.size, columns.blocks, columns.size)
             blocks = grid.swapaxes(1, 2).reshape(-1, rows.size, columns.size)
             groups[_key(rows, columns)].append(blocks.mT if rows.size > columns.size else blocks)
-    return {key: join(parts) for key, parts in groups.items()}
-
-
-def join(stacks: Sequence[jax.Array]) -> jax.Array:
-    """Concatenates in one round. `jnp.concatenate` takes two for many arrays, and copies twice."""
-    dtype = jnp.result_type(*stacks)
-    return lax.concatenate([jnp.asarray(part, dtype) for part in stacks], 0)
+    return {key: concatenate_stacks(parts) for key, parts in groups.items()}
 
 
 def unstack(stacks: Stacks, like: Updates, block_size: BlockSize | None = None) -> Updates:
-    """The inverse of `stack(like, block_size)`."""
+    """Returns the matrices of which `stacks` is `stack(like, block_size)`."""
     used: collections.Counter[str] = collections.Counter()
 
     def region(rows: _Span, columns: _Span) -> jax.Array:
@@ -110,4 +110,5 @@ def unstack(stacks: Stacks, like: Updates, block_size: BlockSize | None = None) 
 
 
 def block_norms(blocks: jax.Array) -> jax.Array:
+    """Returns each block's Frobenius norm, in a shape that broadcasts against the blocks."""
     return safe_sqrt(jnp.sum(jnp.square(blocks), axis=(-2, -1), keepdims=True))

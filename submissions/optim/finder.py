@@ -10,16 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import optax
 
-from .axes import axes_of, survey
 from .heads import Heads, likely_heads
+from .parameter_info import ParameterInfo, axes_of, describe_parameters, split_names
 from .paths import Names, named_leaves
 from .role import MATRIX_KINDS, Kind, Role, Roles, fits, parse_role
-from .sites import Site, split_names
 from .trees import Params
 
-_TABLE = re.compile(r"(?<!un)embed|(^|_)(emb|wte|wpe)($|_)")
-_TABLE_ROWS = 100_000  # No layer has this many inputs; a lookup table does.
-# A state-space layer or a linear recurrence keeps a rate or a pole for each channel and state.
+_EMBEDDING = re.compile(r"(?<!un)embed|(^|_)(emb|wte|wpe)($|_)")
+_EMBEDDING_ROWS = 100_000  # No layer has this many inputs; an embedding may.
+# A state-space layer or a linear recurrence keeps a decay or a pole for each channel and state.
 _ELEMENTWISE = re.compile(
     r"(\w+_)?(a|nu|theta|gamma|dt|lambda|decay)_log|log_(a|dt|step|lambda|nu|theta|decay)(_\w+)?"
     r"|(a|lambda)_(re|im|real|imag|param)|inv_dt|time_(decay|first|faaaa)"
@@ -27,7 +26,7 @@ _ELEMENTWISE = re.compile(
 _UNSURE = "a guess at the axes"
 
 # It gets the matrices, and the names of the parameters that another optimizer has.
-FindHeads = Callable[[Sequence[Site], Sequence[Names]], Heads]
+FindHeads = Callable[[Sequence[ParameterInfo], Sequence[Names]], Heads]
 
 
 def find_roles(params: Params, overrides: Mapping[str, str] | None = None) -> Roles:
@@ -63,18 +62,25 @@ def roles_with_hints(
     types: Mapping[Names, str],
     find_heads: FindHeads,
 ) -> Roles:
-    """A runner knows the name of each leaf's type, by its lower-cased path, and its heads."""
+    """Returns the roles as `find_roles` does, with what a runner knows, and guesses if it must.
+
+    Args:
+        params: The parameters, or their shapes.
+        overrides: Pairs of a path pattern and a role.
+        types: The name of each leaf's type, such as "CONV_WEIGHT", by its lower-cased path.
+        find_heads: Picks the output layers among the matrices.
+    """
     leaves = named_leaves(params)
     hints = [types.get(tuple(map(str.lower, leaf.names)), "") for leaf in leaves]
-    sites = survey(leaves, hints)
-    matrices = [site for site in sites if _vector_kind(site) is None]
+    infos = describe_parameters(leaves, hints)
+    matrices = [param for param in infos if _vector_kind(param) is None]
     masked = [x for x in named_leaves(params, _is_masked) if _is_masked(x.value)]
     heads, why_head = find_heads(matrices, [split_names(x.names) for x in masked])
-    roles = {site: _guess(site, why_head if site in heads else "") for site in sites}
+    roles = {param: _guess(param, why_head if param in heads else "") for param in infos}
     for pattern, text in overrides:
-        is_anothers = any(_matches(leaf.path, pattern) for leaf in masked)
-        if not is_anothers or any(_matches(leaf.path, pattern) for leaf in leaves):
-            roles.update(_overridden(sites, pattern, text))
+        is_masked_out = any(_matches(leaf.path, pattern) for leaf in masked)
+        if not is_masked_out or any(_matches(leaf.path, pattern) for leaf in leaves):
+            roles.update(_overridden(infos, pattern, text))
     return jax.tree.unflatten(jax.tree.structure(params), roles.values())
 
 
@@ -82,82 +88,86 @@ def _is_masked(node: object) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
-def _vector_kind(site: Site) -> Kind | None:
-    if 0 in site.shape or _ELEMENTWISE.fullmatch(site.name):
+def _vector_kind(param: ParameterInfo) -> Kind | None:
+    if 0 in param.shape or _ELEMENTWISE.fullmatch(param.name):
         return "vector"
-    is_vector = site.is_gain or site.is_shift or len(site.own_shape) < 2
-    if site.in_norm and (is_vector or any("Norm" in name for name in site.equinox)):
+    is_vector = param.is_gain or param.is_bias or len(param.layer_shape) < 2
+    if param.in_norm and (is_vector or any("Norm" in name for name in param.equinox)):
         return "norm"
-    return "bias" if site.is_shift else "vector" if is_vector else None
+    return "bias" if param.is_bias else "vector" if is_vector else None
 
 
-def _is_table(site: Site) -> bool:
-    if site.hint == "EMBEDDING" or "Embedding" in site.equinox or _TABLE.search(site.name):
+def _is_embedding(param: ParameterInfo) -> bool:
+    if param.hint == "EMBEDDING" or "Embedding" in param.equinox or _EMBEDDING.search(param.name):
         return True
-    if site.own_axis_names[0] == "vocab" and site.name != "kernel":
+    if param.layer_axis_names[0] == "vocab" and param.name != "kernel":
         return True
-    if (site.transposed and site.bias) or site.equinox or site.name == "kernel":  # A projection.
-        in_name = "embedding" in site.layer
+    if (
+        (param.transposed and param.bias) or param.equinox or param.name == "kernel"
+    ):  # A projection.
+        in_name = "embedding" in param.layer
     else:
-        in_name = bool(_TABLE.search(site.layer)) and not site.bias
-    return in_name and len(site.own_shape) == 2
+        in_name = bool(_EMBEDDING.search(param.layer)) and not param.bias
+    return in_name and len(param.layer_shape) == 2
 
 
-def _has_many_rows(site: Site) -> bool:
-    return site.own_shape[0] >= _TABLE_ROWS and not site.equinox
+def _has_many_rows(param: ParameterInfo) -> bool:
+    return param.layer_shape[0] >= _EMBEDDING_ROWS and not param.equinox
 
 
-def _guess(site: Site, why_head: str) -> Role:
-    whole = tuple(site.leaf.value.shape)
-    if kind := _vector_kind(site):
+def _guess(param: ParameterInfo, why_head: str) -> Role:
+    whole = tuple(param.leaf.value.shape)
+    if kind := _vector_kind(param):
         return Role(kind, whole, "", "its name or rank")
-    # A head that is stored with its fan-out first may have as many rows as a table.
-    if _is_table(site) or (_has_many_rows(site) and not (why_head and site.transposed)):
-        return _matrix("embedding", site, "its name or size")
-    if why_head or site.own_axis_names[-1] == "vocab":
-        return _matrix("head", site, why_head or "its axes' names")
+    # A head that is stored with its fan-out first may have as many rows as an embedding.
+    if _is_embedding(param) or (_has_many_rows(param) and not (why_head and param.transposed)):
+        return _matrix("embedding", param, "its name or size")
+    if why_head or param.layer_axis_names[-1] == "vocab":
+        return _matrix("head", param, why_head or "its axes' names")
 
-    shape, by_heads = site.own_shape, site.splits_into_heads or site.joins_heads
-    # A first convolution on one channel looks the same, and is as poor a matrix.
-    channels = (1, 0) if site.transposed else (-2, -1)  # The axes of the inputs and the outputs.
-    if len(shape) > 2 and shape[channels[site.swaps_channels]] == 1 and not by_heads:
-        return _matrix("depthwise", site, "its shape")
-    if 1 in (Role("hidden", whole, axes_of(site, True)).fold or ()):
+    shape, by_heads = param.layer_shape, param.splits_into_heads or param.joins_heads
+    # A first convolution on one channel looks the same, and gains as little as a matrix.
+    channels = (1, 0) if param.transposed else (-2, -1)  # The axes of the inputs and the outputs.
+    if len(shape) > 2 and shape[channels[param.swaps_channels]] == 1 and not by_heads:
+        return _matrix("depthwise", param, "its shape")
+    if 1 in (Role("hidden", whole, axes_of(param, True)).fold or ()):
         return Role("vector", whole, "", "a side of 1")
-    is_plain = len(shape) == 2 or by_heads or site.has_window or site.named_inputs
-    is_sure = site.bias or (is_plain and not site.in_doubt)
-    return _matrix("hidden", site, "its shape" if is_sure else _UNSURE)
+    is_plain = len(shape) == 2 or by_heads or param.has_window or param.named_inputs
+    is_sure = param.bias or (is_plain and not param.is_stack_ambiguous)
+    return _matrix("hidden", param, "its shape" if is_sure else _UNSURE)
 
 
-def _matrix(kind: Kind, site: Site, reason: str) -> Role:
-    axes = axes_of(site, kind == "hidden")
-    if kind == "embedding" and site.transposed and not (site.bias or site.equinox):
-        axes = axes.translate(str.maketrans("io", "oi"))  # A table's rows always come first.
-    return Role(kind, tuple(site.leaf.value.shape), axes, reason)
+def _matrix(kind: Kind, param: ParameterInfo, reason: str) -> Role:
+    axes = axes_of(param, kind == "hidden")
+    if kind == "embedding" and param.transposed and not (param.bias or param.equinox):
+        axes = axes.translate(str.maketrans("io", "oi"))  # An embedding is (vocabulary, width).
+    return Role(kind, tuple(param.leaf.value.shape), axes, reason)
 
 
-def _overridden(sites: Sequence[Site], pattern: str, text: str) -> dict[Site, Role]:
-    """A wildcard may also match parameters of another rank. Those keep their roles."""
+def _overridden(
+    infos: Sequence[ParameterInfo], pattern: str, text: str
+) -> dict[ParameterInfo, Role]:
+    """Returns the roles that one override sets. It skips matches whose rank does not fit."""
     asked = parse_role(text)
-    matched = [site for site in sites if _matches(site.leaf.path, pattern)]
+    matched = [param for param in infos if _matches(param.leaf.path, pattern)]
     if not matched:
-        paths = [site.leaf.path for site in sites]
+        paths = [param.leaf.path for param in infos]
         nearest = "".join(difflib.get_close_matches(pattern, paths, n=1, cutoff=0))
         raise ValueError(f"no parameter has the path {pattern!r}. The nearest is {nearest!r}")
 
     roles, alone = {}, matched[0] if len(matched) == 1 else None
-    for site in matched:
-        role = dataclasses.replace(asked, shape=tuple(site.leaf.value.shape))
+    for param in matched:
+        role = dataclasses.replace(asked, shape=tuple(param.leaf.value.shape))
         if fits(role) and (role.axes or asked.kind not in MATRIX_KINDS):
-            roles[site] = role
+            roles[param] = role
         elif role.axes and len(role.axes) == len(role.shape):
             raise ValueError(
-                f"{site.leaf.path} has the shape {role.shape}, which the parts of {text!r} do not "
+                f"{param.leaf.path} has the shape {role.shape}, which the parts of {text!r} do not "
                 "divide. Give numbers that do"
             )
-        elif not role.axes and len(site.shape if site is alone else site.own_shape) > 1:
-            site.stacks = min(site.stacks, len(site.shape) - 2)  # Named alone, it was no stack.
-            roles[site] = _matrix(asked.kind, site, "an override")
+        elif not role.axes and len(param.shape if param is alone else param.layer_shape) > 1:
+            param.stacks = min(param.stacks, len(param.shape) - 2)  # Named alone, it was no stack.
+            roles[param] = _matrix(asked.kind, param, "an override")
     if not roles:
         raise ValueError(
             f"{matched[0].leaf.path} has the shape {matched[0].leaf.value.shape}, which {text!r} "

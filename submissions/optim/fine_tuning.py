@@ -11,20 +11,22 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from .matrices import cut_of
+from .matrices import reshape_for
 from .role import Role, Roles
 from .trees import Params, Updates, as_float
 
 Array: TypeAlias = jax.Array | np.ndarray
 
-STEP_FACTOR = 0.05  # Fitted on the cases `new_classes` and `new_style`.
-_LOOKED_AT, _SIDE, _NARROWEST = 9, 256, 8  # So many matrices, and a corner of each of this side.
+STEP_FACTOR = 0.05  # Fitted on the benchmark cases `new_classes` and `new_style`.
+_SAMPLED_MATRICES = 9  # At most so many hidden matrices are tested for training,
+_SAMPLED_SIDE = 256  # each by its first rows and columns.
+_SMALLEST_SIDE = 8  # A narrower matrix is not tested.
 _LOW_RANK = 4  # An adapter's second matrix widens its input at least so many times.
 _LOG = logging.getLogger(__name__)
 
 
 class FineTuningState(NamedTuple):
-    """What the updates are multiplied by. A head that was drawn at random takes whole steps."""
+    """What the updates are multiplied by. A head that was drawn at random has a factor of 1."""
 
     factor: jax.Array
     head_factor: jax.Array
@@ -37,7 +39,7 @@ def with_fine_tuning(
 
     Args:
         chain: The optimizer's transformations.
-        roles: Those of the parameters.
+        roles: A tree like the parameters, with each one's `Role`.
         fine_tuning: If `None`, the weights that `init` gets decide.
     """
 
@@ -52,17 +54,17 @@ def with_fine_tuning(
     def update(
         updates: Updates, state: FineTuningState, params: Params | None = None
     ) -> tuple[Updates, FineTuningState]:
-        def shortened(update: jax.Array, role: Role) -> jax.Array:
+        def scaled(update: jax.Array, role: Role) -> jax.Array:
             factor = state.head_factor if role.kind == "head" else state.factor
             return update * factor.astype(update.dtype)
 
-        return jax.tree.map(shortened, updates, roles), state
+        return jax.tree.map(scaled, updates, roles), state
 
     return {**chain, "fine_tuning": optax.GradientTransformation(init, update)}
 
 
 def log_fine_tuning(is_on: ArrayLike) -> None:
-    """Tells the user if the steps are shortened."""
+    """Tells the user if the steps are scaled down."""
     if is_on:
         _LOG.warning(
             "Sprint is fine-tuning: its steps are %g times the usual ones, except in a new head. "
@@ -71,34 +73,37 @@ def log_fine_tuning(is_on: ArrayLike) -> None:
         )
 
 
-class Evidence(NamedTuple):
+class _WeightSample(NamedTuple):
     """The little that must be read of the weights to tell whether they were trained."""
 
-    corners: list[Array]  # Of some hidden matrices.
+    submatrices: list[Array]  # Of some hidden matrices.
     are_adapters: Array
 
     def shows_training(self) -> Array:
-        """On NumPy's arrays this compiles nothing, which saves up to a second of a trial's time."""
-        return (sum(map(_vote, self.corners)) > 0) | self.are_adapters
+        """Returns whether the weights look trained. On NumPy's arrays it compiles nothing."""
+        return (sum(map(_training_score, self.submatrices)) > 0) | self.are_adapters
 
 
-def evidence_of(params: Params, roles: Roles) -> Evidence:
+def _sample_weights(params: Params, roles: Roles) -> _WeightSample:
     leaves = list(zip(jax.tree.leaves(params), jax.tree.leaves(roles), strict=True))
-    hidden = [(weights, role) for weights, role in leaves if min(role.fold or [0]) >= _NARROWEST]
-    corners = [_corner(*leaf) for leaf in hidden[:: len(hidden) // _LOOKED_AT + 1]]
-    return Evidence(corners, _are_adapters(leaves))  # type: ignore[arg-type]
+    hidden = [
+        (weights, role) for weights, role in leaves if min(role.fold or [0]) >= _SMALLEST_SIDE
+    ]
+    sampled = hidden[:: len(hidden) // _SAMPLED_MATRICES + 1]
+    submatrices = [_submatrix(weights, role) for weights, role in sampled]
+    return _WeightSample(submatrices, _are_adapters(leaves))  # type: ignore[arg-type]
 
 
 def is_fine_tuning(params: Params, roles: Roles) -> Array:
     """Returns whether most hidden matrices look trained, or the matrices are low-rank adapters."""
-    return evidence_of(params, roles).shows_training()
+    return _sample_weights(params, roles).shows_training()
 
 
 def is_pretrained(params: Params, roles: Roles) -> bool | None:
     """Returns whether the weights were trained, or `None` if they are only shapes or tracers.
 
     Args:
-        params: A model's first weights. They may be sharded, even over several hosts.
+        params: A model's first weights. They may be sharded, balanced over several hosts.
         roles: A tree like the parameters, with each one's `Role`.
     """
     leaves = jax.tree.leaves(params)
@@ -108,7 +113,7 @@ def is_pretrained(params: Params, roles: Roles) -> bool | None:
     mesh = next((x.mesh for x in shardings if isinstance(x, jax.NamedSharding)), None)
     replicated = mesh and jax.NamedSharding(mesh, jax.P())
     with jax.ensure_compile_time_eval():  # The caller may be inside a trace of its own.
-        read = jax.jit(lambda weights: evidence_of(weights, roles), out_shardings=replicated)
+        read = jax.jit(lambda weights: _sample_weights(weights, roles), out_shardings=replicated)
         return bool(jax.device_get(read(params)).shows_training())
 
 
@@ -128,22 +133,26 @@ def _are_adapters(leaves: list[tuple[jax.Array, Role]]) -> jax.Array:
 
 def _has_trained_head(params: Params, roles: Roles) -> Array | bool:
     leaves = zip(jax.tree.leaves(params), jax.tree.leaves(roles), strict=True)
-    return sum(_vote(_corner(x, role)) for x, role in leaves if role.kind == "head") > 0
+    return (
+        sum(_training_score(_submatrix(x, role)) for x, role in leaves if role.kind == "head") > 0
+    )
 
 
 def _as_hidden(role: Role) -> Role:
     return dataclasses.replace(role, kind="hidden", parts=())
 
 
-def _corner(weights: jax.Array, role: Role) -> jax.Array:
-    """Returns a corner of the parameter's first matrix, with no more columns than rows."""
-    cut = cut_of(_as_hidden(role), role.shape, "")
-    assert cut is not None
-    corner = jax.tree.leaves(cut.fold(weights))[0][:_SIDE, :_SIDE].astype(jnp.float32)
-    return corner if len(corner) >= corner.shape[1] else corner.T
+def _submatrix(weights: jax.Array, role: Role) -> jax.Array:
+    """Returns the top left of the parameter's first matrix, transposed if it is wide."""
+    reshape = reshape_for(_as_hidden(role), role.shape, "")
+    assert reshape is not None
+    submatrix = jax.tree.leaves(reshape.to_matrices(weights))[0][
+        :_SAMPLED_SIDE, :_SAMPLED_SIDE
+    ].astype(jnp.float32)
+    return submatrix if len(submatrix) >= submatrix.shape[1] else submatrix.T
 
 
-def _vote(matrix: Array) -> Array:
+def _training_score(matrix: Array) -> Array:
     """Returns 1 if the columns are more correlated than chance, -1 if not, and 0 for a constant.
 
     Between n random columns of m entries, m times the mean squared correlation is 1, with a
@@ -154,9 +163,11 @@ def _vote(matrix: Array) -> Array:
     def unit(x: Array, axis: int) -> Array:
         return x / (xp.linalg.norm(x, axis=axis, keepdims=True) + 1e-30)
 
-    rows, n = xp.any(matrix != 0, axis=1).sum().astype("float32"), matrix.shape[1]
-    even = unit(unit(unit(unit(matrix, 1), 0), 1), 0)  # A fused matrix's parts may differ in size.
-    columns = unit(even - xp.median(even), 0)
+    rows = xp.any(matrix != 0, axis=1).sum().astype("float32")
+    n = matrix.shape[1]
+    # Normalise rows and columns in turn, since a fused matrix's parts may differ in scale.
+    balanced = unit(unit(unit(unit(matrix, 1), 0), 1), 0)
+    columns = unit(balanced - xp.median(balanced), 0)
     with jax.default_matmul_precision("highest"):
         gram = columns.T @ columns
     excess = rows * xp.sum(xp.square(xp.triu(gram, 1))) / max(n * (n - 1) / 2, 1) - 1

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .dtypes import transformation
+from .dtypes import in_float32
 from .moments import safe_sqrt
 from .trees import Params, Scalar, Updates
 
@@ -14,6 +14,8 @@ _SMALLEST_NORM = 1e-12  # A direction of zero must stay zero.
 
 
 class HyperballState(NamedTuple):
+    """The radius of each leaf's sphere."""
+
     radii: Params  # Each leaf's initial norm.
 
 
@@ -22,8 +24,9 @@ def _norm(x: jax.Array) -> jax.Array:
 
 
 def scale_by_hyperball(learning_rate: Scalar) -> optax.GradientTransformation:
-    """Hyperball (Wen et al. 2025, "Fantastic Pretraining Optimizers and Where to Find Them II").
+    """Returns Hyperball's step, which keeps each matrix on a sphere.
 
+    See Wen et al. 2025, "Fantastic Pretraining Optimizers and Where to Find Them II".
     Each leaf W keeps its initial Frobenius norm r. Given a direction U:
 
         V = W - learning_rate · r · U / ‖U‖
@@ -52,4 +55,4 @@ def scale_by_hyperball(learning_rate: Scalar) -> optax.GradientTransformation:
             raise ValueError("Hyperball needs the parameters: update(directions, state, params).")
         return jax.tree.map(step, directions, params, state.radii), state
 
-    return transformation(init, update, on_matrices=True)
+    return in_float32(init, update, on_matrices=True)

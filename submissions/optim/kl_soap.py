@@ -9,9 +9,10 @@ import optax
 from jax import lax
 
 from .blocks import BlockSize, Stacks, stack, unstack
-from .dtypes import transformation
-from .factors import Sides, eigenvectors, identities, into, out_of, turned_bases
-from .matrix_sharding import UNSHARDED, MatrixSharding, every
+from .decompositions import eigenvectors
+from .dtypes import in_float32
+from .factors import FactorPair, from_eigenbasis, identities, to_eigenbasis, updated_eigenbases
+from .matrix_sharding import UNSHARDED, MatrixSharding, due_every
 from .moments import adam_direction, ema, square, zeros_like
 from .trees import Params, Scalar, Updates, as_float, zero_count
 
@@ -26,9 +27,9 @@ class ScaleByKlSoapState(NamedTuple):
     steps: jax.Array
     mu: Stacks
     nu: Stacks
-    factors: dict[str, Sides]
-    eigenvalues: dict[str, Sides]  # A vector for each block and side.
-    bases: dict[str, Sides]
+    factors: dict[str, FactorPair]
+    eigenvalues: dict[str, FactorPair]  # A vector for each block and side.
+    bases: dict[str, FactorPair]
 
 
 def _bounded(eigenvalues: jax.Array) -> jax.Array:
@@ -37,12 +38,12 @@ def _bounded(eigenvalues: jax.Array) -> jax.Array:
     return jnp.maximum(eigenvalues, side**-2)
 
 
-def _whitened_grams(rotated: jax.Array, eigenvalues: Sides) -> Sides:
+def _whitened_grams(rotated: jax.Array, eigenvalues: FactorPair) -> FactorPair:
     """Returns G R⁻¹ Gᵀ / n and Gᵀ L⁻¹ G / m in the eigenbasis, where L and R count as diagonal."""
     _, rows, columns = rotated.shape
     right_whitened = rotated * lax.rsqrt(columns * eigenvalues.right)[:, None, :]
     left_whitened = rotated * lax.rsqrt(rows * eigenvalues.left)[:, :, None]
-    return Sides(
+    return FactorPair(
         left=jnp.einsum("bik,bjk->bij", right_whitened, right_whitened),
         right=jnp.einsum("bki,bkj->bij", left_whitened, left_whitened),
     )
@@ -56,7 +57,7 @@ def _update_eigenbases(state: ScaleByKlSoapState, spread: MatrixSharding) -> Sca
     bases = lax.cond(
         state.steps == 1,
         functools.partial(eigenvectors, spread=spread),
-        functools.partial(turned_bases, spread=spread),
+        functools.partial(updated_eigenbases, spread=spread),
         state.factors,
         state.bases,
     )
@@ -64,7 +65,7 @@ def _update_eigenbases(state: ScaleByKlSoapState, spread: MatrixSharding) -> Sca
     with jax.default_matmul_precision("highest"):
         rotations = jax.tree.map(lambda old, new: old.mT @ new, state.bases, bases)
         factors = jax.tree.map(lambda f, r: r.mT @ f @ r, state.factors, rotations)
-    mu = jax.tree.map(into, state.mu, rotations)
+    mu = jax.tree.map(to_eigenbasis, state.mu, rotations)
     return state._replace(mu=mu, factors=factors, bases=bases)
 
 
@@ -79,7 +80,7 @@ def scale_by_kl_soap(
     basis_warmup_steps: Scalar = 30,
     spread: MatrixSharding = UNSHARDED,
 ) -> optax.GradientTransformation:
-    """KL-SOAP (Lin et al. 2025, arXiv 2509.03378), for leaves of rank 2; see `on_matrices`.
+    """Returns KL-SOAP's direction (Lin et al. 2025, arXiv 2509.03378); see `on_matrices`.
 
     SOAP averages G Gᵀ and Gᵀ G. KL-SOAP whitens the gradient G, of m rows and n columns, by each
     Kronecker factor before it enters the other. With eigenbases Q and eigenvalues λ:
@@ -98,11 +99,11 @@ def scale_by_kl_soap(
         b2: Decay of its second.
         eps: Adam's epsilon.
         factor_decay: Decay of the factors and of their eigenvalues; by default `b2`.
-        block_size: Longer sides are cut into pieces of this size and a remainder.
+        block_size: A block's longest side. Larger matrices are cut into blocks.
         basis_interval: Steps between updates of the eigenbases.
         basis_warmup_steps: So many first steps all update the eigenbases, because one gradient
             determines them poorly and the factors change fastest then. The paper has 0.
-        spread: Lays a stack of matrices out over devices, to share the work on it.
+        spread: Shards the work on the stacks of matrices over the devices.
     """
     decay = b2 if factor_decay is None else factor_decay
 
@@ -123,13 +124,15 @@ def scale_by_kl_soap(
     ) -> tuple[Updates, ScaleByKlSoapState]:
         is_first = state.steps == 0
         stacks = spread.stack_and_shard(functools.partial(stack, block_size=block_size), grads)
-        rotated = jax.tree.map(into, stacks, state.bases)
+        rotated = jax.tree.map(to_eigenbasis, stacks, state.bases)
 
         for_adam = jax.tree.map(lambda g: jnp.where(is_first, 0, g), rotated)
         mu = ema(state.mu, for_adam, b1)
         nu = ema(state.nu, square(for_adam), b2)
         direction = adam_direction(mu, nu, b1, b2, eps, count=jnp.maximum(state.steps, 1))
-        direction = jax.tree.map(lambda d, q: spread.shard(out_of(d, q)), direction, state.bases)
+        direction = jax.tree.map(
+            lambda d, q: spread.shard(from_eigenbasis(d, q)), direction, state.bases
+        )
 
         def next_eigenvalues(old: jax.Array, gram: jax.Array) -> jax.Array:
             average = ema(old, jnp.diagonal(gram, axis1=1, axis2=2), decay)
@@ -145,9 +148,9 @@ def scale_by_kl_soap(
             bases=state.bases,
         )
         interval = jnp.where(as_float(state.steps) < basis_warmup_steps, 1, basis_interval)
-        due, idle_steps = every(interval, state.steps)
+        due, idle_steps = due_every(interval, state.steps)
         update_eigenbases = functools.partial(_update_eigenbases, spread=spread)
         new_state = spread.when(due, update_eigenbases, new_state, idle_steps)
         return unstack(spread.replicate(direction), grads, block_size), new_state
 
-    return transformation(init, update, on_matrices=True)
+    return in_float32(init, update, on_matrices=True)

@@ -11,7 +11,7 @@ from jax.custom_batching import sequential_vmap
 T = TypeVar("T")
 
 EXACT = lax.Precision.HIGHEST  # A GPU's default, TF32, would round to about three digits.
-# Below this share of the largest eigenvalue, float32 resolves only noise, of either sign.
+# Below this fraction of the largest eigenvalue, float32 resolves only noise, of either sign.
 RESOLUTION = 1e-6
 # Raises a Gram matrix's diagonal above the rounding in its other entries, for sides into thousands.
 _GRAM_SHIFT = 2e-5
@@ -67,6 +67,6 @@ def _subspace_step(factor: jax.Array, basis: jax.Array) -> jax.Array:
         return lax.linalg.triangular_solve(lower, columns, lower=True, transpose_a=True)
 
     unit = factor / jnp.trace(factor)
-    # The shift keeps a singular factor from failing, and its unseen directions where they are.
+    # The shift keeps a singular factor from failing, and keeps its null space's old columns.
     root = cholesky(unit, unit + RESOLUTION)
     return lax.fori_loop(0, 2, orthonormalize, jnp.matmul(basis, root, precision=EXACT))

@@ -7,29 +7,30 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .matrices import cut_of
+from .matrices import MatrixReshape, reshape_for
+from .matrix_sharding import padded_shape
 from .moments import nodes_of
-from .padding import roomy
 from .paths import by_path, classes_from, is_weight, named_leaves, with_values
-from .role import Role
+from .role import Role, Shape
 from .trees import Flat, Params, PyTree, widened
 
 T = TypeVar("T")
 Groups = dict[str, Flat]  # A dict of arrays for each of the state's fields but `roles`.
-MIRRORS = ("mu", "nu", "average", "remainders")
+PER_PARAMETER_FIELDS = ("mu", "nu", "average", "remainders")
 
 
 class OptimizerState(NamedTuple):
-    """The first four are trees like the parameters, or `None` if no parameter has that part.
+    """The state of `sprint`, `muon`, `soap` and `shampoo`.
 
+    The first four fields are trees like the parameters, or `None` if no parameter has that part.
     As under `optax.masked`, a parameter that lacks a part has an `optax.MaskedNode` in its place.
 
     Attributes:
-        mu: The momentum, unless it is kept in a basis.
+        mu: The momentum, unless it is kept in an eigenbasis.
         nu: The second moment, likewise.
         average: Of the weights before the last update. `averaged_params` brings it up to date.
-        remainders: What rounding has taken off half-precision weights.
-        shared: The scalars, and the stacks of tiles or blocks, in the order of the sorted paths.
+        remainders: The Kahan compensation of half-precision weights.
+        shared: The scalars, and the stacks of blocks, in the order of the sorted paths.
         roles: Its keys say which path has which role. They hold when a loop drops flax's boxes.
     """
 
@@ -41,66 +42,85 @@ class OptimizerState(NamedTuple):
     roles: dict[str, None]
 
 
-class Packing:
+class _Slot(NamedTuple):
+    """Where one leaf of a chain's state is kept in `OptimizerState`."""
+
+    group: str
+    key: str
+    shape: Shape  # A shared array's shape before padding, or else the parameter's shape.
+    reshape: MatrixReshape | None = None  # Set if the chain holds the parameter as matrices.
+
+
+class StatePacker:
     """Sorts the leaves of a chain's own state into `Groups`, and back."""
 
     def __init__(self, shapes: optax.OptState, roles: dict[str, Role]) -> None:
-        self._roles = roles
         leaves, self._structure = jax.tree.flatten_with_path(shapes, is_leaf=_is_list)
-        self._slots = [self._slot(path, leaf) for path, leaf in leaves]
+        self._slots = [_slot_of(path, leaf, roles) for path, leaf in leaves]
 
-    def _slot(self, path: jax.tree_util.KeyPath, leaf: Any) -> tuple[str, str, Any]:
-        """Returns the group, the key, and the cut of a folded matrix or the shape of a stack."""
-        names = [jax.tree_util.keystr((key,), simple=True) for key in path]
-        if not (role := self._roles.get(names[-1])):
-            return "shared", ".".join(name for name in names if name != "inner"), leaf.shape
-        return names[-2], names[-1], "matrices" in names and cut_of(role, role.shape, names[-1])
-
-    def packed(self, state: optax.OptState) -> Groups:
-        groups: Groups = {name: {} for name in (*MIRRORS, "shared")}
-        for (group, key, form), leaf in zip(
-            self._slots, jax.tree.leaves(state, _is_list), strict=True
-        ):
-            if group == "shared" and len(form) == 3:
-                leaf = jnp.pad(leaf, [(0, b - a) for a, b in zip(form, roomy(form), strict=True)])
-            elif group != "shared" and form:
-                leaf = form.unfold(leaf, self._roles[key].shape)
-            groups[group][key] = leaf
+    def pack(self, state: optax.OptState) -> Groups:
+        """Pads the stacks of blocks, and gives every other leaf its parameter's shape."""
+        groups: Groups = {name: {} for name in (*PER_PARAMETER_FIELDS, "shared")}
+        for slot, leaf in zip(self._slots, jax.tree.leaves(state, _is_list), strict=True):
+            if slot.group == "shared" and len(slot.shape) == 3:
+                sizes = zip(slot.shape, padded_shape(slot.shape), strict=True)
+                leaf = jnp.pad(leaf, [(0, padded - size) for size, padded in sizes])
+            elif slot.reshape:
+                leaf = slot.reshape.from_matrices(leaf, slot.shape)
+            groups[slot.group][slot.key] = leaf
         return groups
 
-    def unpacked(self, groups: Groups) -> optax.OptState:
+    def unpack(self, groups: Groups) -> optax.OptState:
+        """Undoes `pack`. Raises `ValueError` if an array is missing or has another shape."""
         leaves = []
-        for group, key, form in self._slots:
-            leaf, is_shared = groups[group].get(key), group == "shared"
-            shape = (form and roomy(form)) if is_shared else self._roles[key].shape
+        for slot in self._slots:
+            leaf = groups[slot.group].get(slot.key)
+            is_shared = slot.group == "shared"
+            shape = padded_shape(slot.shape) if is_shared and slot.shape else slot.shape
             if leaf is None or leaf.shape != shape:
                 raise ValueError(
-                    f"The state does not fit: {group}/{key.lstrip('/')} should have the shape "
-                    f"{shape}. Pass the state that this optimizer made for these parameters. If an "
-                    "earlier release saved it, finish the run on that release."
+                    f"The state does not fit: {slot.group}/{slot.key.lstrip('/')} should have the "
+                    f"shape {shape}. Pass the state that this optimizer made for these parameters. "
+                    "If an earlier release saved it, finish the run on that release."
                 )
-            leaves.append(
-                leaf[*map(slice, form)] if is_shared else form.fold(leaf) if form else leaf
-            )
+            if is_shared:
+                leaf = leaf[tuple(slice(size) for size in slot.shape)]
+            elif slot.reshape:
+                leaf = slot.reshape.to_matrices(leaf)
+            leaves.append(leaf)
         return jax.tree.unflatten(self._structure, leaves)
+
+
+def _slot_of(path: jax.tree_util.KeyPath, leaf: Any, roles: dict[str, Role]) -> _Slot:
+    names = [jax.tree_util.keystr((key,), simple=True) for key in path]
+    role = roles.get(names[-1])
+    if role is None:
+        key = ".".join(name for name in names if name != "inner")
+        return _Slot(group="shared", key=key, shape=leaf.shape)
+    reshape = reshape_for(role, role.shape, names[-1]) if "matrices" in names else None
+    return _Slot(group=names[-2], key=names[-1], shape=role.shape, reshape=reshape)
 
 
 def _is_list(node: object) -> bool:
     return isinstance(node, list)  # The matrices of one stacked parameter.
 
 
-def first_state(groups: Groups, params: Params, roles: dict[str, Role]) -> OptimizerState:
-    def mirror(values: Flat) -> Params | None:
+def initial_state(groups: Groups, params: Params, roles: dict[str, Role]) -> OptimizerState:
+    """Returns the state, with its per-parameter fields in the containers of `params`."""
+
+    def like_params(values: Flat) -> Params | None:
         return with_values(params, values, lambda x: optax.MaskedNode() if is_weight(x) else None)
 
-    mu, nu, average, remainders = (mirror(groups[n]) if groups[n] else None for n in MIRRORS)
+    fields = {
+        name: like_params(groups[name]) if groups[name] else None for name in PER_PARAMETER_FIELDS
+    }
     spelled = dict.fromkeys(f"{path}={role.spelled}" for path, role in roles.items())
     shared = _with_partition_names(groups["shared"], params)
-    return OptimizerState(mu, nu, average, remainders, shared, spelled)
+    return OptimizerState(**fields, shared=shared, roles=spelled)
 
 
 def _with_partition_names(shared: Flat, params: Params) -> dict[str, Any]:
-    """Boxes the stacks if linen's `Partitioned` boxes the weights, so that its rules split them."""
+    """Boxes the stacks if linen's `Partitioned` boxes the weights, so that its rules shard them."""
     boxed = [x for x in named_leaves(params) if "Partitioned" in classes_from("flax", x.box)]
     covered: dict[object, int] = {}
     for leaf in boxed:
@@ -122,21 +142,20 @@ def _with_partition_names(shared: Flat, params: Params) -> dict[str, Any]:
 
 
 def groups_of(state: OptimizerState) -> Groups:
+    """Returns the state's arrays, without their containers and flax boxes."""
     shared = {key: jax.tree.leaves(box)[0] for key, box in state.shared.items()}
-    return {name: by_path(getattr(state, name)) for name in MIRRORS} | {"shared": shared}
-
-
-def shared_leaves(state: OptimizerState, key: str) -> list[jax.Array]:
-    """Returns the array of this name, or nothing if the state has none."""
-    leaves = jax.tree.leaves(state.shared.get(key)) if isinstance(state.shared, dict) else []
-    return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    return {name: by_path(getattr(state, name)) for name in PER_PARAMETER_FIELDS} | {
+        "shared": shared
+    }
 
 
 def next_state(state: OptimizerState, groups: Groups) -> OptimizerState:
-    """It has the containers and the boxes that `state` came in."""
+    """Returns the arrays of `groups` in the containers and flax boxes of `state`."""
     shared = {f"/{key}": leaf for key, leaf in groups["shared"].items()}
-    mirrors = {name: with_values(getattr(state, name), groups[name]) for name in MIRRORS}
-    return state._replace(**mirrors, shared=with_values(state.shared, shared))
+    fields = {
+        name: with_values(getattr(state, name), groups[name]) for name in PER_PARAMETER_FIELDS
+    }
+    return state._replace(**fields, shared=with_values(state.shared, shared))
 
 
 def averaged_params(state: optax.OptState, params: T) -> T:
@@ -154,7 +173,7 @@ def averaged_params(state: optax.OptState, params: T) -> T:
         )
     weights, averages = by_path(params), dict[str, jax.Array]()
     for groups in map(groups_of, found):
-        share = groups["shared"]["share"]
+        step_size = groups["shared"]["share"]
         for path, old in groups["average"].items():
             if path in averages or path not in weights or weights[path].shape != old.shape:
                 fault = "has two averages" if path in averages else "is not among the parameters"
@@ -162,14 +181,15 @@ def averaged_params(state: optax.OptState, params: T) -> T:
                     f"{path[1:]} of shape {old.shape} {fault}. Pass the state of one model, and "
                     "its parameters in the tree that the optimizer gets."
                 )
-            lead = share.reshape(share.shape + (1,) * (old.ndim - share.ndim))  # As after `pmap`.
-            new = old + lead.astype(old.dtype) * (widened(weights[path]) - old)
+            # After `pmap`, even the step size has a leading axis for the devices.
+            aligned = step_size.reshape(step_size.shape + (1,) * (old.ndim - step_size.ndim))
+            new = old + aligned.astype(old.dtype) * (widened(weights[path]) - old)
             averages[path] = new.astype(weights[path].dtype)
     return with_values(params, averages)
 
 
 def applied_rate(state: PyTree) -> jax.Array:
-    """Returns the rate of the last update, from any tree that holds one optimizer's state."""
+    """Returns the last update's learning rate, from any tree with one optimizer's state."""
     found = nodes_of(OptimizerState, state)
     if len(found) != 1:
         raise ValueError(

@@ -19,27 +19,29 @@ _LOSS_FUNCTIONS = ("value_fn", "obj_fn")  # Optax's names for the extra argument
 
 
 class OnMatricesState(NamedTuple):
-    """A side that has no leaves has no state."""
+    """The states of the two transformations. One that gets no leaves has `None`."""
 
     matrices: optax.OptState
     rest: optax.OptState
 
 
-class Cut(NamedTuple):
-    """How a leaf becomes what its side sees: it is viewed so, put in order, and takes the shape."""
+class MatrixReshape(NamedTuple):
+    """Makes matrices of a leaf: reshape to `view`, transpose by `order`, reshape to `shape`."""
 
     view: Sequence[int]
     order: Sequence[int]
     shape: Sequence[int]
     is_stack: bool = False
 
-    def fold(self, leaf: jax.Array) -> PyTree:
-        folded = jax.lax.transpose(jnp.reshape(leaf, self.view), self.order).reshape(self.shape)
-        return list(jnp.unstack(folded)) if self.is_stack else folded
+    def to_matrices(self, leaf: jax.Array) -> PyTree:
+        """Returns the leaf as a matrix, or as a list of matrices if it is a stack."""
+        matrices = jax.lax.transpose(jnp.reshape(leaf, self.view), self.order).reshape(self.shape)
+        return list(jnp.unstack(matrices)) if self.is_stack else matrices
 
-    def unfold(self, folded: PyTree, shape: Sequence[int]) -> jax.Array:
+    def from_matrices(self, matrices: PyTree, shape: Sequence[int]) -> jax.Array:
+        """Undoes `to_matrices`, given the leaf's shape."""
         ordered = [self.view[axis] for axis in self.order]
-        joined = (jnp.stack(folded) if self.is_stack else folded).reshape(ordered)
+        joined = (jnp.stack(matrices) if self.is_stack else matrices).reshape(ordered)
         return jax.lax.transpose(joined, np.argsort(self.order).tolist()).reshape(shape)
 
 
@@ -48,42 +50,46 @@ def on_matrices(
 ) -> optax.GradientTransformationExtraArgs:
     """Applies `matrices` to leaves reshaped to (fan-in, fan-out), and `rest` to the others.
 
-    Each sees the parameters' tree, with an `optax.MaskedNode` for each leaf of the other side.
-    Both get the extra arguments of `update`, with `grad` and the loss function cut down likewise.
+    Each sees the parameters' tree, with an `optax.MaskedNode` for each leaf that the other gets.
+    Both get the extra arguments of `update`, with `grad` and the loss function restricted likewise.
 
     Args:
-        matrices: Its leaves have rank 2. A stack comes as a list of its matrices.
-        rest: Its leaves are as they were.
+        matrices: Gets leaves of rank 2. A stack comes as a list of its matrices.
+        rest: Gets its leaves in their own shapes.
         folds: A tree like the parameters. Each leaf is a `Role`, `None`, a (fan-in, fan-out) tuple,
             or a (count, fan-in, fan-out) tuple for a stack. Only a `Role` can reorder axes.
     """
     by_path = {leaf.names: leaf.value for leaf in named_leaves(folds, _is_fold)}
     optimizers = with_named_extra_args(matrices), with_named_extra_args(rest)
 
-    def sides_of(tree: Updates) -> tuple[list[Cut | None], list[Cut | None]]:
-        cuts, others = [], []
+    def partition(tree: Updates) -> tuple[list[MatrixReshape | None], list[MatrixReshape | None]]:
+        reshapes, others = [], []
         for leaf in named_leaves(tree):
             if leaf.names not in by_path:
                 raise ValueError(f"`folds` has no entry for {leaf.path}. Give a tuple, or None.")
             shape = jnp.shape(leaf.value)
-            cuts.append(cut_of(by_path[leaf.names], shape, leaf.path))
-            others.append(None if cuts[-1] else Cut(shape, range(len(shape)), shape))
-        return cuts, others
+            reshapes.append(reshape_for(by_path[leaf.names], shape, leaf.path))
+            unchanged = MatrixReshape(view=shape, order=range(len(shape)), shape=shape)
+            others.append(None if reshapes[-1] else unchanged)
+        return reshapes, others
 
     def init(params: Params) -> OnMatricesState:
-        pairs = zip(sides_of(params), optimizers, strict=True)
-        return OnMatricesState(*(o.init(_take(c, params)) if any(c) else None for c, o in pairs))
+        matrices_state, rest_state = (
+            optimizer.init(_select(reshapes, params)) if any(reshapes) else None
+            for reshapes, optimizer in zip(partition(params), optimizers, strict=True)
+        )
+        return OnMatricesState(matrices=matrices_state, rest=rest_state)
 
     def update(
         grads: Updates, state: OnMatricesState, params: Params | None = None, **extra: Any
     ) -> tuple[Updates, OnMatricesState]:
         updates, states = grads, []
-        for cuts, optimizer, own in zip(sides_of(grads), optimizers, state, strict=True):
-            if any(cuts):
-                weights = None if params is None else _take(cuts, params)
-                narrowed = extra | _narrowed(cuts, params, extra)
-                part, own = optimizer.update(_take(cuts, grads), own, weights, **narrowed)
-                updates = _put(cuts, part, updates)
+        for reshapes, optimizer, own in zip(partition(grads), optimizers, state, strict=True):
+            if any(reshapes):
+                weights = None if params is None else _select(reshapes, params)
+                narrowed = extra | _extra_args_for(reshapes, params, extra)
+                part, own = optimizer.update(_select(reshapes, grads), own, weights, **narrowed)
+                updates = _merge(reshapes, part, updates)
             states.append(own)
         return updates, OnMatricesState(*states)
 
@@ -96,45 +102,53 @@ def _is_fold(node: object) -> bool:
     return node is None
 
 
-def cut_of(fold: Role | Sequence[int] | None, shape: Sequence[int], path: str) -> Cut | None:
+def reshape_for(
+    fold: Role | Sequence[int] | None, shape: Sequence[int], path: str
+) -> MatrixReshape | None:
+    """Returns the reshape that an entry of `folds` asks for, or `None` if it is no matrix."""
     if isinstance(fold, Role):
         own = fold.unfused
+        if not own.fold:
+            return None
         order = [i for side in (STACK, IN, OUT) for i, axis in enumerate(own.axes) if axis == side]
         is_stack = STACK in own.axes
-        return Cut(own.shape, order, (-1,) * is_stack + own.fold, is_stack) if own.fold else None
+        matrix_shape = (-1, *own.fold) if is_stack else own.fold
+        return MatrixReshape(view=own.shape, order=order, shape=matrix_shape, is_stack=is_stack)
     if not fold:
         return None
     leading = {math.prod(shape[:count]) for count in range(len(shape))}
     if math.prod(fold) != math.prod(shape) or (fold[0] not in leading and fold[-1] in leading):
         raise ValueError(
-            f"{path} has the shape {shape}, which does not fold to {tuple(fold)} in that order. "
-            "Give its `Role` in `folds`, which also says how to stack and turn it."
+            f"{path} has the shape {shape}, which can't be reshaped to {tuple(fold)} in that "
+            "order. Give its `Role` in `folds`, which also says how to stack and transpose it."
         )
-    return Cut(shape, range(len(shape)), fold, len(fold) > 2)
+    return MatrixReshape(view=shape, order=range(len(shape)), shape=fold, is_stack=len(fold) > 2)
 
 
-def _take(cuts: Sequence[Cut | None], tree: Updates) -> Updates:
-    def part(leaf: jax.Array, cut: Cut | None) -> PyTree:
-        return cut.fold(leaf) if cut else optax.MaskedNode()
+def _select(reshapes: Sequence[MatrixReshape | None], tree: Updates) -> Updates:
+    def part(leaf: jax.Array, reshape: MatrixReshape | None) -> PyTree:
+        return reshape.to_matrices(leaf) if reshape else optax.MaskedNode()
 
     leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, map(part, leaves, cuts))
+    return jax.tree.unflatten(structure, map(part, leaves, reshapes))
 
 
-def _put(cuts: Sequence[Cut | None], part: Updates, tree: Updates) -> Updates:
-    """Returns `tree` with one side's leaves from `part`, which is as `_take` gives it."""
+def _merge(reshapes: Sequence[MatrixReshape | None], part: Updates, tree: Updates) -> Updates:
+    """Returns `tree` with the leaves of `part`, which is laid out as `_select` gives it."""
 
-    def whole(leaf: jax.Array, own: PyTree, cut: Cut | None) -> jax.Array:
-        return cut.unfold(own, jnp.shape(leaf)) if cut else leaf
+    def whole(leaf: jax.Array, own: PyTree, reshape: MatrixReshape | None) -> jax.Array:
+        return reshape.from_matrices(own, jnp.shape(leaf)) if reshape else leaf
 
     leaves, structure = jax.tree.flatten(tree)
     parts = structure.flatten_up_to(part)  # type: ignore[attr-defined]  # JAX's stubs lack it.
-    return jax.tree.unflatten(structure, map(whole, leaves, parts, cuts))
+    return jax.tree.unflatten(structure, map(whole, leaves, parts, reshapes))
 
 
-def _narrowed(cuts: Sequence[Cut | None], params: Params, extra: dict[str, Any]) -> dict[str, Any]:
+def _extra_args_for(
+    reshapes: Sequence[MatrixReshape | None], params: Params, extra: dict[str, Any]
+) -> dict[str, Any]:
     def of_own_leaves(loss: Callable[[Params], jax.Array]) -> Callable[[Params], jax.Array]:
-        return lambda part, obj_fn=None, **_: loss(_put(cuts, part, params))
+        return lambda part, obj_fn=None, **_: loss(_merge(reshapes, part, params))
 
     own = {name: of_own_leaves(extra[name]) for name in _LOSS_FUNCTIONS if name in extra}
-    return own | ({"grad": _take(cuts, extra["grad"])} if "grad" in extra else {})
+    return own | ({"grad": _select(reshapes, extra["grad"])} if "grad" in extra else {})

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 
 def matrix_leaves(tree: Params) -> list[jax.Array]:
+    """Returns the leaves. Raises `ValueError` unless each is a matrix that is not empty."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if leaf.ndim != 2:
             raise ValueError(
@@ -20,7 +21,8 @@ def matrix_leaves(tree: Params) -> list[jax.Array]:
         if leaf.size == 0:
             raise ValueError(
                 f"Leaf {jax.tree_util.keystr(path)} has shape {leaf.shape}, and this "
-                "transformation takes no empty matrix. Give it the fold `None` in `on_matrices`."
+                "transformation takes no empty matrix. Give it `None` in the `folds` of "
+                "`on_matrices`."
             )
     return jax.tree.leaves(tree)
 
@@ -32,16 +34,17 @@ def nodes_of(kind: type[T], tree: PyTree) -> list[T]:
 
 
 def zeros_like(tree: T) -> T:
+    """Returns a tree of zeros with the same shapes and dtypes."""
     return jax.tree.map(jnp.zeros_like, tree)
 
 
 def ema(average: T, value: T, decay: Scalar) -> T:
-    """One step of an exponential moving average, in the average's dtype."""
+    """Returns decay · average + (1 − decay) · value, in the average's dtype."""
     return jax.tree.map(lambda a, x: ((1 - decay) * x + decay * a).astype(a.dtype), average, value)
 
 
 def square(tree: T) -> T:
-    """Of a complex number, it squares the modulus."""
+    """Returns |x|² for each leaf."""
     return jax.tree.map(lambda x: x * x.conj() if jnp.iscomplexobj(x) else jnp.square(x), tree)
 
 
@@ -60,11 +63,12 @@ def _safe_sqrt_jvp(
 
 
 def ema_weight(decay: Scalar, count: jax.Array) -> jax.Array:
-    """The total weight in an average that began at zero; dividing by it removes the bias."""
+    """Returns 1 − decay^count, by which to divide a moving average that began at zero."""
     return 1 - decay ** as_float(count)
 
 
 def adam_direction(mu: T, nu: T, b1: Scalar, b2: Scalar, eps: Scalar, count: jax.Array) -> T:
-    """The ratio of the two moments after `count` updates, each with its bias removed."""
-    first, second = 1 / ema_weight(b1, count), 1 / ema_weight(b2, count)
-    return jax.tree.map(lambda m, v: (m * first) / (safe_sqrt(v * second) + eps), mu, nu)
+    """Returns m̂ / (√v̂ + eps), where m̂ and v̂ are the bias-corrected moments."""
+    mu_scale = 1 / ema_weight(b1, count)
+    nu_scale = 1 / ema_weight(b2, count)
+    return jax.tree.map(lambda m, v: (m * mu_scale) / (safe_sqrt(v * nu_scale) + eps), mu, nu)

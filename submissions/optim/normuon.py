@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .dtypes import transformation
+from .dtypes import in_float32
 from .moments import ema, matrix_leaves, safe_sqrt
 from .trees import Params, Scalar, Updates
 
 
 class ScaleByNeuronRmsState(NamedTuple):
+    """The second moment of each output neuron."""
+
     nu: Updates  # Of shape (1, fan-out).
 
 
@@ -53,4 +55,4 @@ def scale_by_neuron_rms(decay: Scalar = 0.95, eps: Scalar = 1e-10) -> optax.Grad
         nu = ema(state.nu, squares, decay)
         return jax.tree.map(normalize, updates, squares, nu), ScaleByNeuronRmsState(nu=nu)
 
-    return transformation(init, update, on_matrices=True)
+    return in_float32(init, update, on_matrices=True)

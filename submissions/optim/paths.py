@@ -13,6 +13,8 @@ Names = tuple[str, ...]
 
 
 class Leaf(NamedTuple):
+    """A leaf of a tree, with the names on its path."""
+
     names: Names
     value: Any
     owner: object  # The container or the module that holds it.
@@ -20,6 +22,7 @@ class Leaf(NamedTuple):
 
     @property
     def path(self) -> str:
+        """The names, joined by slashes."""
         return "/".join(self.names)
 
     @property
@@ -48,11 +51,12 @@ def named_leaves(tree: PyTree, is_leaf: Callable[[object], bool] | None = None) 
 
 
 def is_weight(leaf: Any) -> bool:
-    """An Equinox model's leaves include functions, flags and arrays of integers."""
+    """Returns whether the leaf is a float or complex array. An Equinox model has others too."""
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def by_path(tree: PyTree) -> Flat:
+    """Returns the weights in a flat dict, with keys such as "/block/kernel"."""
     weights: Flat = {}
     for leaf in named_leaves(tree):
         if f"/{leaf.path}" in weights:
@@ -83,4 +87,5 @@ def classes_from(library: str, value: object) -> set[str]:
 
 
 def is_box(node: object) -> bool:
+    """Returns whether the node is a flax wrapper around one array, such as `nnx.Param`."""
     return bool(classes_from("flax", node) & {"Variable", "VariableState", "AxisMetadata"})

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def _sharding_of(leaf: jax.Array) -> Any:
-    """A tracer shows its mesh, but its split only along explicit axes."""
+    """Returns the leaf's sharding. A tracer's has the mesh, but only the explicit axes."""
     is_traced = isinstance(leaf, jax.core.Tracer)
     return getattr(jax.typeof(leaf) if is_traced else leaf, "sharding", None)
 
@@ -27,7 +27,7 @@ def _meshes(weights: Flat) -> dict[str, NamedSharding]:
 
 
 def _stack_spec(shape: Shape, axes: Iterable[tuple[Hashable, int]]) -> PartitionSpec:
-    """Gives each axis of the mesh to the first side that it divides. Whole matrices are best."""
+    """Shards along each mesh axis the first dimension that it divides, to keep matrices whole."""
     left, names = list(shape), [list[Hashable]() for _ in shape]
     for name, size in axes:
         if (side := next((n for n, own in enumerate(left) if own % size == 0), None)) is not None:
@@ -36,18 +36,18 @@ def _stack_spec(shape: Shape, axes: Iterable[tuple[Hashable, int]]) -> Partition
     return PartitionSpec(*(tuple(own) or None for own in names))
 
 
-def initialized(
-    init: Callable[..., dict[str, Flat]], numbers: Flat, weights: Flat
+def init_sharded(
+    init: Callable[..., dict[str, Flat]], traced: Flat, weights: Flat
 ) -> dict[str, Flat]:
-    """Makes each device's share of the state where it belongs.
+    """Returns `init(traced, weights)`, with each shard of the state made on its own device.
 
-    What has a weight's path is split as that weight is. The stacks under "shared" are dealt out
-    along every axis of the mesh that splits a weight.
+    An array with a weight's path is sharded as that weight is. The stacks under "shared" are
+    sharded along every axis of the mesh that shards a weight.
     """
     own = _meshes(weights)
     mesh = next((sharding.mesh for sharding in own.values()), None)
     if mesh is None or mesh.manual_axes:
-        return jax.jit(init)(numbers, weights)
+        return jax.jit(init)(traced, weights)
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in weights.values())
     used = {name for s in own.values() for name in jax.tree.leaves(tuple(s.spec))}
     used |= set(mesh.auto_axes if is_traced else ())
@@ -58,46 +58,52 @@ def initialized(
             return NamedSharding(mesh, _stack_spec(leaf.shape, axes))
         return own.get(path, NamedSharding(mesh, PartitionSpec()))
 
-    shapes = jax.eval_shape(init, *_shapes_of((numbers, weights)))
+    shapes = jax.eval_shape(init, *_shapes_of((traced, weights)))
     places = {g: {p: place(g, p, x) for p, x in group.items()} for g, group in shapes.items()}
     if not is_traced:
-        return jax.jit(with_types(init, places, weights), out_shardings=places)(numbers, weights)
+        return jax.jit(with_output_shardings(init, places, weights), out_shardings=places)(
+            traced, weights
+        )
     if mesh.explicit_axes:
-        return with_types(init, places, weights)(numbers, weights)
-    state = init(numbers, weights)
+        return with_output_shardings(init, places, weights)(traced, weights)
+    state = init(traced, weights)
     shared = lax.with_sharding_constraint(state.pop("shared"), places["shared"])
-    mirrors = {g: {p: beside(x, weights[p]) for p, x in own.items()} for g, own in state.items()}
-    return mirrors | {"shared": shared}
+    per_parameter = {
+        g: {p: sharded_like(x, weights[p]) for p, x in own.items()} for g, own in state.items()
+    }
+    return per_parameter | {"shared": shared}
 
 
-def beside(leaf: jax.Array, other: jax.Array) -> jax.Array:
-    """Returns the same numbers, which the compiler splits as `other` on automatic axes."""
+def sharded_like(leaf: jax.Array, other: jax.Array) -> jax.Array:
+    """Returns `leaf`, tied to `other` so that XLA shards the two alike on automatic axes."""
     return jnp.where(True, leaf, other.astype(leaf.dtype))
 
 
 def _shapes_of(tree: T) -> T:
-    """They say nothing of any mesh."""
+    """Returns the shapes and dtypes, without shardings."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.result_type(x)), tree)
 
 
-def with_types(function: Callable[..., T], like: PyTree, weights: Flat) -> Callable[..., T]:
-    """On explicit axes, the compiler lays the work out, and the results are split as `like` is."""
+def with_output_shardings(
+    function: Callable[..., T], like: PyTree, weights: Flat
+) -> Callable[..., T]:
+    """Returns the function with explicit axes made automatic, and results sharded as `like`."""
     mesh = next((sharding.mesh for sharding in _meshes(weights).values()), None)
     if mesh is None or not mesh.explicit_axes:
         return function
+    axes = mesh.explicit_axes
 
     def spec_of(leaf: jax.Array | NamedSharding) -> PartitionSpec:
         spec = (leaf if isinstance(leaf, NamedSharding) else jax.typeof(leaf).sharding).spec
         entries = (jax.tree.leaves(entry) for entry in spec)
         return PartitionSpec(*(tuple(n for n in e if n in axes) or None for e in entries))
 
-    def typed(*args: PyTree) -> T:
+    def with_auto_axes(*args: PyTree) -> T:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             specs = jax.tree.map(spec_of, like)
             return jax.sharding.auto_axes(function, axes=axes, out_sharding=specs)(*args)
 
-    axes = mesh.explicit_axes
-    return typed
+    return with_auto_axes
 
 
 def _varies(leaf: jax.Array, axes: tuple[Hashable, ...]) -> bool:
@@ -105,30 +111,30 @@ def _varies(leaf: jax.Array, axes: tuple[Hashable, ...]) -> bool:
     return jax.typeof(total) != jax.typeof(lax.psum(total, axes))
 
 
-def refuse_pieces(*trees: Flat) -> None:
-    """Under `shard_map`, a piece of a matrix looks like a small matrix."""
+def refuse_sharded(*trees: Flat) -> None:
+    """Raises `ValueError` under `shard_map` if a leaf is a shard, which would pass for a matrix."""
     mesh = jax.sharding.get_abstract_mesh()
     axes = tuple(axis for axis in mesh.manual_axes if mesh.shape[axis] > 1)
     # Newer versions build `pmap` on `shard_map`, but it maps over whole arrays, as `vmap` does.
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
     if not axes or "jax._src.pmap" in callers:
         return
-    way_out = "If each device holds whole matrices, pass `per_device=True` to the optimizer."
+    hint = "If each device holds whole matrices, pass `per_device=True` to the optimizer."
     if not _varies(lax.axis_index(axes), axes):
         raise ValueError(
             "Under shard_map with check_vma=False, a split matrix can't be told from a whole one. "
-            f"Remove check_vma=False, or update outside shard_map. {way_out}"
+            f"Remove check_vma=False, or update outside shard_map. {hint}"
         )
     for path, leaf in (item for tree in trees for item in tree.items()):
         if _varies(leaf, axes):
             raise ValueError(
                 f"Under shard_map, {path} or its gradient is split over the devices, and this "
                 "optimizer needs whole matrices. Call `init` and `update` outside shard_map, "
-                f"under jit, where they take split arrays. {way_out}"
+                f"under jit, where they take split arrays. {hint}"
             )
 
 
-def varying_with(tree: T, others: PyTree) -> T:
-    """Under `shard_map`, gives `tree` the type of values that differ between shards if those do."""
+def varying_like(tree: T, others: PyTree) -> T:
+    """Under `shard_map`, marks `tree` as varying along the axes along which `others` vary."""
     never = sum(jnp.zeros_like(x, jnp.float32).sum() for x in jax.tree.leaves(others)) > 0
     return jax.tree.map(lambda x: jnp.where(never, x, x), tree)

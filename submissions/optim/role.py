@@ -18,6 +18,7 @@ STACK, IN, OUT = "sio"
 
 
 def size_along(shape: Shape, axes: str, letter: str) -> int:
+    """Returns the product of the sizes of the axes that have this letter."""
     return math.prod(size for size, axis in zip(shape, axes, strict=True) if axis == letter)
 
 
@@ -26,8 +27,8 @@ class Role:
     """What one parameter is for.
 
     Attributes:
-        kind: What it is for.
-        shape: The parameter's.
+        kind: One of `KINDS`.
+        shape: The parameter's shape.
         axes: A letter for each axis of a hidden, embedding, head or depthwise parameter: "s" if it
             stacks separate matrices, "i" if it is part of the fan-in, and "o" if of the fan-out.
         reason: How the role was found, in a few words.
@@ -59,13 +60,13 @@ class Role:
 
     @property
     def spelled(self) -> str:
-        """As an override would give it."""
+        """The role as an override gives it, such as "hidden:io"."""
         counts = (str(count) * (count > 1) for count in self.parts or [1] * len(self.axes))
         return f"{self.kind}:{''.join(map(str.__add__, counts, self.axes))}".rstrip(":")
 
     @property
     def is_matrix(self) -> bool:
-        """It is false for gains, biases and other vectors, whatever their rank."""
+        """Whether it is a matrix. Gains, biases and other vectors are not, whatever their rank."""
         return self.kind in MATRIX_KINDS
 
 
@@ -89,5 +90,6 @@ def parse_role(text: object, shape: Shape = ()) -> Role:
 
 
 def fits(role: Role) -> bool:
+    """Returns whether the role has a letter for each axis, and parts that divide the axes."""
     divides = not any(size % count for size, count in zip(role.shape, role.parts, strict=False))
     return not role.is_matrix or (len(role.axes) == len(role.shape) and divides)

@@ -6,7 +6,7 @@ For a parameter W with a fan-in of n, at a learning rate η and a weight decay �
     c = min(1, √(128 / n)) · clip(RMS(W) √n / 0.7, 0.1, 1)
     W ← W − η (c U + λ W), where λ is 0 for all but the hidden matrices
 
-docs/sprint.md has the whole algorithm, and docs/results.md the measurements that are named here.
+docs/sprint.md has the whole algorithm, and docs/results.md the races whose speed-ups are quoted.
 """
 
 import collections
@@ -21,39 +21,39 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from .adam import scale_by_qhadam
 from .matrices import on_matrices
-from .matrix_sharding import MatrixSharding
+from .matrix_sharding import MAX_SCALARS, MatrixSharding
 from .moments import safe_sqrt
-from .padding import SCALARS
+from .qhadam import scale_by_qhadam
 from .role import IN, OUT, Role, Roles, size_along
 from .tiled_soap import scale_by_tiled_soap
-from .transforms import own_axes, sparing_frozen
+from .transforms import decay_unless_frozen, matrix_axes
 from .trees import Params, Scalar, Updates
 
 
 class Constants(NamedTuple):
     """Every number that was fitted, apart from one in `warmup_inverse` and one in fine-tuning."""
 
-    # These six hold for a run of 500 steps. They come from a joint random search on the seen
-    # workloads. The zoo also bounds the first two, since `siren` fails at higher values.
+    # These six hold for a run of 500 steps, and come from a joint random search. With a higher
+    # learning rate or weight decay, the benchmark model `siren` fails.
     learning_rate: float = 0.063
-    weight_decay: float = 0.1
+    weight_decay: float = 0.1  # Decaying only the hidden matrices gains 1.07× (1.02 to 1.32).
     one_minus_beta1: float = 0.1
-    gradient_share: float = 0.2
+    gradient_share: float = 0.2  # The newest gradient's weight, which gains 1.11×.
     one_minus_factor_decay: float = 0.2
-    average_span_factor: float = 0.12
-    # Powers of 500 / total steps, from the ladder of run lengths. The last serves 1 − β₁, the
-    # gradient's share and the average's span.
+    average_span_factor: float = 0.12  # The weight average gains 1.36×.
+    # A value is multiplied by (500 / total steps)^power. The last power applies to 1 − β₁, the
+    # newest gradient's weight and the average's span. benchmarks/ladder.py checks all three.
     learning_rate_power: float = 0.45
     factor_decay_power: float = 0.6
     momentum_power: float = 0.25
-    # It gains 7% in a race against sprint without it.
+    # Shifts the step towards flat directions, which gains 1.12× (1.07 to 1.34).
     flat_power: float = 0.2
-    # With it, the official language model has a learning rate within the published range.
+    # Above this fan-in, steps shrink as 1 / √fan-in. That puts the official language model's
+    # learning rate within the published range.
     full_rate_fan_in: float = 128.0
-    # Below this multiple of LeCun's scale, a step is in proportion to the weights, and zeros take
-    # the last fraction of a step. `siren` fails if that is 0.15 or more.
+    # Below `full_rate_scale` times LeCun's scale, a step shrinks in proportion to the weights, down
+    # to `smallest_factor` of a full step. `siren` fails if that is 0.15 or more.
     full_rate_scale: float = 0.7
     smallest_factor: float = 0.1
 
@@ -89,7 +89,6 @@ def hyperparameters_for(
     *,
     learning_rate_factor: Scalar = 1,
     weight_decay_factor: Scalar = 1,
-    constants: Constants = CONSTANTS,
     **given: Any,
 ) -> Hyperparameters:
     """Returns the values for a run of this length.
@@ -98,20 +97,20 @@ def hyperparameters_for(
     """
     maximum: Any = jnp.maximum if isinstance(total_steps, jax.Array) else max
     ratio = _REFERENCE_STEPS / maximum(total_steps, _SHORTEST_RUN)
-    slow = ratio**constants.momentum_power
-    beta1 = 1 - constants.one_minus_beta1 * slow
-    factor_decay = 1 - constants.one_minus_factor_decay * ratio**constants.factor_decay_power
+    momentum_scale = ratio**CONSTANTS.momentum_power
+    beta1 = 1 - CONSTANTS.one_minus_beta1 * momentum_scale
+    factor_decay = 1 - CONSTANTS.one_minus_factor_decay * ratio**CONSTANTS.factor_decay_power
     interval = maximum(1 / (1 - factor_decay), total_steps / _MOST_BASIS_UPDATES)
     rules = {
-        "learning_rate": constants.learning_rate * ratio**constants.learning_rate_power,
-        "weight_decay": constants.weight_decay,
+        "learning_rate": CONSTANTS.learning_rate * ratio**CONSTANTS.learning_rate_power,
+        "weight_decay": CONSTANTS.weight_decay,
         "beta1": beta1,
-        "gradient_share": constants.gradient_share * slow,
+        "gradient_share": CONSTANTS.gradient_share * momentum_scale,
         # If √V fell faster than M, the steps would grow wherever the gradient stays zero.
         "beta2": maximum(factor_decay, beta1),
         "factor_decay": factor_decay,
         "precondition_frequency": round(interval),
-        "average_span_factor": constants.average_span_factor * slow,
+        "average_span_factor": CONSTANTS.average_span_factor * momentum_scale,
     }
     values = rules | {name: value for name, value in given.items() if value is not None}
     values["learning_rate"] *= learning_rate_factor
@@ -132,43 +131,45 @@ def transformations(
 
     Args:
         hparams: The run's values.
-        roles: Those of the parameters.
-        learning_rate: This step's, with the schedule applied.
+        roles: A tree like the parameters, with each one's `Role`.
+        learning_rate: This step's learning rate, with the schedule applied.
         add_weight_decay: Adds λ W to the parameters that are decayed.
         spread: Shards the work on the blocks over the devices.
         constants: Other values than the fitted ones, for an ablation.
     """
-    adam = {
-        "b1": hparams.beta1,
-        "b2": hparams.beta2,
-        "eps": _EPSILON,
-        "gradient_share": hparams.gradient_share,
-    }
+    qhadam = scale_by_qhadam(
+        b1=hparams.beta1, b2=hparams.beta2, eps=_EPSILON, gradient_share=hparams.gradient_share
+    )
     kl_soap = scale_by_tiled_soap(
-        **adam,
+        b1=hparams.beta1,
+        b2=hparams.beta2,
+        eps=_EPSILON,
+        gradient_share=hparams.gradient_share,
         factor_decay=hparams.factor_decay,
         tile_size=hparams.max_preconditioner_dim,
         basis_interval=hparams.precondition_frequency,
         whitened_factors=True,
         flat_power=constants.flat_power,
-        room=_room_for_blocks(roles, hparams.max_state_factor),
+        room=_block_state_limit(roles, hparams.max_state_factor),
         spread=spread,
     )
 
     def scale_by_size(updates: Updates, params: Params | None) -> Updates:
-        sized = functools.partial(_sized, constants=constants)
-        return jax.tree.map(sized, updates, _mean_squares(params, roles, spread), roles)
+        scale = functools.partial(_scale_by_weight_size, constants=constants)
+        return jax.tree.map(scale, updates, _mean_squares(params, roles, spread), roles)
 
     return {
-        "direction": on_matrices(kl_soap, scale_by_qhadam(**adam), jax.tree.map(_blocked, roles)),
+        "direction": on_matrices(
+            matrices=kl_soap, rest=qhadam, folds=jax.tree.map(_block_role, roles)
+        ),
         "size": optax.stateless(scale_by_size),
-        "decay": sparing_frozen(add_weight_decay, roles),
+        "decay": decay_unless_frozen(add_weight_decay, roles),
         "rate": optax.scale(-learning_rate),
     }
 
 
 @functools.partial(jax.jit, static_argnames="role")  # Layers of one shape are then traced once.
-def _sized(
+def _scale_by_weight_size(
     update: jax.Array, mean_square: jax.Array, role: Role, constants: Constants
 ) -> jax.Array:
     """Returns c U. A scale of 1 is that of LeCun's initialisation."""
@@ -186,7 +187,7 @@ def _mean_squares(params: Params, roles: Roles, spread: MatrixSharding) -> Param
     means, vectors = {}, collections.defaultdict(list)
     for index, role in enumerate(jax.tree.leaves(roles)):
         if role.is_matrix or not role.shape:
-            means[index] = jnp.mean(jnp.square(sharded[index]), own_axes(role), keepdims=True)
+            means[index] = jnp.mean(jnp.square(sharded[index]), matrix_axes(role), keepdims=True)
         else:
             vectors[role.shape].append(index)
     # One reduction takes all the vectors of a shape, which saves a GPU a kernel for each.
@@ -201,14 +202,14 @@ def _mean_squares(params: Params, roles: Roles, spread: MatrixSharding) -> Param
 
 
 def _fan_in(role: Role) -> int:
-    """An embedding's is its width, since it may be tied to the output layer. A vector's is 1."""
+    """Returns the fan-in: 1 for a vector, and the width for an embedding, which may be tied."""
     if not role.is_matrix:
         return 1
     own = role.unfused
     return size_along(own.shape, own.axes, OUT if role.kind == "embedding" else IN)
 
 
-def _blocked(role: Role) -> Role | None:
+def _block_role(role: Role) -> Role | None:
     """Returns the role by which a parameter is cut into blocks, or `None` if QHAdam trains it."""
     if not role.is_matrix or role.kind == "embedding":
         return None
@@ -216,10 +217,10 @@ def _blocked(role: Role) -> Role | None:
     return matrix if role.kind == "hidden" or max(matrix.fold or ()) <= _LONGEST_SIDE else None
 
 
-def _room_for_blocks(roles: Roles, max_state_factor: float | None) -> float:
-    """Returns how many numbers the blocks may take, beside the average and QHAdam's moments."""
+def _block_state_limit(roles: Roles, max_state_factor: float | None) -> float:
+    """Returns how many floats the blocks may take, beside the average and QHAdam's moments."""
     if max_state_factor is None:
         return math.inf
-    sizes = [(math.prod(role.shape), _blocked(role)) for role in jax.tree.leaves(roles)]
-    taken = sum(size if is_blocked else 3 * size for size, is_blocked in sizes) + SCALARS
+    sizes = [(math.prod(role.shape), _block_role(role)) for role in jax.tree.leaves(roles)]
+    taken = sum(size if is_blocked else 3 * size for size, is_blocked in sizes) + MAX_SCALARS
     return max_state_factor * sum(size for size, _ in sizes) - taken

@@ -16,31 +16,38 @@ T = TypeVar("T")
 
 
 def as_float(number: Scalar) -> jax.Array:
+    """Returns the number as a float32 array."""
     return jnp.asarray(number, jnp.float32)
 
 
 def zero_count() -> jax.Array:
+    """Returns an int32 zero."""
     return jnp.zeros((), jnp.int32)
 
 
 def is_half(leaf: jax.Array) -> bool:
+    """Returns whether the leaf is a float of fewer than 32 bits."""
     dtype = jnp.result_type(leaf)
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
 def widened(tree: T) -> T:
+    """Casts the half-precision leaves to float32."""
     return jax.tree.map(lambda x: x.astype(jnp.float32) if is_half(x) else x, tree)
 
 
 def cast_like(tree: T, like: PyTree) -> T:
-    def cast(x: jax.Array, model: jax.Array) -> jax.Array:
-        dtype = jnp.result_type(model)
+    """Casts each leaf to the dtype of its counterpart in `like`."""
+
+    def cast(x: jax.Array, other: jax.Array) -> jax.Array:
+        dtype = jnp.result_type(other)
         return x if jnp.result_type(x) == dtype else x.astype(dtype)
 
     return jax.tree.map(cast, tree, like)
 
 
 def refuse_complex(tree: PyTree, who: str) -> None:
+    """Raises `TypeError` if a leaf is complex. `who` names the code that can't take it."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if jnp.issubdtype(jnp.result_type(leaf), jnp.complexfloating):
             raise TypeError(

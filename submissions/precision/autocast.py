@@ -51,9 +51,8 @@ def autocast(
         jaxpr, shapes, params = _trace(call.run, params_argnums, call.args, call.kwargs)
         plan = make_plan(jaxpr, policy)
         scaled = [op for op in plan.operations() if op.converted and Policy(op.mode).is_fp8]
-        rows = {
-            op: row for row, op in enumerate(scaled[: 0 if fp8_ranges is None else len(fp8_ranges)])
-        }
+        capacity = 0 if fp8_ranges is None else len(fp8_ranges)
+        rows = {op: row for row, op in enumerate(scaled[:capacity])}
         outputs = Interpreter(rows, fp8_ranges).run(plan, *params)
         return call.finish(*jax.tree.unflatten(jax.tree.structure(shapes), outputs))
 
@@ -96,7 +95,7 @@ def _trace(
     args: Sequence[object],
     kwargs: Mapping[str, object],
 ) -> tuple[Jaxpr, object, list[jax.Array]]:
-    """Only the parameters' arrays become inputs, so other arguments may be of any type."""
+    """Traces `fn` with only the parameters' arrays as inputs, so others may be of any type."""
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
     if not all(-len(args) <= position < len(args) for position in positions):
         raise TypeError(

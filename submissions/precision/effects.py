@@ -15,9 +15,10 @@ _Edit = tuple[set[Any], dict[Any, Any]]  # The keys that are gone, and the entri
 
 
 class PureCall:
-    """One call of `fn`, as the pure function `run` of `args` and `kwargs`.
+    """Turns one call of `fn`, which may mutate its arguments, into a pure function.
 
-    Those have the places of the call's own arguments. Give the result of `run` to `finish`.
+    Call `run(*call.args, **call.kwargs)` under the transformation, and pass its results to
+    `finish`. In `args` and `kwargs`, each NNX object is replaced by its weights.
     """
 
     def __init__(
@@ -26,32 +27,34 @@ class PureCall:
         self._fn = fn
         self._owner = owner = fn.__self__ if inspect.ismethod(fn) else fn
         self._given = [owner if is_nnx(owner) else None, *args, *kwargs.values()]
-        self._names, self._originals = list(kwargs), dict(_inside(self._given))
-        self._forms: dict[int, tuple[list[object], Any]] = {
+        self._names = list(kwargs)
+        self._originals = dict(_walk(self._given))
+        self._flattened: dict[int, tuple[list[object], Any]] = {
             place: jax.tree.flatten(value, is_nnx)
             for place, value in enumerate(self._given)
-            if any(is_nnx(x) for _, x in _inside(value))
+            if any(is_nnx(x) for _, x in _walk(value))
         }
-        objects = [x for leaves, _ in self._forms.values() for x in leaves if is_nnx(x)]
+        objects = [x for leaves, _ in self._flattened.values() for x in leaves if is_nnx(x)]
         self._nnx = NnxObjects(objects) if objects else None
-        self._pure = self._with(self._given, self._nnx.weights if self._nnx else [])
+        self._pure = self._replace_nnx(self._given, self._nnx.weights if self._nnx else [])
         self.args, self.kwargs = self._as_arguments(self._pure)
 
     def run(self, /, *args: object, **kwargs: object) -> tuple[Any, list[jax.Array]]:
+        """Calls `fn`. Returns its result, and the arrays that it stored in its arguments."""
         given = [self._pure[0], *args, *(kwargs[name] for name in self._names)]
         if nnx := self._nnx:
             copies = nnx.copies(self._weights_in(given))
-            given, values = self._with(given, copies), nnx.values(copies)
-        before = dict(_inside(given))
+            given, values = self._replace_nnx(given, copies), nnx.values(copies)
+        before = dict(_walk(given))
         watched = {path: (x, _entries(x)) for path, x in before.items() if _is_container(x)}
         held = _tracers([self._owner, given])
         try:
-            result = _rebuilt(self._call(given))
+            result = _copy_containers(self._call(given))
             stored = _tracers([self._owner, given]).keys() - held.keys()
         finally:  # The caller's own containers must not keep this trace's arrays.
             edits = [(path, edit) for path, pair in watched.items() if any(edit := _edit(*pair))]
             for path, _ in edits:
-                _fill(*watched[path])
+                _set_entries(*watched[path])
         if stored - _tracers([new for _, (_, new) in edits]).keys():
             raise TypeError(
                 "autocast can't carry an array that the function stores in an object or in a bound "
@@ -71,7 +74,7 @@ class PureCall:
         for (path, gone, keys), values in zip(self._places, entries, strict=True):
             container = self._originals[path]
             kept = {key: x for key, x in _entries(container).items() if key not in gone}
-            _fill(container, kept | dict(zip(keys, values, strict=True)))
+            _set_entries(container, kept | dict(zip(keys, values, strict=True)))
         if self._nnx:
             self._nnx.update(variables)
         return result
@@ -95,19 +98,19 @@ class PureCall:
         count = len(given) - len(self._names)
         return given[1:count], dict(zip(self._names, given[count:], strict=True))
 
-    def _with(self, given: list[Any], stand_ins: Sequence[object]) -> list[Any]:
-        """Returns `given` with these in the places of the NNX objects."""
+    def _replace_nnx(self, given: list[Any], stand_ins: Sequence[object]) -> list[Any]:
+        """Returns `given` with the stand-ins in the places of the NNX objects."""
         given, rest = list(given), iter(stand_ins)
-        for place, (leaves, form) in self._forms.items():
-            pairs = zip(leaves, form.flatten_up_to(given[place]), strict=True)
-            given[place] = form.unflatten([next(rest) if is_nnx(a) else b for a, b in pairs])
+        for place, (leaves, structure) in self._flattened.items():
+            pairs = zip(leaves, structure.flatten_up_to(given[place]), strict=True)
+            given[place] = structure.unflatten([next(rest) if is_nnx(a) else b for a, b in pairs])
         return given
 
     def _weights_in(self, given: list[Any]) -> list[object]:
         return [
             weights
-            for place, (leaves, form) in self._forms.items()
-            for leaf, weights in zip(leaves, form.flatten_up_to(given[place]), strict=True)
+            for place, (leaves, structure) in self._flattened.items()
+            for leaf, weights in zip(leaves, structure.flatten_up_to(given[place]), strict=True)
             if is_nnx(leaf)
         ]
 
@@ -120,7 +123,7 @@ def _entries(container: _Container) -> dict[Any, Any]:
     return dict(container if isinstance(container, dict) else enumerate(container))
 
 
-def _inside(tree: object, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+def _walk(tree: object, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
     """Yields a pytree's dicts, lists, NNX objects and leaves. A dict may have any keys."""
     try:
         found = jax.tree.leaves_with_path(tree, lambda x: _is_container(x) or is_nnx(x))
@@ -129,12 +132,12 @@ def _inside(tree: object, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
     for keys, x in found:
         yield (*path, *keys), x
         for key, entry in _entries(x).items() if _is_container(x) else ():
-            yield from _inside(entry, (*path, *keys, key))
+            yield from _walk(entry, (*path, *keys, key))
 
 
 def _tracers(tree: object) -> dict[int, object]:
-    """Returns by id those that are leaves, attributes of a leaf, or a linen module's variables."""
-    leaves = [x for _, x in _inside(tree) if not is_nnx(x)]
+    """Returns by id the tracers among the leaves, their attributes and linen's variables."""
+    leaves = [x for _, x in _walk(tree) if not is_nnx(x)]
     attributes = []
     for own in (getattr(x, "__dict__", {}) for x in leaves if not isinstance(x, jax.Array)):
         variables: object = getattr(own.get("scope"), "variables", dict)()
@@ -144,16 +147,18 @@ def _tracers(tree: object) -> dict[int, object]:
 
 def _edit(container: _Container, old: dict[Any, Any]) -> _Edit:
     now = _entries(container)
-    new = {key: _rebuilt(x) for key, x in now.items() if key not in old or old[key] is not x}
+    new = {
+        key: _copy_containers(x) for key, x in now.items() if key not in old or old[key] is not x
+    }
     return old.keys() - now.keys(), new
 
 
-def _rebuilt(tree: object) -> object:
+def _copy_containers(tree: object) -> object:
     """Returns the same leaves in new containers, since the arguments' own are about to be reset."""
     return jax.tree.map(lambda x: x, tree)
 
 
-def _fill(container: _Container, entries: dict[Any, Any]) -> None:
+def _set_entries(container: _Container, entries: dict[Any, Any]) -> None:
     container.clear()
     if isinstance(container, dict):
         container.update(entries)

@@ -18,14 +18,14 @@ _FIRST_NATIVE_CUDA = (8, 9)  # Ada; an A100 is 8.0.
 
 
 def fp8_is_native(device: object = None) -> bool:
-    """Whether the device, by default the first, multiplies in fp8. Others emulate the rounding."""
+    """Returns whether the device, by default the first, multiplies in fp8. Others emulate it."""
     capability = str(getattr(device or jax.devices()[0], "compute_capability", "")).split(".")
     is_cuda = all(part.isdigit() for part in capability)
     return is_cuda and tuple(map(int, capability)) >= _FIRST_NATIVE_CUDA
 
 
 def amax(x: jax.Array) -> jax.Array:
-    """The largest finite magnitude, so that one inf does not flush all else to zero."""
+    """Returns the largest finite magnitude, so that one inf does not flush all else to zero."""
     return jnp.max(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), initial=0)
 
 
@@ -66,6 +66,7 @@ class DelayedScaling:
             raise ValueError(f"history, interval and capacity start at 1, and margin at 0: {self}")
 
     def init(self) -> State:
+        """Returns a state in which no range is known yet."""
         return {
             "amax_history": jnp.zeros((self.history, self.capacity, 3), jnp.float32),
             "ranges": jnp.zeros((self.capacity, 3), jnp.float32),
@@ -73,9 +74,11 @@ class DelayedScaling:
         }
 
     def ranges(self, state: State) -> jax.Array:
+        """Returns the ranges to pass to `autocast` as `fp8_ranges`."""
         return state["ranges"]
 
     def update(self, state: State, observed: jax.Array) -> State:
+        """Records one step's amaxes, and sets the ranges that are due to the history's maximum."""
         history = state["amax_history"].at[state["count"] % self.history].set(observed)
         count = state["count"] + 1
         wanted = history.max(axis=0) * 2.0**self.margin
@@ -85,7 +88,7 @@ class DelayedScaling:
 
 
 def repeat_ranges(ranges: jax.Array, times: int) -> jax.Array:
-    """A copy for each turn of a loop. Autodiff would sum the turns' amaxes; this takes the max."""
+    """Returns a copy for each iteration of a loop, whose gradients join by max and not by sum."""
 
     @jax.custom_vjp
     def repeat(ranges: jax.Array) -> jax.Array:

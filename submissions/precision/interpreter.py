@@ -20,12 +20,13 @@ Values = Sequence[jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """`rows` gives each matmul with delayed scaling its row of `ranges`."""
+    """Evaluates plans. `rows` gives each matmul with delayed scaling its row of `ranges`."""
 
     rows: Mapping[Operation, int]
     ranges: jax.Array | None
 
     def run(self, plan: Plan, *inputs: jax.Array) -> list[jax.Array]:
+        """Returns the outputs of the plan's jaxpr for these inputs."""
         values = dict(zip(plan.jaxpr.constvars, plan.constants, strict=True))
         values.update(zip(plan.jaxpr.invars, inputs, strict=True))
 
@@ -72,6 +73,7 @@ class Interpreter:
         return dot(lhs, rhs, ranges).astype(result.dtype)
 
     def with_ranges(self, ranges: jax.Array | None) -> "Interpreter":
+        """Returns an interpreter with other fp8 ranges, or with `None` for current scaling."""
         return dataclasses.replace(self, ranges=ranges)
 
 
@@ -98,14 +100,15 @@ def _scan(outer: Interpreter, equation: core.JaxprEqn, inputs: Values, body: Pla
     options = {key: equation.params[key] for key in ("length", "reverse", "unroll")}
     ranges = None if outer.ranges is None else repeat_ranges(outer.ranges, options["length"])
 
-    def turn(
+    def iteration(
         carry: list[jax.Array], sliced: tuple[Values, jax.Array | None]
     ) -> tuple[list[jax.Array], Values]:
-        outputs = outer.with_ranges(sliced[1]).run(body, *inputs[:start], *carry, *sliced[0])
+        slices, own_ranges = sliced
+        outputs = outer.with_ranges(own_ranges).run(body, *inputs[:start], *carry, *slices)
         return outputs[:count], outputs[count:]
 
     carry, xs = list(inputs[start : start + count]), inputs[start + count :]
-    last, stacked = lax.scan(turn, carry, (xs, ranges), **options)
+    last, stacked = lax.scan(iteration, carry, (xs, ranges), **options)
     return [*last, *stacked]
 
 
@@ -130,9 +133,8 @@ def _shard_map(outer: Interpreter, equation: core.JaxprEqn, inputs: Values, body
     inner = outer.with_ranges(None)  # Each shard scales by its own amax.
     options = {key: equation.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
     axes = _jax_versions.manual_axes(equation)
-    return jax.shard_map(lambda *xs: tuple(inner.run(body, *xs)), axis_names=axes, **options)(
-        *inputs
-    )
+    mapped = jax.shard_map(lambda *xs: tuple(inner.run(body, *xs)), axis_names=axes, **options)
+    return mapped(*inputs)
 
 
 _REBUILD: dict[str, Callable[..., Values]] = {

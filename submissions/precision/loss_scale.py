@@ -24,36 +24,41 @@ def _require(name: str, value: float, low: float, high: float) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class LossScale:
-    """The interface. The object is constant; what changes is in a dict of arrays from `init`."""
+    """The base class of loss scales. The object is constant, and its state is a dict of arrays."""
 
     def init(self) -> State:
+        """Returns the first state."""
         return {}
 
     def value(self, state: State) -> jax.Array:
-        """The current scale, in float32."""
+        """Returns the current scale, in float32."""
         raise NotImplementedError
 
     def scale(self, state: State, loss: jax.Array) -> jax.Array:
+        """Returns the loss times the scale, in float32."""
         return loss.astype(jnp.float32) * self.value(state)
 
     def unscale(self, state: State, grads: T) -> T:
-        """Call before taking a norm or clipping. The result is float32."""
+        """Returns the gradients over the scale, in float32. Call it before any norm or clipping."""
         factor = 1 / self.value(state)
         return jax.tree.map(lambda g: g.astype(jnp.float32) * factor, grads)
 
     def update(self, state: State, finite: jax.Array) -> State:
-        """The state after a step whose gradients were, or were not, all finite."""
+        """Returns the state after a step whose gradients were, or were not, all finite."""
         return state
 
 
 @dataclasses.dataclass(frozen=True)
 class StaticLossScale(LossScale):
+    """A scale that never changes."""
+
     fixed_scale: float
 
     def __post_init__(self) -> None:
         _require("a fixed scale", self.fixed_scale, _SMALLEST, _LARGEST)
 
     def value(self, state: State) -> jax.Array:
+        """Returns the fixed scale."""
         return jnp.asarray(float(self.fixed_scale), jnp.float32)
 
 
@@ -80,13 +85,16 @@ class DynamicLossScale(LossScale):
             raise ValueError(f"growth_interval must be a whole number, not {self.growth_interval}")
 
     def init(self) -> State:
+        """Returns the initial scale, and a count of the finite steps in a row."""
         scale = jnp.asarray(float(self.initial_scale), jnp.float32)
         return {"scale": scale, "good_steps": jnp.zeros((), jnp.int32)}
 
     def value(self, state: State) -> jax.Array:
+        """Returns the current scale."""
         return state["scale"]
 
     def update(self, state: State, finite: jax.Array) -> State:
+        """Returns the state with the scale grown, shrunk or kept."""
         good_steps = jnp.where(finite, state["good_steps"] + 1, 0)
         grow = good_steps >= int(self.growth_interval)
         factor = jnp.where(finite, jnp.where(grow, self.growth_factor, 1.0), self.backoff_factor)

@@ -11,17 +11,18 @@ Flat = dict[tuple[object, ...], Any]  # By the path of each variable.
 
 
 def _nnx() -> Any:
-    """The plugin does not depend on flax. Whoever holds an NNX object has imported it."""
+    """Returns flax.nnx if it has been imported, as it has by whoever holds an NNX object."""
     return sys.modules.get("flax.nnx")
 
 
 def is_nnx(value: object) -> bool:
+    """Returns whether the value is an NNX module or variable."""
     nnx = _nnx()
     return nnx is not None and (isinstance(value, nnx.Variable) or nnx.graph.is_graph_node(value))
 
 
 class NnxObjects:
-    """They are split together, so that what they share stays shared.
+    """Splits several NNX objects together, so that the variables they share stay shared.
 
     Attributes:
         weights: Each object's state, without its statistics and random streams.
@@ -41,6 +42,7 @@ class NnxObjects:
         return self._nnx.merge(self._graph, *jax.tree.map(lambda x: x, states))
 
     def values(self, copies: list[object]) -> Flat:
+        """Returns the arrays of each variable of the copies."""
         return {path: jax.tree.leaves(x) for path, x in self._flat(copies).items()}
 
     def changes(self, copies: list[object], before: Flat) -> Flat:
@@ -50,10 +52,10 @@ class NnxObjects:
             for path, x in self._flat(copies).items()
             if path not in before or [*map(id, before[path])] != [*map(id, jax.tree.leaves(x))]
         }
-        rehearsal = self.copies(self.weights)
+        expected = self.copies(self.weights)
         with contextlib.suppress(ValueError):  # The state of a new layer has no place to go.
-            self._update(rehearsal, changed)
-        if self._nnx.graphdef(rehearsal) != self._nnx.graphdef(copies):
+            self._update(expected, changed)
+        if self._nnx.graphdef(expected) != self._nnx.graphdef(copies):
             raise TypeError(
                 "autocast carries an NNX module's variables, but this function also changes its "
                 "layers or plain attributes, as train() and eval() do. Do that before the call."
@@ -61,6 +63,7 @@ class NnxObjects:
         return changed
 
     def update(self, changed: Flat) -> None:
+        """Writes the changed variables into the caller's own objects."""
         self._update(self._objects, changed)
 
     def _update(self, objects: list[object], changed: Flat) -> None:

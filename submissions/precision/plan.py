@@ -30,7 +30,7 @@ class Operation:
         name: The named scopes around it, such as flax's module path.
         kind: "matmul" or "convolution".
         shapes: Those of its two operands.
-        flops: In the forward pass, over all turns of any scan. A while loop counts as one turn,
+        flops: In the forward pass, over all iterations of any scan. A while loop counts once,
             and every branch of a cond counts.
         backward_flops: For the operands that depend on a parameter.
         mode: The precision that it runs in.
@@ -59,6 +59,7 @@ class Plan:
     dependent_outputs: list[bool] = dataclasses.field(default_factory=list)
 
     def operations(self) -> Iterator[Operation]:
+        """Yields the matmuls and convolutions in their order, with those of inner jaxprs."""
         for index in sorted({*self.own, *self.inner}):
             if index in self.own:
                 yield self.own[index]
@@ -66,6 +67,7 @@ class Plan:
                 yield from plan.operations()
 
     def converts(self) -> bool:
+        """Returns whether autocast changes any operation in it."""
         return any(operation.converted for operation in self.operations())
 
 
@@ -73,12 +75,12 @@ class Plan:
 class _Scope:
     policy: Policy
     name: str = ""
-    turns: int = 1
-    sealed: str = ""  # Why nothing in here may be rewritten, if so.
+    iterations: int = 1
+    reason_to_keep: str = ""  # Why nothing in here may be rewritten, if so.
 
 
 def make_plan(jaxpr: _jax_versions.Jaxpr, policy: Policy) -> Plan:
-    """The jaxpr's inputs are the parameters; its constants are everything else."""
+    """Returns the plan for a jaxpr whose inputs are the parameters, and nothing else."""
     return _plan(jaxpr, [True] * len(_jax_versions.open_jaxpr(jaxpr)[0].invars), _Scope(policy))
 
 
@@ -110,17 +112,15 @@ def _plan_inner(
     equation: core.JaxprEqn, inputs: list[bool], scope: _Scope
 ) -> tuple[list[Plan], list[bool]]:
     """Plans an equation's bodies, and says which of its outputs depend on a parameter."""
-    name, params, bodies = (
-        equation.primitive.name,
-        equation.params,
-        _jax_versions.inner_jaxprs(equation),
-    )
+    name, params = equation.primitive.name, equation.params
+    bodies = _jax_versions.inner_jaxprs(equation)
     if name in _CALLS:
         plan = _plan(bodies[0], inputs, scope)
         return [plan], plan.dependent_outputs
     if name == "scan":
-        scope = dataclasses.replace(scope, turns=scope.turns * params["length"])
-        plan, carry = _plan_loop(bodies[0], inputs, *_jax_versions.scan_counts(equation), scope)
+        scope = dataclasses.replace(scope, iterations=scope.iterations * params["length"])
+        start, count = _jax_versions.scan_counts(equation)
+        plan, carry = _plan_loop(bodies[0], inputs, start, count, scope)
         return [plan], carry + plan.dependent_outputs[len(carry) :]
     if name == "while":
         split, start = params["cond_nconsts"], params["body_nconsts"]
@@ -135,7 +135,7 @@ def _plan_inner(
 
     has_rule = name.startswith(("custom_jvp", "custom_vjp"))
     reason = "its function has a custom derivative rule" if has_rule else f"it is inside {name}"
-    scope = dataclasses.replace(scope, sealed=scope.sealed or reason)
+    scope = dataclasses.replace(scope, reason_to_keep=scope.reason_to_keep or reason)
     plans = [
         _plan(b, [any(inputs)] * len(_jax_versions.open_jaxpr(b)[0].invars), scope) for b in bodies
     ]
@@ -145,7 +145,7 @@ def _plan_inner(
 def _plan_loop(
     body: _jax_versions.Jaxpr, inputs: list[bool], start: int, count: int, scope: _Scope
 ) -> tuple[Plan, list[bool]]:
-    """Repeats until stable: a carry of zeros may depend on a parameter from the second turn on."""
+    """Repeats until stable: a carry of zeros may depend on a parameter after one iteration."""
     carry = inputs[start : start + count]
     while True:
         plan = _plan(body, inputs[:start] + carry + inputs[start + count :], scope)
@@ -164,7 +164,7 @@ def _decide(equation: core.JaxprEqn, dependent: list[bool], scope: _Scope) -> Op
         depth = rhs.size // max(rhs.shape[equation.params["dimension_numbers"].rhs_spec[0]], 1)
     else:
         depth = matmul_sizes(equation)[2] if kind == "matmul" else lhs.shape[-1]
-    flops = 2 * math.prod(result.shape) * depth * scope.turns
+    flops = 2 * math.prod(result.shape) * depth * scope.iterations
 
     mode, reason = scope.policy.mode, _reason_to_keep(equation, any(dependent), scope)
     converted = not reason and mode != "float32"
@@ -172,9 +172,15 @@ def _decide(equation: core.JaxprEqn, dependent: list[bool], scope: _Scope) -> Op
         mode = max(lhs.dtype, rhs.dtype, key=lambda dtype: dtype.itemsize).name
     elif scope.policy.is_fp8 and (reason := _reason_against_fp8(equation)):
         mode = "bfloat16"
-    shapes = (lhs.shape, rhs.shape)
     return Operation(
-        scope.name, kind, shapes, flops, flops * sum(dependent[:2]), mode, reason, converted
+        name=scope.name,
+        kind=kind,
+        shapes=(lhs.shape, rhs.shape),
+        flops=flops,
+        backward_flops=flops * sum(dependent[:2]),
+        mode=mode,
+        reason=reason,
+        converted=converted,
     )
 
 
@@ -183,8 +189,8 @@ def _reason_to_keep(equation: core.JaxprEqn, dependent: bool, scope: _Scope) -> 
     precision = equation.params["precision"]
     if not dependent:
         return "it depends on no parameter"
-    if scope.sealed:
-        return scope.sealed
+    if scope.reason_to_keep:
+        return scope.reason_to_keep
     if equation.primitive.name == "ragged_dot_general":
         return "ragged matmuls are not converted"
     if odd := [d for d in dtypes if d not in (jnp.float32, jnp.bfloat16, jnp.float16)]:

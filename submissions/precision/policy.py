@@ -25,7 +25,7 @@ _SHORT_NAMES = {
 
 
 def mode_name(mode: object) -> str:
-    """The member of `MODES` that a name, a short name or a dtype stands for."""
+    """Returns the member of `MODES` that a name, a short name or a dtype stands for."""
     name = ""
     if isinstance(mode, str):
         name = mode.strip().lower().replace("-", "_")
@@ -60,12 +60,15 @@ class Policy:
 
     @property
     def forward_dtype(self) -> DTypeLike:
+        """The dtype of the operands in the forward pass."""
         return _DTYPES[self.mode][0]
 
     @property
     def gradient_dtype(self) -> DTypeLike:
+        """The dtype of the gradients in the backward pass."""
         return _DTYPES[self.mode][1]
 
     @property
     def is_fp8(self) -> bool:
+        """Whether the mode is one of the two fp8 modes."""
         return self.mode.startswith("fp8")

@@ -17,7 +17,7 @@ from .policy import Policy
 # The rounded values, and for fp8 what one unit of them is worth.
 _Operand = tuple[jax.Array, jax.Array | None]
 # For the backward pass: both operands, their delayed ranges, and the amaxes that were seen.
-_Kept = tuple[_Operand, _Operand, jax.Array | None, tuple[jax.Array, ...]]
+_Residuals = tuple[_Operand, _Operand, jax.Array | None, tuple[jax.Array, ...]]
 
 
 def _free_axes(rank: int, *taken: Sequence[int]) -> list[int]:
@@ -25,7 +25,7 @@ def _free_axes(rank: int, *taken: Sequence[int]) -> list[int]:
 
 
 def matmul_sizes(equation: core.JaxprEqn) -> tuple[int, int, int, int]:
-    """A dot_general as `batch` products of an (m, k) and a (k, n) matrix."""
+    """Returns (batch, m, k, n): a dot_general is `batch` products of (m, k) and (k, n)."""
     lhs, rhs = (getattr(v.aval, "shape", ()) for v in equation.invars)
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = equation.params["dimension_numbers"]
     return (
@@ -60,7 +60,7 @@ def _matmul(policy: Policy, a: jax.Array, b: jax.Array, ranges: jax.Array | None
 
 def _matmul_forward(
     policy: Policy, a: jax.Array, b: jax.Array, ranges: jax.Array | None
-) -> tuple[jax.Array, _Kept]:
+) -> tuple[jax.Array, _Residuals]:
     low_a = _round(a, policy.forward_dtype, ranges, 0)
     low_b = _round(b, policy.forward_dtype, ranges, 1)
     seen = () if ranges is None else (fp8.amax(a), fp8.amax(b))
@@ -68,9 +68,9 @@ def _matmul_forward(
 
 
 def _matmul_backward(
-    policy: Policy, kept: _Kept, gradient: jax.Array
+    policy: Policy, residuals: _Residuals, gradient: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    low_a, low_b, ranges, seen = kept
+    low_a, low_b, ranges, seen = residuals
     low_g = _round(gradient, policy.gradient_dtype, ranges, 2)
     observed = None if ranges is None else jnp.stack([*seen, fp8.amax(gradient)])
     return _multiply(low_g, low_b, (1, 1)), _multiply(low_a, low_g, (0, 0)), observed
@@ -89,7 +89,7 @@ def low_dot(
     rhs: jax.Array,
     ranges: jax.Array | None,
 ) -> jax.Array:
-    """A dot_general, reshaped to the plain matmul for which fast low-precision kernels exist."""
+    """Computes a dot_general as a plain matmul, for which fast low-precision kernels exist."""
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dimensions
     lhs_free = _free_axes(lhs.ndim, lhs_sum, lhs_batch)
     rhs_free = _free_axes(rhs.ndim, rhs_sum, rhs_batch)
@@ -104,9 +104,10 @@ def low_dot(
 def low_convolution(
     policy: Policy, equation: core.JaxprEqn, lhs: jax.Array, rhs: jax.Array
 ) -> jax.Array:
-    """Its result is low-precision too: cuDNN has no 16-bit convolution with a float32 result.
+    """Computes a convolution with operands and result in low precision.
 
-    Plain autodiff then keeps the backward convolutions in low precision.
+    cuDNN has no 16-bit convolution with a float32 result. With this result, plain autodiff keeps
+    the backward convolutions in low precision too.
     """
     operands = (jnp.asarray(x).astype(policy.forward_dtype) for x in (lhs, rhs))
     return equation.primitive.bind(*operands, **{**equation.params, "preferred_element_type": None})

@@ -12,7 +12,7 @@ from .operators import is_checked, sum_shards
 
 
 def global_norm(tree: optax.Updates, specs: object = None) -> jax.Array:
-    """The norm of the whole tree, in float32: each shard counts once, and so does each replica.
+    """Returns the norm of the whole tree in float32, counting each shard or replica once.
 
     Under `shard_map`, a leaf counts as split over the axes along which its type says that it
     varies. `specs`, a `PartitionSpec` for each leaf or subtree, says so instead; it is needed if
@@ -46,7 +46,7 @@ def _axes_of_leaves(specs: object, tree: optax.Updates) -> list[frozenset[str]]:
 def clip_by_global_norm(
     max_norm: float | jax.Array, specs: object = None
 ) -> optax.GradientTransformation:
-    """As optax's, but by `global_norm`, so that every shard is scaled alike."""
+    """Clips as optax's does, but by `global_norm`, so that every shard is scaled alike."""
 
     def clip(updates: optax.Updates, params: optax.Params | None) -> optax.Updates:
         norm = global_norm(updates, specs)

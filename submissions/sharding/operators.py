@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def copy_to_shards(tree: T, axis_name: str, *, mean: bool = False) -> T:
-    """Identity forward; backward, the sum of the shards' gradients, or their mean.
+    """Returns `tree`. Its gradient is the sum of the shards' gradients, or their mean.
 
     It goes before a layer whose weights are split by columns.
     """
@@ -35,7 +35,7 @@ def copy_to_shards(tree: T, axis_name: str, *, mean: bool = False) -> T:
 
 
 def sum_shards(tree: T, axis_name: str) -> T:
-    """The sum over the shards forward; identity backward.
+    """Returns the sum over the shards. Its backward pass is the identity.
 
     It goes after a layer whose weights are split by rows.
     """
@@ -43,7 +43,7 @@ def sum_shards(tree: T, axis_name: str) -> T:
 
 
 def take_shard(tree: T, axis_name: str, axis: int = -1) -> T:
-    """This shard's equal slice of `axis`."""
+    """Returns this shard's equal slice of `axis`."""
 
     def take(x: jax.Array) -> jax.Array:
         size, remainder = divmod(x.shape[axis], lax.axis_size(axis_name))
@@ -58,7 +58,7 @@ def take_shard(tree: T, axis_name: str, axis: int = -1) -> T:
 
 
 def gather_shards(tree: T, axis_name: str, axis: int = -1) -> T:
-    """The inverse of `take_shard`: every shard's slice, joined along `axis`."""
+    """Returns all shards' slices, joined along `axis`. It undoes `take_shard`."""
 
     def gather(x: jax.Array) -> jax.Array:
         if is_checked(axis_name):
@@ -69,7 +69,7 @@ def gather_shards(tree: T, axis_name: str, axis: int = -1) -> T:
 
 
 def is_checked(axis_name: str) -> bool:
-    """Whether the surrounding `shard_map` has `check_vma` on."""
+    """Returns whether the surrounding `shard_map` has `check_vma` on."""
     try:
         return axis_name in varying_axes(lax.axis_index(axis_name))
     except NameError:

@@ -1,4 +1,4 @@
-"""The host's buffer of examples gives back what it was given, bit for bit, within its room."""
+"""The host's buffer of examples gives back what it was given, bit for bit, within its capacity."""
 
 import collections
 
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from submissions import sharding
 from submissions.core.features.echo.buffer import Buffer
-from submissions.core.features.echo.room import free_bytes
+from submissions.core.features.echo.control import free_bytes
 
 ODD = [0.0, -0.0, 1.0, -1.0, 0.5, 255.0, 256.0, 32767.0, -32768.0, 32768.0, np.nan, np.inf, 1e-40]
 runs = st.lists(st.tuples(st.sampled_from(ODD), st.integers(0, 4200)), min_size=1, max_size=4)
@@ -73,7 +73,7 @@ def test_it_mixes_the_last_batches_and_evens_out_their_uses():
     )  # By chance it is 3.
 
 
-def test_batches_without_a_common_axis_repeat_whole_and_odd_ones_not_at_all():
+def test_batches_without_a_common_axis_are_echoed_whole_and_odd_ones_not_at_all():
     def graph(number, nodes=1500):
         return {
             "nodes": np.full((nodes, 2), number, "f"),

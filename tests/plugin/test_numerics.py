@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submissions import optim
-from submissions.optim import blocks, factors
+from submissions.optim import blocks, decompositions, factors
 
 from ..support import assert_close
 
@@ -24,7 +24,7 @@ TRANSFORMS = {
     "tiled_soap": optim.scale_by_tiled_soap(tile_size=4),
     "sprints": optim.scale_by_tiled_soap(tile_size=4, whitened_factors=True, flat_power=0.2),
 }
-TURN = jax.jit(factors.turned_bases)
+UPDATE_EIGENBASES = jax.jit(factors.updated_eigenbases)
 UPDATES = {name: jax.jit(transform.update) for name, transform in TRANSFORMS.items()}
 
 
@@ -62,7 +62,7 @@ def test_roots_match_scipy_at_any_scale(seed, exponent, power):
     g = matrix(seed).astype(float)
     factor = g @ g.T + np.eye(6)
     expected = scipy.linalg.fractional_matrix_power(factor, -power)
-    root = jax.jit(factors.inverse_roots)(
+    root = jax.jit(decompositions.inverse_roots)(
         (factor * 100**exponent).astype("f")[None], power, 0.0, np.zeros((1, 6, 6), "f")
     )
     assert_close(root[0], expected / np.linalg.norm(expected, 2), atol=2e-4)
@@ -73,12 +73,12 @@ def test_a_failed_block_keeps_its_last_result_and_spares_the_others(bad):
     good = matrix(0) @ matrix(0).T
     stack = jnp.stack([good, np.full_like(good, bad)])
     previous = jnp.stack([np.eye(6, dtype="f")[::-1]] * 2)
-    refined, order = factors.refined_eigenvectors(stack, previous)
+    refined, order = decompositions.refined_eigenvectors(stack, previous)
     for result in (
-        factors.inverse_roots(stack, 0.25, 1e-8, previous),
-        factors.eigenvectors(stack, previous),
+        decompositions.inverse_roots(stack, 0.25, 1e-8, previous),
+        decompositions.eigenvectors(stack, previous),
         refined,
-        factors.turned_bases(stack, previous),
+        factors.updated_eigenbases(stack, previous),
     ):
         assert_close(result[1], previous[1])
         assert np.isfinite(result[0]).all() and abs(result[0] - previous[0]).max() > 0.1
@@ -128,12 +128,12 @@ def to_tf32(x):
 
 
 @given(seeds, exponents)
-def test_a_turn_is_the_qr_step_at_any_scale(seed, exponent):
+def test_an_eigenbasis_update_is_the_qr_step_at_any_scale(seed, exponent):
     g = matrix(seed, 24, 96).astype(float) * np.geomspace(1, 0.1, 24)[:, None]
     factor = g @ g.T + np.eye(24) * np.mean(g * g)
     basis = scipy.linalg.qr(matrix(seed + 1, 24, 24).astype(float))[0]
     expected = scipy.linalg.qr((factor + 1e-6 * np.trace(factor) * np.eye(24)) @ basis)[0]
-    found = TURN(
+    found = UPDATE_EIGENBASES(
         (basis.T @ factor @ basis * 10**exponent).astype("f")[None], basis.astype("f")[None]
     )[0]
     assert_close(np.array(found) * np.sign(np.sum(found * expected, axis=0)), expected, atol=1e-4)
@@ -141,20 +141,22 @@ def test_a_turn_is_the_qr_step_at_any_scale(seed, exponent):
 
 @settings(max_examples=20)
 @given(seeds, st.integers(1, 256), st.floats(0, 8), st.floats(-15, 15), st.booleans())
-def test_wide_bases_turn_and_stay_orthonormal_on_tf32_inputs(seed, rank, decades, exponent, padded):
+def test_wide_eigenbases_are_updated_and_stay_orthonormal_on_tf32_inputs(
+    seed, rank, decades, exponent, padded
+):
     rows = np.logspace(exponent, exponent - decades, 256) * (np.arange(256) < 256 - 100 * padded)
     g = to_tf32(matrix(seed, 256, 256, rank) * rows[:, None])
     basis = np.eye(256, dtype="f")[::-1][None]
     for _ in range(3):
         old = to_tf32(basis)
         rotated = to_tf32(old.swapaxes(1, 2) @ g)
-        basis = np.array(TURN(rotated @ rotated.swapaxes(1, 2), old))
+        basis = np.array(UPDATE_EIGENBASES(rotated @ rotated.swapaxes(1, 2), old))
         assert (basis != old).any()
         assert_close(basis[0].T @ basis[0], np.eye(256), atol=1e-5)
 
 
-def test_a_gpu_computes_the_turn_in_full_float32():
+def test_a_gpu_updates_the_eigenbases_in_full_float32():
     stack = np.ones((2, 4, 4), np.float32)
-    text = TURN.trace(stack, stack).lower(lowering_platforms=("cuda",)).as_text()
+    text = UPDATE_EIGENBASES.trace(stack, stack).lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)

@@ -14,7 +14,7 @@ from submissions.core import Settings
 from submissions.core.features.output_layers import first_settings
 from submissions.core.hyperparameters import fields_of
 from submissions.core.settings import resolve_settings
-from submissions.optim import tiles
+from submissions.optim import tiled_soap
 from submissions.optim.sprint import CONSTANTS, Hyperparameters, hyperparameters_for
 
 from ..described import Described
@@ -28,15 +28,15 @@ shape_lists = st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_si
 
 @settings(max_examples=10)
 @given(shape_lists, st.floats(0, 30))
-def test_tiles_hold_each_entry_once_go_back_and_keep_to_the_budget(shapes, side):
+def test_blocks_of_one_shape_hold_each_entry_once_go_back_and_keep_to_the_budget(shapes, side):
     matrices = [1 + abs(matrix(i, *shape)) for i, shape in enumerate(shapes)]
-    tile = tiles.tile_shape(shapes, side)
-    count = tiles.tile_count(shapes, tile)
-    stack = jax.jit(lambda m: tiles.to_tiles(m, (count + 1, *tile)))(matrices)
+    block = tiled_soap.block_shape(shapes, side)
+    count = tiled_soap.block_count(shapes, block)
+    stack = jax.jit(lambda m: tiled_soap.to_blocks(m, (count + 1, *block)))(matrices)
     entries = sum(m.size for m in matrices)
     assert np.count_nonzero(stack) == entries
-    assert count * (sum(tile) / 2) ** 3 <= max(side, 1) * entries
-    assert_close(jax.jit(lambda s: tiles.from_tiles(s, matrices))(stack), matrices)
+    assert count * (sum(block) / 2) ** 3 <= max(side, 1) * entries
+    assert_close(jax.jit(lambda s: tiled_soap.from_blocks(s, matrices))(stack), matrices)
 
 
 def test_qhadam_follows_pytorch_optimizer():
@@ -61,7 +61,7 @@ def textbook_directions(gradients):
             left, right = new_left, new_right
 
 
-def test_tiled_soap_follows_the_textbook_form_on_each_tile():
+def test_tiled_soap_follows_the_textbook_form_on_each_block():
     gradients = np.random.default_rng(0).normal(size=(50, 6, 24)).astype("f")
     gradients[0] += np.tile(5 * np.eye(6), 4)  # Rounding must not be what picks the first basis.
     transform = optim.scale_by_tiled_soap()
@@ -191,9 +191,9 @@ def test_giving_the_rules_own_numbers_changes_nothing():
 def test_the_documented_table_is_what_the_rules_give():
     page = (ROOT / "docs" / "sprint.md").read_text(encoding="utf-8")
     page = page[page.index("## The rules") :]
-    horizons = re.search(r"^\| Key \| Rule \|(.*)\| Leaderboard", page, re.MULTILINE)[1].split("|")
+    lengths = re.search(r"^\| Key \| Rule \|(.*)\| Leaderboard", page, re.MULTILINE)[1].split("|")
     for key in Hyperparameters._fields[:8]:
         cells = re.search(rf"^\| `{key}` \|.*?\|(.*)", page, re.MULTILINE)[1].split("|")
-        for horizon, cell in zip(horizons, cells, strict=False):
-            value = getattr(hyperparameters_for(int(horizon.replace(",", ""))), key)
+        for length, cell in zip(lengths, cells, strict=False):
+            value = getattr(hyperparameters_for(int(length.replace(",", ""))), key)
             assert math.isclose(*(min(x, abs(1 - x)) for x in (float(cell), value)), rel_tol=0.05)

@@ -1,4 +1,4 @@
-"""Matrix work that the devices share gives what one device gives, where rounding picks nothing."""
+"""Sharded matrix work gives what one device gives, where rounding does not pick the result."""
 
 import jax
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 
 from submissions.core.features.matrix_work import MatrixWork
 from submissions.core.layout import layout_of
-from submissions.optim import factors
+from submissions.optim import decompositions, factors
 
 from ..full_rank import FullRank, make_batch
 from ..support import Run, assert_close, distance
@@ -17,10 +17,12 @@ pytestmark = [
 ]
 
 DECOMPOSITIONS = {
-    "roots": lambda stacks, old, spread: factors.inverse_roots(stacks, 0.25, 1e-8, old, spread),
-    "eigenvectors": factors.eigenvectors,
-    "refined": factors.refined_eigenvectors,
-    "turned": factors.turned_bases,
+    "roots": lambda stacks, old, spread: decompositions.inverse_roots(
+        stacks, 0.25, 1e-8, old, spread
+    ),
+    "eigenvectors": decompositions.eigenvectors,
+    "refined": decompositions.refined_eigenvectors,
+    "updated": factors.updated_eigenbases,
 }
 
 
@@ -41,12 +43,12 @@ def test_pooled_decompositions_equal_the_unpooled(name):
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        ("sprint", {"max_preconditioner_dim": 8}),  # Eight tiles, dealt out whole.
+        ("sprint", {"max_preconditioner_dim": 8}),  # Eight blocks, each on one device.
         ("soap", {"precondition_frequency": 5}),  # One block, which the devices share.
         ("kl_soap", {"max_preconditioner_dim": 8}),
     ],
 )
-def test_shared_state_follows_whole_state_closely(name, keys):
+def test_sharded_state_follows_replicated_state_closely(name, keys):
     shared, whole = (
         Run(name, {**keys, **mode}, FullRank(), make_batch)
         for mode in ({}, {"sharding": "replicated"})

@@ -1,4 +1,4 @@
-"""What the optimizers share that treat the hidden matrices apart from the other parameters."""
+"""Settings and chains for optimizers that treat the hidden matrices apart from the rest."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -45,7 +45,7 @@ class WithNadamSettings(MatrixSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class MuonSettings(WithNadamSettings):
-    """`beta1`, `beta2` and `epsilon` belong to the Adam side."""
+    """Muon's hyperparameters. `beta1`, `beta2` and `epsilon` are those of NAdam on the rest."""
 
     momentum: float = setting(0.95, "Decay of Muon's momentum.", at_least=0, below=1, search=True)
     nesterov: bool = setting(True, "Whether Muon's momentum looks one step ahead.")

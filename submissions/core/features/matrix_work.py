@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from ..._jax_versions import trace_state
 from ...optim.matrix_sharding import MatrixSharding
 from ...optim.trees import PyTree, Scalar
-from ...sharding.mesh import shard_stack
+from ...sharding.layouts import shard_stack
 from ..layout import Layout
 
 T = TypeVar("T")
@@ -34,36 +34,42 @@ class MatrixWork(MatrixSharding):
         self._trace = trace_state()
 
     def padded_count(self, count: int) -> int:
+        """Rounds `count` up to a multiple of the number of devices."""
         return count + -count % self._layout.mesh.size if self._layout.shards_state else count
 
     def shard(self, matrices: jax.Array) -> jax.Array:
+        """Constrains a stack of matrices to be sharded over the devices."""
         if not self._layout.shards_state:
             return matrices
         sharding = shard_stack(matrices.shape, self._layout.mesh)
         return jax.lax.with_sharding_constraint(matrices, sharding)
 
     def replicate(self, tree: T) -> T:
+        """Constrains the arrays to be whole on every device."""
         if not self._layout.shards_state:
             return tree
         return jax.lax.with_sharding_constraint(tree, self._layout.replicated)
 
     def shard_like_state(self, like_params: T) -> T:
+        """Constrains the arrays to be sharded as the optimizer's state is."""
         return self._layout.shard_like_state(like_params)
 
     def map(self, decompose: Callable[..., PyTree], stacks: PyTree, *more: PyTree) -> PyTree:
-        """A decomposition can't be sharded, so devices that share a matrix would each repeat it.
+        """Maps `decompose` over the stacks, with each matrix on exactly one device.
 
-        Stacks that don't divide among the devices are therefore pooled by their matrices' size,
-        and padded with identities until they do.
+        A decomposition can't be sharded. So stacks that don't divide among the devices are pooled
+        by their matrices' size, and padded with identities until they do.
         """
         if not self._layout.shards_state:
             return super().map(decompose, stacks, *more)
-        mesh, (leaves, structure) = self._layout.mesh, jax.tree.flatten(stacks)
+        mesh = self._layout.mesh
+        leaves, structure = jax.tree.flatten(stacks)
         pools = collections.defaultdict(list)
         for index, stack in enumerate(leaves):
             pools[stack.shape[1:] if len(stack) % mesh.size else index].append(index)
 
-        by_matrix, results = PartitionSpec(mesh.axis_names), {}
+        results = {}
+        by_matrix = PartitionSpec(mesh.axis_names)
         on_each_device = jax.shard_map(
             decompose, mesh=mesh, in_specs=by_matrix, out_specs=by_matrix, check_vma=False
         )
@@ -80,7 +86,8 @@ class MatrixWork(MatrixSharding):
         return jax.tree.unflatten(structure, [results[index] for index in range(len(leaves))])
 
     def _pool(self, stacks: list[jax.Array]) -> jax.Array:
-        devices, (count, size, _) = self._layout.mesh.size, stacks[0].shape
+        devices = self._layout.mesh.size
+        count, size, _ = stacks[0].shape
         if count % devices == 0:
             return self.shard(stacks[0])
         missing = -sum(map(len, stacks)) % devices
@@ -88,6 +95,7 @@ class MatrixWork(MatrixSharding):
         return self.shard(self.replicate(jnp.concatenate([*self.replicate(stacks), padding])))
 
     def when(self, due: jax.Array, work: Callable[[T], T], operand: T, idle_steps: Scalar) -> T:
+        """Returns `work(operand)` if it is due, unless this trace omits periodic work."""
         # Inside an optimizer's own branch or loop, the work can't be announced, so it stays.
         mode = self._periodic_work if trace_state() == self._trace else "branch"
         if mode == "omit":

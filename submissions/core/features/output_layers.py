@@ -78,7 +78,7 @@ def output_layers(forward: _jax_versions.Jaxpr, params: Params, batch: Batch) ->
     inputs = [_Sources(direct=1 << index) for index in range(len(leaves))]
     inputs += [_Sources(batch=True)] * len(jax.tree.leaves(batch))
     inputs += [_Sources()] * (len(_jax_versions.open_jaxpr(forward)[0].invars) - len(inputs))
-    outputs = _joined(_propagate(forward, inputs))
+    outputs = _union(_propagate(forward, inputs))
 
     last = {index: leaf for index, leaf in enumerate(leaves) if outputs.last >> index & 1}
     if not last:
@@ -89,7 +89,7 @@ def output_layers(forward: _jax_versions.Jaxpr, params: Params, batch: Batch) ->
     return {leaf.path for i, leaf in last.items() if is_alone or not outputs.earlier >> i & 1}
 
 
-def _joined(sources: Iterable[_Sources]) -> _Sources:
+def _union(sources: Iterable[_Sources]) -> _Sources:
     return functools.reduce(lambda a, b: _Sources(*map(operator.or_, a, b)), sources, _Sources())
 
 
@@ -108,26 +108,24 @@ def _propagate(closed: _jax_versions.Jaxpr, inputs: Sequence[_Sources]) -> list[
 
 
 def _results(equation: core.JaxprEqn, inputs: list[_Sources]) -> list[_Sources]:
-    name, params, bodies = (
-        equation.primitive.name,
-        equation.params,
-        _jax_versions.inner_jaxprs(equation),
-    )
+    name, params = equation.primitive.name, equation.params
+    bodies = _jax_versions.inner_jaxprs(equation)
     if name in _PRODUCTS:
-        return [_product(*inputs[:2])]
+        return [_product(inputs[0], inputs[1])]
     if name == "scan":
-        return _loop(bodies[0], inputs, *_jax_versions.scan_counts(equation))
+        start, count = _jax_versions.scan_counts(equation)
+        return _loop(bodies[0], inputs, start, count)
     if name == "while":
         for_body = inputs[params["cond_nconsts"] :]
         return _loop(params["body_jaxpr"], for_body, params["body_nconsts"], len(equation.outvars))
     if name == "cond":
         branches = (_propagate(branch, inputs[1:]) for branch in bodies)
-        return [_joined(alternatives) for alternatives in zip(*branches, strict=True)]
+        return [_union(alternatives) for alternatives in zip(*branches, strict=True)]
     if len(bodies) == 1:  # A call, such as `jit`, `checkpoint` or a function with a custom rule.
         body = _jax_versions.open_jaxpr(bodies[0])[0]
         if (len(body.invars), len(body.outvars)) == (len(inputs), len(equation.outvars)):
             return _propagate(bodies[0], inputs)
-    return [_joined(inputs)] * len(equation.outvars)
+    return [_union(inputs)] * len(equation.outvars)
 
 
 def _loop(
@@ -137,22 +135,22 @@ def _loop(
     carry = inputs[start : start + count]
     while True:
         outputs = _propagate(body, inputs[:start] + carry + inputs[start + count :])
-        grown = [_joined(pair) for pair in zip(carry, outputs, strict=False)]
+        grown = [_union(pair) for pair in zip(carry, outputs, strict=False)]
         if grown == carry:
             return outputs
         carry = grown
 
 
 def _product(left: _Sources, right: _Sources) -> _Sources:
-    """Two operands of one kind make no layer: attention's scores, or a low-rank pair's product."""
-    if _nearness_to_weights(left) == _nearness_to_weights(right):
-        return _joined((left, right))
-    operand, weights = sorted((left, right), key=_nearness_to_weights)
+    """Returns a product's sources. Operands of equal rank, as in attention, make no layer."""
+    if _weight_rank(left) == _weight_rank(right):
+        return _union((left, right))
+    operand, weights = sorted((left, right), key=_weight_rank)
     earlier = operand.direct | operand.last | operand.earlier
     return _Sources(left.batch or right.batch, last=weights.direct, earlier=earlier)
 
 
-def _nearness_to_weights(x: _Sources) -> int:
+def _weight_rank(x: _Sources) -> int:
     """Ranks an operand of a product. The one of higher rank is the layer's weights.
 
     From the top: parameters alone; parameters and a product of them, as under spectral

@@ -6,9 +6,9 @@ from typing import Any
 
 from ...optim.finder import FindHeads, roles_with_hints
 from ...optim.heads import Heads, likely_heads
+from ...optim.parameter_info import ParameterInfo
 from ...optim.paths import Names, named_leaves
 from ...optim.role import Roles, parse_role
-from ...optim.sites import Site
 from ..hyperparameters import HyperparameterError
 from ..settings import RoleOverrides
 from ..workload import Params, Workload
@@ -67,10 +67,10 @@ def overrides_for(
 
 
 def traced_heads(paths: Collection[str]) -> FindHeads:
-    """Takes the heads from the paths that the trace of the forward pass has shown."""
+    """Returns a `FindHeads` that picks the paths which the forward pass's trace has shown."""
 
-    def find(matrices: Sequence[Site], _masked: Sequence[Names]) -> Heads:
-        return {site for site in matrices if site.leaf.path in paths}, "the forward pass"
+    def find(matrices: Sequence[ParameterInfo], _masked: Sequence[Names]) -> Heads:
+        return {param for param in matrices if param.leaf.path in paths}, "the forward pass"
 
     return find
 
@@ -79,7 +79,7 @@ def is_output_layer(workload: Any, name: str) -> bool:
     """Returns whether the workload calls the layer of this name its output layer."""
     try:
         return bool(workload.is_output_params(name))
-    except (AttributeError, NotImplementedError):  # As the official language model's raises.
+    except (AttributeError, NotImplementedError):  # The official language model raises the latter.
         return False
 
 

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from ...optim.role import Role
 from ...optim.trees import PyTree
-from ...sharding.mesh import BATCH_AXIS, shard_one_axis, shard_stack
+from ...sharding.layouts import BATCH_AXIS, shard_one_axis, shard_stack
 from ..layout import Layout, Shardings
 
 T = TypeVar("T")

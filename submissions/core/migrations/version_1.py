@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from ...optim.heads import Heads, last_numbered, named_heads
+from ...optim.parameter_info import ParameterInfo
 from ...optim.paths import Names, named_leaves
-from ...optim.sites import Site
 from ..checkpoint import Leaves, Record, StateFormat, settings_as_json
 from ..features.roles import is_output_layer, overrides_for, roles_by_path, types_of
 from ..hyperparameters import field_name, fields_of, given_values
@@ -23,9 +23,9 @@ from ..step_config import StepConfig, configure
 from ..workload import Hyperparameters, Params, Workload, leaves_by_path
 from .earlier_sprint import RUNNING_MEANS, is_sprint
 
-_FIRST, _SECOND = "0.1", "0.2"  # The releases.
+_RELEASE_1, _RELEASE_2 = "0.1", "0.2"
 _HEAD = re.compile(r"(lm_|output_)?(head|logits|classifier)|output(_layer|_proj)?")
-_SECOND_NUMBERED = re.compile(r"(dense|linear|fc|layers?|lin|w|)_?(\d+)")
+_NUMBERED_LAYER = re.compile(r"(dense|linear|fc|layers?|lin|w|)_?(\d+)")
 _SPLITS_INTO_HEADS = re.compile(r"(query|key|value|q|k|v|kv|qkv)(_proj)?")
 _ADEMAMIX_DEFAULTS = {  # Of both releases.
     "learning_rate": 2e-3,
@@ -46,14 +46,15 @@ def record(
     notes: Mapping[str, Any] | None,
 ) -> tuple[Record, str]:
     """Works out what the trial began with, and which release began it."""
-    cls, workload, keys = type(today.settings), today.config.workload, hyperparameters
+    cls, workload = type(today.settings), today.config.workload
+    began_with = hyperparameters
     params = today.config.layout.abstract_params
     if notes:
         fields = fields_of(cls)
-        keys = notes["hparams"] and {
+        began_with = notes["hparams"] and {
             key: x for key, x in notes["hparams"].items() if field_name(key, fields) in fields
         }
-    given = given_values(cls, keys)
+    given = given_values(cls, began_with)
     if "beta3_warmup_steps" in fields_of(cls):
         given = _ADEMAMIX_DEFAULTS | given
     if given.get("echo_limit") or ("repeats",) in leaves:
@@ -62,21 +63,20 @@ def record(
     total_steps = total_steps_of(settings, workload)
 
     if notes:
-        release = _SECOND if "pinned_roles" in notes else _FIRST
+        release = _RELEASE_2 if "pinned_roles" in notes else _RELEASE_1
     elif is_sprint(settings):
         release = _release_of_sprint(leaves, given)
     else:  # Only the roles can differ, which show in the state's shapes.
         fits = "roles" in given or _shapes(leaves) == _shapes(leaves_by_path(today.shapes))
-        release = _SECOND if fits else _FIRST
+        release = _RELEASE_2 if fits else _RELEASE_1
     if is_sprint(settings):
         began = _sprint_settings(release, total_steps)
         given = began | {k: x for k, x in given.items() if x is not None or k == "grad_clip"}
         settings = resolve_settings(cls, cls(**given), workload, params)
 
-    if release == _FIRST:
-        return Record(
-            settings_as_json(settings), total_steps, _first_roles(workload, params)
-        ), release
+    if release == _RELEASE_1:
+        roles = _first_roles(workload, params)
+        return Record(settings_as_json(settings), total_steps, roles), release
     noted = (notes or {}).get("pinned_roles", {}).items()
     pinned = (*_second_heads(workload, params), *noted, *(settings.roles or ()))
     values = settings_as_json(dataclasses.replace(settings, roles=pinned or None))
@@ -90,7 +90,7 @@ def leaves(old: Leaves, settings: Settings, today: StepConfig) -> Leaves:
     if is_sprint(settings):
         at = ("optimizer", "0")
         old = {(at[0], "direction", *p[2:]) if p[:2] == at else p: x for p, x in old.items()}
-    # The sides of `on_matrices` had lists, but for those that kept the tree under "inner".
+    # `on_matrices` stored its two states' leaves in lists, or in a tree under "inner".
     new = {_without_inner(path, wanted): leaf for path, leaf in old.items()}
     for path, like in wanted.items():
         if path not in new and path[0] in ("repeats", "remainder"):
@@ -105,7 +105,7 @@ def leaves(old: Leaves, settings: Settings, today: StepConfig) -> Leaves:
 
 
 def _with_factors_in_their_bases(old: Leaves) -> Leaves:
-    """`scale_by_tiled_soap` kept its Kronecker factors in the weights' own coordinates."""
+    """Rotates the Kronecker factors of `scale_by_tiled_soap` into their eigenbases."""
     new = dict(old)
     for path, factor in old.items():
         if path[-2:-1] == ("factors",) and (*path[:-2], "moments", "mu") in old:
@@ -128,15 +128,15 @@ def _shapes(leaves: Leaves) -> list[tuple[int, ...]]:
 
 
 def _release_of_sprint(leaves: Leaves, given: Mapping[str, Any]) -> str:
-    """In the official runner's checkpoints, a given learning rate makes the two states alike."""
+    """Returns the release that wrote a sprint state. A given learning rate can hide which."""
     if RUNNING_MEANS in leaves or ("repeats",) in leaves:
-        return _SECOND
-    return _FIRST if given.get("learning_rate") is None else f"{_FIRST} or {_SECOND}"
+        return _RELEASE_2
+    return _RELEASE_1 if given.get("learning_rate") is None else f"{_RELEASE_1} or {_RELEASE_2}"
 
 
 def _sprint_settings(release: str, total_steps: int) -> dict[str, Any]:
-    """Returns what a record would hold of the settings that the size of the steps depends on."""
-    if release == _FIRST:
+    """Returns that release's default learning rate, schedule and clipping."""
+    if release == _RELEASE_1:
         peak, schedule = 0.013 * (700 / max(total_steps, 350)) ** 0.3, "quadratic"
     else:
         peak, schedule = 0.022 * (700 / max(total_steps, 500)) ** 0.38, "inverse"
@@ -150,9 +150,9 @@ def _second_heads(workload: Workload, params: Params) -> list[tuple[str, str]]:
     or of a transposed convolution, whatever the bias showed.
     """
 
-    def find(matrices: Sequence[Site], masked: Sequence[Names]) -> Heads:
+    def find(matrices: Sequence[ParameterInfo], masked: Sequence[Names]) -> Heads:
         named = named_heads(matrices, masked, functools.partial(is_output_layer, workload))
-        return named or (last_numbered(matrices, masked, _SECOND_NUMBERED), "its number")
+        return named or (last_numbered(matrices, masked, _NUMBERED_LAYER), "its number")
 
     heads = overrides_for(find, workload, params, ())
     roles = roles_by_path(workload, params, heads).items()
@@ -161,11 +161,13 @@ def _second_heads(workload: Workload, params: Params) -> list[tuple[str, str]]:
 
 
 def _first_roles(workload: Workload, params: Params) -> dict[str, str]:
+    """Returns each parameter's role as the first release found it."""
     keys = [str(key) for key in params] if isinstance(params, Mapping) else []
     heads = [key for key in keys if is_output_layer(workload, key)]
     heads = heads or [key for key in keys if _HEAD.fullmatch(key.lower())]
     numbered = sorted((len(key), key) for key in keys if re.fullmatch(r"Dense_\d+", key))
-    heads, types, roles = heads or [key for _, key in numbered[-1:]], types_of(workload), {}
+    heads = heads or [key for _, key in numbered[-1:]]
+    types, roles = types_of(workload), {}
     for leaf in named_leaves(params):
         names, shape = tuple(map(str.lower, leaf.names)) or ("",), leaf.value.shape
         is_head = any(name in heads for name in leaf.names[:1])

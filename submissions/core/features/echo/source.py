@@ -14,13 +14,10 @@ from jax.experimental import multihost_utils
 from ...step import Metrics, TrainState
 from ...workload import Batch
 from .buffer import Buffer
-from .overfitting import OverfittingTest
-from .rate_controller import LAGGING, EchoRateController
-from .room import free_bytes
-from .slowdown import SlowdownTest
+from .control import LAGGING, EchoRateController, OverfittingTest, SlowdownTest, free_bytes
 
 _LOG = logging.getLogger(__name__)
-# Fresh batches between two decisions. The windows grow by 4, so that they come to span any bursts.
+# Fresh batches between two decisions. Windows grow by 4, until they span a loader's bursts.
 _FIRST_WINDOW, _LAST_WINDOW = 4, 64
 _TIMED_STEPS = 3
 _SHORTEST_WAIT = 2e-3  # Seconds. A queue whose mean wait is shorter is never taken to lag.
@@ -28,6 +25,8 @@ _SHORTEST_WAIT = 2e-3  # Seconds. A queue whose mean wait is shorter is never ta
 
 @dataclasses.dataclass
 class _Window:
+    """The measurements between two decisions."""
+
     began: float
     length: int
     fresh: int = 0
@@ -38,16 +37,16 @@ class _Window:
 
 
 class Echo:
-    """Data echoing (Choi et al. 2019, arXiv 1907.05550), at the pace that the loader dictates.
+    """Echoes batches while the loader lags (Choi et al. 2019, arXiv 1907.05550).
 
     It times the queue, and never asks it for a batch ahead of time. The host runs ahead of the
     device, so a wait in the queue need not leave the device idle. Once the waits are long, it
     therefore also times a few steps of each window. It stores examples only while the device stands
     idle for long enough that echoes will follow, and while that does not slow the loader down.
-    Several processes decide together at each window's end, and so repeat at the same steps.
+    Several processes decide together at each window's end, and so echo at the same steps.
 
     Attributes:
-        is_echo: Whether the last batch that it handed out was a repeat.
+        is_echo: Whether the last batch that it handed out was an echo.
         counts: The fresh and the echoed batches that have been trained on.
         clock: Gives the seconds.
     """
@@ -55,13 +54,19 @@ class Echo:
     def __init__(
         self, limit: float, batches: int | None, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self.is_echo, self.clock = False, clock
+        self.is_echo = False
+        self.clock = clock
         self.counts = {"fresh_batches": 0, "echoed_batches": 0}
-        self._controller, self._buffer = EchoRateController(limit), Buffer()
-        self._overfitting, self._slowdown = OverfittingTest(), SlowdownTest()
-        self._most_kept, self._room, self._owed = batches or math.inf, 0, 0.0
+        self._controller = EchoRateController(limit)
+        self._buffer = Buffer()
+        self._overfitting = OverfittingTest()
+        self._slowdown = SlowdownTest()
+        self._max_batches = batches or math.inf
+        self._capacity = 0  # The batches that the buffer may hold. At 0, nothing is stored.
+        self._echoes_due = 0.0  # Before the next fresh batch. A fraction carries over.
         self._arrived: Batch | None = None  # It is stored once its own step is under way.
-        self._batch_bytes, self._count = 1, 0  # The latter counts the fresh batches.
+        self._batch_bytes = 1
+        self._fresh_count = 0
         self._window: _Window | None = None
         self._has_waited = self._is_timed = False
         self._timed_since: float | None = None
@@ -70,7 +75,7 @@ class Echo:
     @property
     def is_due(self) -> bool:
         """Whether the next batch will be an echo."""
-        return bool(self._owed >= 1) and (len(self._buffer) > 0 or self._arrived is not None)
+        return bool(self._echoes_due >= 1) and (len(self._buffer) > 0 or self._arrived is not None)
 
     def note(self, metrics: Metrics) -> None:
         """Takes the metrics of each step, just after it is queued."""
@@ -86,7 +91,7 @@ class Echo:
             _LOG.warning("The examples for echoes are not saved, so their buffer starts empty.")
 
     def pause(self) -> None:
-        """Call before an evaluation, whose time says nothing about the loader."""
+        """Stops the clock for an evaluation, whose time says nothing about the loader."""
         if self._paused_at is None:
             self._store()  # No copy may run on into the evaluation.
             self._paused_at, self._timed_since = self.clock(), None
@@ -94,19 +99,21 @@ class Echo:
     def next_batch(
         self, queue: Iterator[Batch], step: int, wait_for_device: Callable[[], object]
     ) -> Batch:
-        self._count = self._count or step  # A resumed run has had about so many.
+        """Returns an echoed batch if one is due, and else the queue's next one."""
+        self._fresh_count = self._fresh_count or step  # A resumed run has had about so many.
         window = self._current_window(wait_for_device)
         self._store()
         self.is_echo = self.is_due
         if self.is_echo:
-            self._owed -= 1
-            batch = self._buffer.draw(np.random.default_rng([self._count, window.steps]))
+            self._echoes_due -= 1
+            batch = self._buffer.draw(np.random.default_rng([self._fresh_count, window.steps]))
         else:
             asked = self.clock()
             batch = next(queue)
             window.waited += self.clock() - asked
-            window.fresh, self._count = window.fresh + 1, self._count + 1
-            self._owed = self._owed % 1 + self._repeats
+            window.fresh += 1
+            self._fresh_count += 1
+            self._echoes_due = self._echoes_due % 1 + self._echoes
             self._receive(batch)
         window.steps += 1
         if self._has_waited and len(window.step_seconds) < _TIMED_STEPS:
@@ -115,14 +122,14 @@ class Echo:
         return batch
 
     @property
-    def _repeats(self) -> float:
-        return min(self._controller.repeats, self._overfitting.most)
+    def _echoes(self) -> float:
+        return min(self._controller.echoes, self._overfitting.max_echoes)
 
     def _receive(self, batch: Batch) -> None:
         leaves = jax.tree.leaves(batch)
         if self._window and self._window.fresh == 1:
             self._batch_bytes = max(sum(getattr(leaf, "nbytes", 0) for leaf in leaves), 1)
-        if self._room:
+        if self._capacity:
             self._arrived = batch
             for leaf in leaves:
                 if isinstance(leaf, jax.Array):
@@ -130,7 +137,7 @@ class Echo:
 
     def _store(self) -> None:
         if self._arrived is not None:
-            self._buffer.add(self._arrived, self._room)
+            self._buffer.add(self._arrived, self._capacity)
             self._arrived = None
 
     def _current_window(self, wait_for_device: Callable[[], object]) -> _Window:
@@ -144,57 +151,66 @@ class Echo:
         if window and (window.fresh < window.length or self.is_due):
             return window
         if window:
-            self._conclude(window)
+            self._end_window(window)
         length = min(window.length + 4, _LAST_WINDOW) if window else _FIRST_WINDOW
         self._window = _Window(self.clock(), length)
         return self._window
 
-    def _conclude(self, window: _Window) -> None:
-        elapsed, idle = self.clock() - window.began, -math.inf
+    def _end_window(self, window: _Window) -> None:
+        """Sets the number of echoes and the buffer's capacity from a window's measurements."""
+        elapsed = self.clock() - window.began
+        idle = -math.inf  # The device's idle time for each fresh batch, in steps, if it was timed.
         is_long = window.waited > max(elapsed / 4, _SHORTEST_WAIT * window.fresh)
         if window.step_seconds:
             step = max(statistics.median(window.step_seconds), 1e-9)
             idle = min(window.waited, elapsed - window.steps * step) / window.fresh / step
-        is_in_use = is_long or self._has_waited or self._controller.repeats
-        room = self._room_for_batches() if is_in_use else math.inf
-        lag, idle, shortage, seconds = _largest(is_long, idle, -room, elapsed / window.fresh)
-        repeats, is_idle = self._repeats, bool(lag and idle > LAGGING)
-        if self._room:
-            self._slowdown.observe_while_storing(seconds, self._count)
+        is_in_use = is_long or self._has_waited or self._controller.echoes
+        capacity = self._buffer_capacity() if is_in_use else math.inf
+        # The slowest process decides, and the one with the least memory.
+        lag, idle, negative_capacity, seconds = _max_over_processes(
+            is_long, idle, -capacity, elapsed / window.fresh
+        )
+        echoes = self._echoes
+        is_idle = bool(lag and idle > LAGGING)
+        if self._capacity:
+            self._slowdown.observe_while_storing(seconds, self._fresh_count)
         else:
             self._slowdown.observe_without_storing(seconds, is_idle)
         # Echoes begin only after a window of storing, so that they have examples to draw from.
-        if idle > -math.inf and (lag or repeats) and (self._room or self._controller.is_pausing):
-            self._controller.observe(idle, repeats)
-        losses: tuple[list[float], list[float]] = [], []
+        if idle > -math.inf and (lag or echoes) and (self._capacity or self._controller.is_pausing):
+            self._controller.observe(idle, echoes)
+        losses: dict[bool, list[float]] = {False: [], True: []}  # By whether it was an echo.
         for is_echo, metrics in window.results:
             if not (numbers := metrics.read())["consecutive_skips"]:
                 losses[is_echo].append(numbers["loss"])
-        self._overfitting.observe(self._count, *losses, repeats)
-        self._has_waited = bool(self._overfitting.most and (lag or self._controller.repeats))
+        self._overfitting.observe(
+            count=self._fresh_count, fresh=losses[False], echoed=losses[True], echoes=echoes
+        )
+        self._has_waited = bool(self._overfitting.max_echoes and (lag or self._controller.echoes))
         # Until the first steps have been timed, the wait is all that there is to go by.
         self._is_timed |= idle > -math.inf
         may_begin = (is_idle or not self._is_timed) and not self._controller.is_pausing
-        is_likely = self._controller.repeats or may_begin
-        stores = self._has_waited and is_likely and self._slowdown.allows_storing(self._count)
-        self._room = int(-shortage) if stores else 0
-        if not self._room:
+        is_likely = self._controller.echoes or may_begin
+        stores = self._has_waited and is_likely and self._slowdown.allows_storing(self._fresh_count)
+        self._capacity = int(-negative_capacity) if stores else 0
+        if not self._capacity:
             self._controller.stop()
-            self._buffer, self._arrived, self._owed = Buffer(), None, 0.0
+            self._buffer = Buffer()
+            self._arrived = None
+            self._echoes_due = 0.0
 
-    def _room_for_batches(self) -> int:
-        """The buffer takes at most half of the memory that would be free without it.
+    def _buffer_capacity(self) -> int:
+        """Returns how many batches fit in half of the memory that would be free without them.
 
-        The room is counted as if the next window's batches could not be stored more compactly,
-        and as if all the processes were on this host.
+        It assumes that new batches can't be compressed, and that all processes share this host.
         """
         kept = len(self._buffer)
         spare = (free_bytes() - self._buffer.nbytes) / (1 + jax.process_count())
         each = self._batch_bytes if spare > 0 or not kept else self._buffer.nbytes / kept
-        return int(min(max(kept + spare // each, 0), self._most_kept))
+        return int(min(max(kept + spare // each, 0), self._max_batches))
 
 
-def _largest(*numbers: float) -> list[float]:
+def _max_over_processes(*numbers: float) -> list[float]:
     """Returns each number's largest value among the processes."""
     if jax.process_count() == 1:
         return list(numbers)
