@@ -12,17 +12,17 @@ from flax.training.train_state import TrainState
 
 from submissions import optim
 
-SIDE, HORIZON, STEPS, RATE = 16, 40, 5, 0.01
+SIDE, TOTAL_STEPS, STEPS, RATE = 16, 40, 5, 0.01
 LAYERS = ("up", "down", "head")
 OURS = ("sprint", "muon", "soap", "shampoo")
 KEYS = {"muon": {"dtype": "float32"}, "shampoo": {"root_interval": 3}}
 
 
 def factory(name):
-    """Returns the function that makes the optimizer, and its arguments but for the rate."""
+    """Returns the optimizer's function, and its arguments but for the learning rate."""
     if name == "adamw":
         return optax.adamw, {"weight_decay": 0.0}
-    return getattr(optim, name), {"steps": HORIZON, "warmup_factor": 0.0, **KEYS.get(name, {})}
+    return getattr(optim, name), {"steps": TOTAL_STEPS, "warmup_factor": 0.0, **KEYS.get(name, {})}
 
 
 def make(name, **keys):
@@ -134,7 +134,7 @@ LIBRARIES = {"linen": Linen, "nnx": Nnx, "equinox": Equinox}
 def assert_same_run(found, expected, name):
     """Compares each weight's distance from the other run with how far that one moved it.
 
-    Bases magnify rounding: under sprint, the last bit of the first weights makes that share 0.003.
+    Bases magnify rounding: under sprint, the last bit of the first weights makes that 0.003.
     """
     limit = 0.01 if name == "sprint" else 0.001
     found, expected = plain(found), plain(expected)

@@ -52,7 +52,7 @@ def mesh_of(*kinds):
     return jax.make_mesh((4,) if len(kinds) == 1 else (2, 2), names, axis_types=kinds)
 
 
-def share(state):
+def fraction_per_device(state):
     shards = [shard for x in jax.tree.leaves(state) for shard in x.addressable_shards]
     held = collections.Counter()
     for shard in shards:
@@ -108,16 +108,16 @@ def test_specs_and_partition_names_reach_the_state(name):
 
     boxed = jax.tree.map(lambda x: nn.Partitioned(x, ("data", None)[: x.ndim]), params)
     places = nn.get_sharding(jax.eval_shape(optimizer.init, boxed), mesh)
-    assert share(jax.jit(optimizer.init, out_shardings=places)(boxed)) <= 0.3
+    assert fraction_per_device(jax.jit(optimizer.init, out_shardings=places)(boxed)) <= 0.3
 
 
 @each_library
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_each_device_holds_its_share_and_the_run_is_the_same(name, loop, kind):
+def test_each_device_holds_its_shard_and_the_run_is_the_same(name, loop, kind):
     place = NamedSharding(mesh_of(kind), P("data"))
     run = loop(make(name), place)
-    assert share(run.state) <= 0.3
-    assert share(run.train().state) <= 0.3 and share(run.params) == 0.25
+    assert fraction_per_device(run.state) <= 0.3
+    assert fraction_per_device(run.train().state) <= 0.3 and fraction_per_device(run.params) == 0.25
     assert_same_run(run.params, alone(name).params, name)
 
 
@@ -138,7 +138,7 @@ def test_odd_shapes_on_two_axes_inside_one_program(name, kinds):
     with jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else jax.sharding.use_mesh(mesh):
         params = jax.device_put(params, P("data", "model"))
         params, state = jax.jit(step)(params, jax.jit(optimizer.init)(params))
-    assert share(params) == 0.25 and share(state) <= 0.3
+    assert fraction_per_device(params) == 0.25 and fraction_per_device(state) <= 0.3
     whole = jax.eval_shape(optimizer.init, jax.device_get(params))  # It restores on one device.
     assert jax.tree.map(jnp.shape, whole) == jax.tree.map(jnp.shape, state)
 
@@ -179,7 +179,7 @@ def test_injected_numbers_change_nothing(name, loop):
         )
 
 
-def test_a_schedule_is_the_rate_whether_it_is_given_or_injected(name):
+def test_a_schedule_is_the_learning_rate_whether_it_is_given_or_injected(name):
     schedule, (function, keys) = optax.linear_schedule(0, RATE, 3), factory(name)
     keys |= {} if name == "adamw" else {"warmup_factor": 0.5}
     given = Loop(function(learning_rate=schedule, **keys)).train()

@@ -71,7 +71,7 @@ def test_the_averages_of_several_sprints_are_joined():
         optim.averaged_params([run.state, run.state], run.params)
 
 
-def test_a_rate_that_is_changed_by_hand_ends_the_schedule_where_it_stands():
+def test_a_learning_rate_that_is_changed_by_hand_ends_the_schedule_where_it_stands():
     optimizer = optax.inject_hyperparams(optim.muon)(10, 1.0, warmup_factor=0.0)
     params, rates = {"w": np.ones(2, "f")}, []
     state = optimizer.init(params)

@@ -19,8 +19,8 @@ from .plain import Plain, squared_error
 from .transformers import KINDS, MODELS, SHAPES, WEIGHTS, make_batch
 
 pytestmark = pytest.mark.usefixtures("other_peoples_code")
-STEPS, HORIZON = 12, Plain.step_hint
-# In larger tiles, rounding picks some of this model's bases.
+STEPS, TOTAL_STEPS = 12, Plain.step_hint
+# In larger blocks, rounding picks some of this model's eigenbases.
 SPRINT = {"max_preconditioner_dim": 2}
 KEYS = {"muon": {"newton_schulz_dtype": "float32"}, "sprint": SPRINT}
 
@@ -119,7 +119,7 @@ LOOPS = {"scanned": in_train_state, "nnx": in_nnx, "equinox": in_equinox}
 @pytest.mark.parametrize("library", LOOPS)
 def test_sprint_in_a_plain_loop_follows_the_submission(library):
     model = MODELS[library]()
-    params, state = LOOPS[library](model, optim.sprint(HORIZON, **SPRINT))
+    params, state = LOOPS[library](model, optim.sprint(TOTAL_STEPS, **SPRINT))
     training, evaluated = submitted("sprint", "linen")
     assert_same_steps(model.weights(params), training, "sprint")
     assert_same_steps(model.weights(optim.averaged_params(state, params)), evaluated, "sprint")
@@ -147,7 +147,7 @@ def test_sprint_in_a_plain_loop_follows_the_submission(library):
 )
 def test_the_other_one_line_optimizers_follow_their_submissions(name, library, options, keys):
     model = MODELS[library]()
-    params, _ = LOOPS[library](model, getattr(optim, name)(HORIZON, **options))
+    params, _ = LOOPS[library](model, getattr(optim, name)(TOTAL_STEPS, **options))
     run = Run(name, keys, Plain(model.filled(), model.apply), make_batch).train(STEPS)
     assert_same_steps(model.weights(params), model.weights(run.params), name)
 

@@ -53,8 +53,8 @@ FORWARD_PASSES = {
     "two heads": (lambda p, x: ((h := x @ p["c"]) @ p["a"], h @ p["b"]), {"a", "b"}),
     "a residual stream": (lambda p, x: (h := x + x @ p["b"]) + h @ p["a"], {"a"}),
     "features that are returned too": (lambda p, x: (h := x @ p["b"], h @ p["a"]), {"a"}),
-    "a tied table": (lambda p, x: (p["embed"][ids(x)] @ p["head"]) @ p["embed"].T, set()),
-    "a table with no telling name": (lambda p, x: p["b"][ids(x)] @ p["a"], {"a"}),
+    "a tied embedding": (lambda p, x: (p["embed"][ids(x)] @ p["head"]) @ p["embed"].T, set()),
+    "an embedding with no telling name": (lambda p, x: p["b"][ids(x)] @ p["a"], {"a"}),
     "a vector last": (lambda p, x: (x @ p["head"]) @ p["vector"], set()),
     "a low-rank pair": (lambda p, x: (x @ p["c"]) @ (p["a"] @ p["b"]), {"a", "b"}),
     "a head for each task": (

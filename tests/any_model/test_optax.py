@@ -60,7 +60,7 @@ def digits_batches():
 
 
 def train_digits(build, rate=3e-3):
-    """Returns the validation accuracy after 150 steps, with a warm-up from a rate of 0."""
+    """Returns the validation accuracy after 150 steps, with a warm-up from a learning rate of 0."""
     workload, batches = digits_batches()
     keys = {"learning_rate": rate, "warmup_steps": 5}
     run = Run(Submission(AdamSettings, build), keys, workload, batches.__getitem__).train(150)
@@ -83,7 +83,7 @@ def after(build, steps=3, settings=AdamSettings, **keys):
     return Run(Submission(settings, build), {"warmup_steps": 0, **keys}).train(steps)
 
 
-def test_optaxs_schedules_take_the_horizon_and_the_settings():
+def test_optaxs_schedules_take_the_total_steps_and_the_settings():
     def build(s, x):
         return optax.sgd(optax.warmup_cosine_decay_schedule(0, s.learning_rate, 2, x.horizon))
 
@@ -189,7 +189,7 @@ def test_an_update_that_is_not_finite_changes_nothing(backend, monkeypatch):
         run.train(200)
 
 
-def test_a_built_in_optimizer_is_checked_at_an_absurd_rate():
+def test_a_built_in_optimizer_is_checked_at_an_absurd_learning_rate():
     run = Run("momentum", {"learning_rate": 3e38, "weight_decay": 10, "warmup_steps": 0}).step()
     assert run.state["skipped"] == 1 and np.isfinite(run.params["Dense_0"]["kernel"]).all()
 

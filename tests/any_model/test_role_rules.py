@@ -22,7 +22,7 @@ from .plain import Plain
 
 # A shape, and then the role that a reader of the model would give it.
 MODELS = {
-    "a nested head, and a table called weight": {
+    "a nested head, and an embedding called weight": {
         "embed_tokens/weight": ((500, 16), "embedding"),
         "decoder/mlp/kernel": ((16, 16), "hidden:io"),
         "decoder/lm_head/kernel": ((16, 500), "head"),
@@ -211,7 +211,7 @@ def test_each_slice_of_a_stack_is_a_matrix_of_its_own(axes, seed):
 
 
 @pytest.mark.parametrize("axes", ["oi", "soi", "sio"])
-def test_a_plain_fold_that_would_scramble_a_leaf_is_refused(axes):
+def test_a_plain_reshape_that_would_scramble_a_leaf_is_refused(axes):
     params = {"w": np.zeros((2, 3, 5)[-len(axes) :], "f")}
     folds = {"w": optim.find_roles(params, {"w": f"hidden:{axes}"})["w"].fold}
     with pytest.raises(ValueError, match="Give its `Role`"):
@@ -262,7 +262,7 @@ def test_a_wrong_override_is_refused(roles, message):
         Run("muon", {"roles": roles}, at_rest())
 
 
-def test_the_key_beats_the_workloads_own_roles():
+def test_the_hyperparameter_beats_the_workloads_own_roles():
     workload = at_rest()
     workload.roles = {"head/kernel": "vector", "scale": "embedding"}
     config = Run("momentum", {"roles": {"head/*": "hidden"}}, workload).rest.config

@@ -41,7 +41,7 @@ class Bowl(Toy):
 
 
 def ours(name, **keys):
-    """The weights that the submission offers for evaluation, after 50 steps at a constant rate."""
+    """Returns the weights for evaluation, after 50 steps at a constant learning rate."""
 
     def batches(step):
         return {"targets": jax.tree.map(lambda x: np.stack([x] * jax.device_count()), draw(step))}

@@ -16,7 +16,7 @@ from submissions.core.step_config import StepConfig
 from ..full_rank import FullRank, make_batch
 from ..support import Run, assert_close, training_part
 
-# For each: its keys, and the counts of earlier updates at which its periodic work is due.
+# For each: its hyperparameters, and the counts of earlier updates at which periodic work is due.
 PERIODIC = {
     "kl_soap": (
         {"precondition_frequency": 9, "precondition_warmup_steps": 3},
@@ -49,7 +49,7 @@ def test_the_steady_step_has_no_branch_and_no_decomposition(name, accelerator):
     assert not re.search(r"stablehlo\.(case|if|cholesky)|cusolver|callback", cuda_text(run))
 
 
-def test_sprint_turns_by_kernels_that_a_gpu_batches(accelerator):
+def test_sprint_updates_eigenbases_by_kernels_that_a_gpu_batches(accelerator):
     text = cuda_text(Run("sprint", {}, FullRank(), make_batch))
     assert re.search("cholesky|potrf", text) and not re.search("geqrf|orgqr|syev", text)
 

@@ -54,7 +54,7 @@ def test_has_the_five_functions(name):
 @pytest.mark.slow
 @pytest.mark.once
 def test_learns_with_no_hyperparameters(name, monkeypatch):
-    monkeypatch.setattr(TOY, "step_hint", 1000)  # The horizon is traced, so this costs no compile.
+    monkeypatch.setattr(TOY, "step_hint", 1000)  # It is traced, so this costs no compile.
     run = Run(name)
     before = run.loss()
     assert run.train(600).prepare_for_eval().loss() < 0.7 * before

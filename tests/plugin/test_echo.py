@@ -38,7 +38,7 @@ class Machine:
         return SlowLoader(self.batches(), seconds, self.clock, self.sleep)
 
     def train(self, queue, source, steps=2000, gap=0.0):
-        """The fresh loss falls by 0.1 with each doubling of the data. A repeat's is `gap` lower."""
+        """The fresh loss falls by 0.1 with each doubling of the data. An echo's is `gap` lower."""
         seen, noise = [], np.random.default_rng(0)
         for step in range(steps):
             seen.append(int(source.next_batch(queue, step, self.wait)["index"]))
@@ -61,7 +61,7 @@ def test_the_slow_loader_delivers_four_at_a_time_and_keeps_forty_ready():
 
 @pytest.mark.parametrize("ahead", [0, 20])
 @pytest.mark.parametrize("lag", [2, 4])
-def test_repeats_fill_the_wait_and_hold_no_fresh_batch_up(lag, ahead):
+def test_echoes_fill_the_wait_and_hold_no_fresh_batch_up(lag, ahead):
     machine = Machine(ahead)
     seen = machine.train(machine.workers(lag), echo.Echo(8, 16, machine.clock))
     assert len(seen) / machine.now > 0.85  # The device is busy.
@@ -91,16 +91,16 @@ def test_an_instant_loader_never_makes_the_host_wait():
 
 def test_a_loader_on_the_main_thread_is_echoed_only_where_that_overlaps_it():
     overlapping, in_turn = Machine(20), Machine()
-    shares = [
+    fractions = [
         len(set(m.train(m.batches(4), echo.Echo(8, 16, m.clock)))) / (m.now / cost)
         for m, cost in ((overlapping, 4), (in_turn, 5))
     ]
-    assert min(shares) > 0.85  # Of the fresh batches that a run without repeats reads.
+    assert min(fractions) > 0.85  # Of the fresh batches that a run without echoes reads.
     assert overlapping.now < 2000 / 0.75
 
 
 @pytest.mark.parametrize("gap", [0, 0.12, 1], ids=["free", "held back", "stopped"])
-def test_repeats_end_when_the_loader_recovers(gap):
+def test_echoes_end_when_the_loader_recovers(gap):
     machine = Machine()
     source = echo.Echo(4, 16, machine.clock)
     assert len(set(machine.train(machine.workers(4), source, 400, gap))) < (400 if gap else 200)
@@ -119,7 +119,7 @@ def test_the_buffer_takes_half_of_the_free_memory_at_most(monkeypatch, free, old
 
 
 @pytest.mark.parametrize(("gap", "least", "most"), [(0.08, 0.65, 0.8), (1.0, 0.001, 0.03)])
-def test_repeats_stop_if_they_are_only_learnt_by_heart(gap, least, most):
+def test_echoes_stop_if_they_are_only_memorised(gap, least, most):
     machine = Machine()
     source = echo.Echo(4, 64, machine.clock)
     seen = machine.train(machine.workers(4), source, 1200, gap)
@@ -170,14 +170,14 @@ def test_storing_stops_if_it_slows_the_fresh_batches(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("seconds_at", "share"),
+    ("seconds_at", "fraction"),
     [(lambda n: 3 + 0.6 * np.sin(n / 160), 0.99), (lambda n: 3 if n < 300 else 5, 0.85)],
     ids=["with each epoch", "for good"],
 )
-def test_storing_goes_on_if_the_loader_slows_by_itself(monkeypatch, seconds_at, share):
+def test_storing_goes_on_if_the_loader_slows_by_itself(monkeypatch, seconds_at, fraction):
     machine, stored = Machine(), stored_batches(monkeypatch)
     seen = machine.train(loader_at(machine, seconds_at), echo.Echo(4, 16, machine.clock), 20_000)
-    assert len(stored) > share * len(set(seen))
+    assert len(stored) > fraction * len(set(seen))
 
 
 def through_data_selection(keys, steps):
@@ -188,20 +188,20 @@ def through_data_selection(keys, steps):
     return run
 
 
-def test_with_a_quick_loader_the_key_changes_no_bit():
+def test_with_a_quick_loader_echoing_changes_no_bit():
     without, with_key = (through_data_selection(keys, 60) for keys in ({}, {"echo_limit": 3}))
     assert_close(with_key.params, without.params)
     assert with_key.state["repeats"] == 0
 
 
 @pytest.mark.parametrize("limit", [0, 3])
-def test_repeats_slow_the_schedule_and_resume_with_the_key_on_or_off(limit, caplog):
+def test_echoes_slow_the_schedule_and_resume_with_echoing_on_or_off(limit, caplog):
     keys = {"echo_limit": 3, "learning_rate": 0.01, "warmup_steps": 0, "schedule": "linear"}
     run = Run("nadamw", keys).train(8)
     run.rest.echo.is_echo = True
     run.train(56).prepare_for_eval().hyperparameters = {**keys, "echo_limit": limit}
     resumed = run.resumed().step().prepare_for_eval()
-    # Eight fresh batches and 56 repeats have moved it 36 steps along, of 100.
+    # Eight fresh batches and 56 echoes have moved it 36 steps along, of 100.
     assert resumed.log.rows[64]["learning_rate"] == pytest.approx(0.01 * 0.64)
     counts = [resumed.log.rows[64].get(f"{kind}_batches") for kind in ("fresh", "echoed")]
     assert counts == ([9, 56] if limit else [None, None])

@@ -130,7 +130,7 @@ def test_a_slow_run_finishes_its_decay_in_time_for_an_evaluation(monkeypatch, ke
     assert (np.diff(hurried[2:]) <= 0).all()
 
 
-def test_a_run_that_keeps_pace_is_not_changed_by_the_clock():
+def test_a_run_that_is_on_time_is_not_changed_by_the_clock():
     assert_close(rates({"finish_by_clock": True}, 8.9, 1000), rates({}, 8.9, 1000), rtol=1e-6)
 
 
@@ -158,7 +158,7 @@ def test_values_laid_over_self_tuning_keep_its_longer_deadline(shim):
     [*sorted(hparams_dir().glob("*.json")), ROOT / "examples" / "my_optimizer.json"],
     ids=lambda path: path.stem,
 )
-def test_every_shipped_point_finishes_by_the_clock(path):
+def test_every_shipped_configuration_finishes_by_the_clock(path):
     assert [point["finish_by_clock"] for point in load_points(path, 5, 0)] == [True] * 5
 
 

@@ -78,7 +78,7 @@ def test_refusals_say_why(keys, message):
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "wsd"])
-def test_shampoos_constant_rate_contradicts_another_schedule(schedule):
+def test_shampoos_constant_learning_rate_contradicts_another_schedule(schedule):
     keys = {"use_cosine_decay": False}
     assert read_settings(ShampooSettings, keys).schedule == "constant"
     assert read_settings(ShampooSettings, {**keys, "schedule": "constant"}).schedule == "constant"

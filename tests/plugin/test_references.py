@@ -259,7 +259,9 @@ def test_shampoo_follows_the_papers_algorithm_block_by_block():
 
 
 @pytest.mark.parametrize("index", range(5))
-def test_shampoo_follows_the_winning_entry_at_its_own_points(leaderboard, monkeypatch, index):
+def test_shampoo_follows_the_winning_entry_at_its_own_configurations(
+    leaderboard, monkeypatch, index
+):
     folder = (
         leaderboard
         / "previous_leaderboards/algoperf_v05/submissions/external_tuning/shampoo_submission"

@@ -43,7 +43,7 @@ def official(test_files):
     return {name: Described(entry) for name, entry in facts.items()}
 
 
-def test_every_official_leaf_has_the_right_role_and_fold(official):
+def test_every_official_leaf_has_the_right_role_and_matrix_shape(official):
     for name, workload in official.items():
         shapes = flatten_dict(workload.params, sep="/")
         for path, role in flatten_dict(roles_of(workload, workload.params), sep="/").items():

@@ -56,7 +56,7 @@ def test_a_default_that_has_changed_since_does_not_reach_it(changed, caplog):
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_it_keeps_its_horizon_and_its_roles():
+def test_it_keeps_its_total_steps_and_its_roles():
     edited = Toy()
     edited.step_hint, edited.roles = 1000, {"Dense_1/kernel": "vector"}
     assert_goes_on(Run("muon", {}), Run("muon", {}, edited))
@@ -118,11 +118,11 @@ def test_the_copies_of_an_official_resume_are_freed_before_the_step():
 
 @pytest.mark.devices
 @pytest.mark.parametrize("modes", [("replicated", "full"), ("optimizer_state", "replicated")])
-def test_tiles_that_the_devices_do_not_divide_resume_in_another_mode(modes):
+def test_blocks_that_the_devices_do_not_divide_resume_in_another_mode(modes):
     def odd(params, x):
         return jnp.tanh(x @ params["a"]) @ params["b"] @ params["c"]
 
-    class Odd(FullRank):  # It has 27 tiles.
+    class Odd(FullRank):  # It has 27 blocks.
         def init_model_fn(self, rng):
             weights = np.random.default_rng(0).normal(0, 0.3, (3, 15, 15)).astype("f")
             self._param_types = {}

@@ -60,7 +60,7 @@ def test_straight_schedules_join_their_corners(peak, warmup, stable, decay, end)
         ),
     ],
 )
-def test_the_logged_rate_follows_the_keys(keys, expected):
+def test_the_logged_learning_rate_follows_the_hyperparameters(keys, expected):
     rows = Run("adamw", {"learning_rate": 0.01, **keys}).train(101).prepare_for_eval().log.rows
     assert {s: 100 * rows[s]["learning_rate"] for s in expected} == pytest.approx(
         expected, abs=1e-5

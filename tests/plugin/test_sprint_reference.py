@@ -10,7 +10,7 @@ from submissions import optim
 from ..any_model.plain import Plain
 from ..support import Run
 
-STEPS, HORIZON, SIDE = 100, 2000, 4
+STEPS, TOTAL_STEPS, SIDE = 100, 2000, 4
 # A wide matrix and one of small weights, in 66 blocks of 4 × 4; an embedding; a bias.
 SHAPES = {"wide": (256, 4), "small": (4, 8), "embedding": (50, 2), "bias": (4,)}
 SCALES = {"wide": 0.1, "small": 0.05, "embedding": 0.03, "bias": 1}
@@ -49,12 +49,12 @@ class Moments:
 
     def direction(self, g, t):
         r = self.r
-        b1, b3, share = 1 - 0.1 * r**0.25, 1 - 0.2 * r**0.6, 0.2 * r**0.25
+        b1, b3, gradient_weight = 1 - 0.1 * r**0.25, 1 - 0.2 * r**0.6, 0.2 * r**0.25
         b2 = max(b1, b3)
         left, right = self.bases or (None, None)
-        into = (lambda x: left.T @ x @ right) if self.bases else (lambda x: x)
-        self.m, self.v = b1 * self.m + (1 - b1) * g, b2 * self.v + (1 - b2) * into(g) ** 2
-        mixed = into((1 - share) * self.m / (1 - b1**t) + share * g)
+        to_eigenbasis = (lambda x: left.T @ x @ right) if self.bases else (lambda x: x)
+        self.m, self.v = b1 * self.m + (1 - b1) * g, b2 * self.v + (1 - b2) * to_eigenbasis(g) ** 2
+        mixed = to_eigenbasis((1 - gradient_weight) * self.m / (1 - b1**t) + gradient_weight * g)
         step = mixed / (np.sqrt(self.v / (1 - b2**t)) + 1e-10)
         if not self.bases:
             return step
@@ -81,16 +81,16 @@ def pieces(name):
 
 @pytest.fixture(scope="module")
 def expected():
-    """The training weights, their average, and the rate applied at each step."""
-    r, w = 500 / HORIZON, {name: x.astype(float) for name, x in START.items()}
+    """The training weights, their average, and the learning rate at each step."""
+    r, w = 500 / TOTAL_STEPS, {name: x.astype(float) for name, x in START.items()}
     moments = {n: [Moments(w[n][at].shape, r) for at in pieces(n)] for n in SHAPES}
-    peak, warmup = 0.063 * r**0.45, int(0.02 * HORIZON)
+    peak, warmup = 0.063 * r**0.45, int(0.02 * TOTAL_STEPS)
     average, rates = dict(w), []
     for t in range(1, STEPS + 1):
         wanted = targets(t - 1)
         grads = {name: 2 * (w[name] - wanted[name]) / w[name].size for name in SHAPES}
         clip = min(1, 1 / np.sqrt(sum((g**2).sum() for g in grads.values())))
-        over = (t - 1 - warmup) / (HORIZON - warmup)
+        over = (t - 1 - warmup) / (TOTAL_STEPS - warmup)
         scheduled = (t - 1) / warmup if over < 0 else 1 / (1 + 7 * over)
         rates.append(peak * scheduled)
         for name, shape in SHAPES.items():
@@ -115,14 +115,14 @@ def assert_follows(found, wanted):
 
 
 class Targets(Plain):
-    step_hint = HORIZON
+    step_hint = TOTAL_STEPS
 
     def loss_fn(self, label_batch, logits_batch, **_):
         wanted = jax.tree.map(lambda x: x[0], label_batch)
         return {"summed": loss_of(logits_batch, wanted), "n_valid_examples": 1}
 
 
-def test_the_submission_follows_it_and_logs_the_rate_applied(expected):
+def test_the_submission_follows_it_and_logs_the_learning_rate_applied(expected):
     def batches(step):
         stacked = jax.tree.map(lambda x: np.stack([x] * jax.device_count()), targets(step))
         return {"inputs": np.zeros(jax.device_count(), "f"), "targets": stacked}
@@ -136,7 +136,7 @@ def test_the_submission_follows_it_and_logs_the_rate_applied(expected):
 
 
 def test_the_plain_optimizer_follows_it(expected):
-    optimizer = optim.sprint(HORIZON, max_preconditioner_dim=SIDE)
+    optimizer = optim.sprint(TOTAL_STEPS, max_preconditioner_dim=SIDE)
 
     @jax.jit
     def step(params, state, wanted):

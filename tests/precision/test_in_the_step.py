@@ -1,4 +1,4 @@
-"""The `precision` key, in the shared step and in the shim."""
+"""The hyperparameter `precision`, in the shared step and in the shim."""
 
 import json
 
@@ -31,7 +31,7 @@ DELAYED = {
         ("fp8", {"f8E4M3FN", "f8E5M2", "bf16"}),
     ],
 )
-def test_the_key_converts_every_matmul_and_nothing_that_is_kept(mode, types):
+def test_the_hyperparameter_converts_every_matmul_and_nothing_that_is_kept(mode, types):
     run = Run("nadamw", {"precision": mode}).train(20)
     carry = training_part((run.state, run.params, run.model_state))
     lowered = flops_by_type(run.rest.trace(*carry[1:], make_batch(0), jax.random.PRNGKey(0)))

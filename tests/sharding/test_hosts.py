@@ -153,7 +153,7 @@ def test_processes_read_their_own_rows_and_agree_on_the_clock(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_processes_repeat_at_the_same_steps(tmp_path):
+def test_processes_echo_at_the_same_steps(tmp_path):
     """Only the first has a slow loader. Together they must take the steps of that one alone."""
     flags = ["--submission_path=nadamw", f"--workload={TOY_FILE}", "--loader_sec=6"]
     flags += ["--hparam=echo_limit=3", "--max_global_steps=180", "--tuning_ruleset=self"]

@@ -51,7 +51,7 @@ def test_several_devices_equal_one(tmp_path):
     assert {case: gap for case, gap in gaps.items() if not gap < limits[case]} == {}
 
 
-def share(tree):
+def fraction_per_device(tree):
     """Of the tree's bytes, on the first device."""
     leaves = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     return sum(x.addressable_data(0).nbytes for x in leaves) / sum(x.nbytes for x in leaves)
@@ -60,18 +60,20 @@ def share(tree):
 @pytest.mark.devices
 @pytest.mark.parametrize("mode", MODES[1:])
 @pytest.mark.parametrize("name", ["nadamw", "schedule_free"])
-def test_stays_split_through_evaluation_and_resume_with_one_compile(name, mode):
+def test_stays_sharded_through_evaluation_and_resume_with_one_compile(name, mode):
     keys, workload = {"sharding": mode}, Toy()
     with compiles() as names:
         expected = Run(name, keys, workload).train(6).snapshot()
         run = Run(name, keys, workload).train(2).prepare_for_eval()
-        assert share(run.state) < 1.15 / jax.device_count()
-        assert share(run.params) == 1  # The official evaluation takes nothing else.
+        assert fraction_per_device(run.state) < 1.15 / jax.device_count()
+        assert fraction_per_device(run.params) == 1  # The official evaluation takes nothing else.
         run = run.train(1).prepare_for_eval().resumed().train(3)
     assert sum("train_step" in name for name in names) == 1
     assert_close(training_part(run.snapshot()), training_part(expected))
-    assert share(training_part((run.state,))) < 1.15 / jax.device_count()
-    assert share(run.params) == pytest.approx(1 / jax.device_count() if mode == "full" else 1, 0.1)
+    assert fraction_per_device(training_part((run.state,))) < 1.15 / jax.device_count()
+    assert fraction_per_device(run.params) == pytest.approx(
+        1 / jax.device_count() if mode == "full" else 1, 0.1
+    )
 
 
 def tensor_parallel_run(mode):
@@ -80,7 +82,9 @@ def tensor_parallel_run(mode):
     keys = {"sharding": mode, "warmup_steps": 2, "grad_clip": 0.5}
     run = Run("momentum", keys, workload, lambda _: next(queue)).train(20).prepare_for_eval()
     if jax.device_count() > 1:
-        assert share(run.params["up"]) == 0.5 and share(run.state) < 0.52
+        assert (
+            fraction_per_device(run.params["up"]) == 0.5 and fraction_per_device(run.state) < 0.52
+        )
     return run
 
 

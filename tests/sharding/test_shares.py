@@ -1,4 +1,4 @@
-"""What one device holds and computes at the official shapes. As a module, it prints both shares."""
+"""What one device holds and computes at the official shapes. As a module, it prints both."""
 
 import collections
 import json
@@ -25,7 +25,7 @@ SPREAD = ("kl_soap", "muon", "normuon", "shampoo", "soap", "sprint")
 
 @pytest.mark.slow
 @pytest.mark.once
-def test_state_and_work_are_shared_out(test_files):
+def test_state_and_work_are_sharded(test_files):
     printed = python("-m", __name__, test_files / "upstream" / "workloads.json", devices=8)
     print(printed)
     memory, spread = map(json.loads, printed.splitlines())
