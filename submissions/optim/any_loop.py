@@ -26,9 +26,9 @@ from .loop_state import (
     initial_state,
     next_state,
 )
-from .paths import by_path, is_weight, named_leaves, with_values
+from .paths import Flat, by_path, is_weight, named_leaves, with_values
 from .role import Role, fits, parse_role
-from .trees import Flat, Params, Scalar, Updates, as_float, refuse_complex
+from .trees import Params, Scalar, Updates, as_float, refuse_complex
 
 Overrides = Mapping[str, str] | None
 Build = Callable[..., optax.GradientTransformation]

@@ -102,9 +102,8 @@ def _is_embedding(param: ParameterInfo) -> bool:
         return True
     if param.layer_axis_names[0] == "vocab" and param.name != "kernel":
         return True
-    if (
-        (param.transposed and param.bias) or param.equinox or param.name == "kernel"
-    ):  # A projection.
+    is_projection = (param.transposed and param.bias) or param.equinox or param.name == "kernel"
+    if is_projection:
         in_name = "embedding" in param.layer
     else:
         in_name = bool(_EMBEDDING.search(param.layer)) and not param.bias

@@ -10,9 +10,9 @@ import optax
 from .matrices import MatrixReshape, reshape_for
 from .matrix_sharding import padded_shape
 from .moments import nodes_of
-from .paths import by_path, classes_from, is_weight, named_leaves, with_values
+from .paths import Flat, by_path, classes_from, is_weight, named_leaves, with_values
 from .role import Role, Shape
-from .trees import Flat, Params, PyTree, widened
+from .trees import Params, PyTree, widened
 
 T = TypeVar("T")
 Groups = dict[str, Flat]  # A dict of arrays for each of the state's fields but `roles`.

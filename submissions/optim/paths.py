@@ -1,15 +1,16 @@
 """Names a tree's leaves alike, whether it comes from linen, NNX, Equinox or plain containers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from .trees import Flat, PyTree
+from .trees import PyTree
 
 T = TypeVar("T")
 Names = tuple[str, ...]
+Flat: TypeAlias = dict[str, jax.Array]  # A tree's weights, each by its path after a slash.
 
 
 class Leaf(NamedTuple):

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from .paths import Flat
 from .role import Shape
-from .trees import Flat, PyTree
+from .trees import PyTree
 
 T = TypeVar("T")
 

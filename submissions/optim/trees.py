@@ -9,7 +9,6 @@ import optax
 PyTree: TypeAlias = Any  # Python's types can't say "any nesting of containers".
 Params: TypeAlias = optax.Params
 Updates: TypeAlias = optax.Updates  # Gradients, moments and directions: shaped like the parameters.
-Flat: TypeAlias = dict[str, jax.Array]  # A tree's weights, each by its path after a slash.
 Scalar: TypeAlias = float | jax.Array
 
 T = TypeVar("T")
@@ -38,12 +37,8 @@ def widened(tree: T) -> T:
 
 def cast_like(tree: T, like: PyTree) -> T:
     """Casts each leaf to the dtype of its counterpart in `like`."""
-
-    def cast(x: jax.Array, other: jax.Array) -> jax.Array:
-        dtype = jnp.result_type(other)
-        return x if jnp.result_type(x) == dtype else x.astype(dtype)
-
-    return jax.tree.map(cast, tree, like)
+    dtypes = jax.tree.map(jnp.result_type, like)
+    return jax.tree.map(lambda x, to: x if jnp.result_type(x) == to else x.astype(to), tree, dtypes)
 
 
 def refuse_complex(tree: PyTree, who: str) -> None:
