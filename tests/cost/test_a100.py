@@ -23,7 +23,7 @@ def on_the_tied_model(name):
     return compiled.programs_of(config, None, tied.batch(BATCH))
 
 
-def test_sprint_fits_a_model_with_a_tied_table_that_crowds_the_card():
+def test_sprint_fits_a_model_with_a_tied_embedding_that_crowds_the_card():
     """As one program with the table's gradient split, this step has a peak of 32.7 GB."""
     programs = compiled.in_own_process(on_the_tied_model, "sprint")
     held = 3 * WEIGHT_BYTES  # The weights, and a quarter of a state of under eight copies.

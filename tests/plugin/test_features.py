@@ -10,7 +10,7 @@ import pytest
 from algoperf_shim.runner.plan.job import make_job
 from algoperf_shim.runner.plan.loading import hparams_dir, load_submission
 from algoperf_shim.runner.plan.options import Options
-from algoperf_shim.runner.plan.search_space import load_configurations as load_points
+from algoperf_shim.runner.plan.search_space import load_configurations
 from algoperf_shim.runner.trial.loop import TrialLoop
 from submissions.core import HyperparameterError
 
@@ -159,7 +159,7 @@ def test_values_laid_over_self_tuning_keep_its_longer_deadline(shim):
     ids=lambda path: path.stem,
 )
 def test_every_shipped_configuration_finishes_by_the_clock(path):
-    assert [point["finish_by_clock"] for point in load_points(path, 5, 0)] == [True] * 5
+    assert [point["finish_by_clock"] for point in load_configurations(path, 5, 0)] == [True] * 5
 
 
 @pytest.mark.parametrize("keys", [FAST, EMA, {**EMA, "sharding": "full"}])

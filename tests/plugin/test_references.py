@@ -15,7 +15,7 @@ import pytest
 import scipy.linalg
 
 from algoperf_shim.importing import import_file
-from algoperf_shim.runner.plan.search_space import load_configurations as load_points
+from algoperf_shim.runner.plan.search_space import load_configurations
 from submissions import optim
 
 from ..support import Run, distance
@@ -266,7 +266,7 @@ def test_shampoo_follows_the_winning_entry_at_its_own_configurations(
         leaderboard
         / "previous_leaderboards/algoperf_v05/submissions/external_tuning/shampoo_submission"
     )
-    point = load_points(folder / "tuning_search_space.json", 5, 0)[index]
+    point = load_configurations(folder / "tuning_search_space.json", 5, 0)[index]
     assert Run("shampoo", point).train(3).state["step"] == 3
 
     monkeypatch.setattr(needs("torch.distributed"), "get_rank", lambda: 0)  # For its log lines.

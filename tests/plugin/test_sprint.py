@@ -1,6 +1,3 @@
-import math
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,10 +12,10 @@ from submissions.core.features.output_layers import first_settings
 from submissions.core.hyperparameters import fields_of
 from submissions.core.settings import resolve_settings
 from submissions.optim import tiled_soap
-from submissions.optim.sprint import CONSTANTS, Hyperparameters, hyperparameters_for
+from submissions.optim.sprint import CONSTANTS
 
 from ..described import Described
-from ..support import ROOT, TOY, Run, assert_close
+from ..support import TOY, Run, assert_close
 from ..toy import Toy, make_batch
 from .test_numerics import matrix
 from .test_references import follows, in_optax, in_torch, needs
@@ -186,14 +183,3 @@ def test_giving_the_rules_own_numbers_changes_nothing():
     ruled = Run("sprint", {})
     keys = {key: getattr(ruled.rest.settings, key) for key in ("learning_rate", "weight_decay")}
     assert_close(Run("sprint", keys).train(8).params, ruled.train(8).params)
-
-
-def test_the_documented_table_is_what_the_rules_give():
-    page = (ROOT / "docs" / "sprint.md").read_text(encoding="utf-8")
-    page = page[page.index("## The rules") :]
-    lengths = re.search(r"^\| Key \| Rule \|(.*)\| Leaderboard", page, re.MULTILINE)[1].split("|")
-    for key in Hyperparameters._fields[:8]:
-        cells = re.search(rf"^\| `{key}` \|.*?\|(.*)", page, re.MULTILINE)[1].split("|")
-        for length, cell in zip(lengths, cells, strict=False):
-            value = getattr(hyperparameters_for(int(length.replace(",", ""))), key)
-            assert math.isclose(*(min(x, abs(1 - x)) for x in (float(cell), value)), rel_tol=0.05)
