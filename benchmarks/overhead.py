@@ -29,7 +29,7 @@ def first_calls(module: ModuleType, workload: SmallWorkload, batch: object) -> t
 
 
 def compare(name: str, data_dir: str | None, rounds: int) -> tuple[list[str], float, float]:
-    """Returns a workload's row, the extra seconds of compiling, and the ratio of the steps."""
+    """Returns a workload's row, and the ratios of the first calls and of the later steps."""
     workload = builtin_class(name)()
     size = workload.default_batch_size
     key = jax.random.PRNGKey(0)
@@ -43,16 +43,16 @@ def compare(name: str, data_dir: str | None, rounds: int) -> tuple[list[str], fl
         driver.run(_EARLY_STEPS)
     interval = drivers["sprint"].trial.settings.precondition_frequency
     times = interleaved({n: functools.partial(d.run, interval) for n, d in drivers.items()}, rounds)
-    extra = compiles["sprint"] - compiles["nadamw"]
+    first = compiles["sprint"] / compiles["nadamw"]
     row = [
         name,
         f"{compiles['nadamw']:.1f} s",
-        f"{extra:+.1f} s",
+        f"{first:.2f}",
         f"{1e3 * statistics.median(times['nadamw']) / interval:.1f} ms",
         ratio(times, "sprint", "nadamw"),
     ]
     pairs = zip(times["sprint"], times["nadamw"], strict=True)
-    return row, extra, statistics.median(ours / theirs for ours, theirs in pairs)
+    return row, first, statistics.median(ours / theirs for ours, theirs in pairs)
 
 
 def main() -> None:
@@ -66,11 +66,12 @@ def main() -> None:
     warm_up = builtin_class("digits")()  # The first compile in a process also pays for imports.
     first_calls(sprint, warm_up, warm_up.example_batch(64))
     results = [compare(name, args.data_dir, args.rounds) for name in args.workloads]
-    rows, extras, ratios = zip(*results, strict=True)
-    header = ["Workload", "NAdamW's compile", "Sprint's", "NAdamW's step", "Sprint's, as a ratio"]
+    rows, firsts, ratios = zip(*results, strict=True)
+    header = ["Workload", "NAdamW's first step", "Sprint's ratio"]
+    header += ["NAdamW's later steps", "Sprint's ratio"]
     print_table(header, rows)
-    print(f"Mean extra compile: {statistics.mean(extras):.1f} s")
-    print(f"Geometric mean of the steps' ratios: {statistics.geometric_mean(ratios):.2f}")
+    print(f"Geometric mean of the first steps' ratios: {statistics.geometric_mean(firsts):.2f}")
+    print(f"Geometric mean of the later steps' ratios: {statistics.geometric_mean(ratios):.2f}")
 
 
 if __name__ == "__main__":

@@ -63,13 +63,24 @@ def test_learns_with_no_hyperparameters(name, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.once
 def test_runs_in_low_precision(name):
-    """The step applies the mode. Those that change its passes or weights take every mode."""
+    """The step applies the mode. Those that change its passes or weights take every mode.
+
+    The rounding of fp8 moves one run of sprint by some 2.5% either way, so the loss is a mean.
+    """
+
+    def train(keys):
+        streams = [lambda step, seed=seed: make_batch(1000 * seed + step) for seed in range(8)]
+        runs = [
+            Run(name, keys, batches=batches).train(30).prepare_for_eval() for batches in streams
+        ]
+        return runs[0], np.mean([run.loss() for run in runs])
+
     modes, number = precision.MODES[1:], builtin_names().index(name)
-    exact = Run(name, {}).train(30).prepare_for_eval()
+    exact, exact_loss = train({})
     for mode in modes if name in ("sprint", "sam", "schedule_free") else [modes[number % 4]]:
-        low = Run(name, {"precision": mode}).train(30).prepare_for_eval()
+        low, low_loss = train({"precision": mode})
         assert low.state["step"] >= 28 and distance(low.params, exact.params) > 0, mode
-        assert low.loss() == pytest.approx(exact.loss(), rel=0.03), mode
+        assert low_loss == pytest.approx(exact_loss, rel=0.03), mode
 
 
 def test_state_keeps_its_structure_and_dtypes(name):

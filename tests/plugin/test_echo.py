@@ -197,6 +197,7 @@ def test_with_a_quick_loader_echoing_changes_no_bit():
 @pytest.mark.parametrize("limit", [0, 3])
 def test_echoes_slow_the_schedule_and_resume_with_echoing_on_or_off(limit, caplog):
     keys = {"echo_limit": 3, "learning_rate": 0.01, "warmup_steps": 0, "schedule": "linear"}
+    keys["echo_worth"] = 0.5
     run = Run("nadamw", keys).train(8)
     run.rest.echo.is_echo = True
     run.train(56).prepare_for_eval().hyperparameters = {**keys, "echo_limit": limit}

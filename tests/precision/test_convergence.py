@@ -20,6 +20,6 @@ def test_mnist_accuracy_is_within_half_a_percent(data_dir):
 
 
 def test_shakespeare_ends_close_to_float32_but_not_at_it(data_dir):
-    exact, low = by_mode(functools.partial(shakespeare_loss, share=0.25), data_dir)
+    exact, low = by_mode(functools.partial(shakespeare_loss, fraction=0.25), data_dir)
     for name, loss in low.items():
         assert 0 < abs(loss / exact - 1) < (0.03 if "fp8" in name else 0.01), name

@@ -135,4 +135,4 @@ def test_only_the_first_process_prints(monkeypatch, capsys, index, printed):
 @pytest.mark.slow
 @pytest.mark.once
 def test_all_of_this_on_eight_devices():
-    assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, devices=8)
+    assert " passed" in python("-m", "pytest", "-q", __file__, devices=8)

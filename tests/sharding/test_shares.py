@@ -13,14 +13,14 @@ import pytest
 from algoperf_shim.runner.plan.loading import builtin_names
 from submissions import _jax_versions
 from submissions.core import Gradient, init_state
-from submissions.core.step import jitted
+from submissions.core.step import Carry, jitted
 from submissions.core.trial import Trial
 
 from ..described import Described
 from ..support import python, submission
 
 WORKLOADS = ("criteo1tb", "finewebedu_lm")
-SPREAD = ("kl_soap", "muon", "normuon", "shampoo", "soap", "sprint")
+MATRIX_OPTIMIZERS = ("kl_soap", "muon", "normuon", "shampoo", "soap", "sprint")
 
 
 @pytest.mark.slow
@@ -28,9 +28,10 @@ SPREAD = ("kl_soap", "muon", "normuon", "shampoo", "soap", "sprint")
 def test_state_and_work_are_sharded(test_files):
     printed = python("-m", __name__, test_files / "upstream" / "workloads.json", devices=8)
     print(printed)
-    memory, spread = map(json.loads, printed.splitlines())
+    memory, flop_shares = map(json.loads, printed.splitlines())
     assert len(memory) == 2 * len(builtin_names()) and max(memory.values()) <= 1.15
-    assert len(spread) == 2 * len(SPREAD) and max(flops for flops, _ in spread.values()) <= 1.5
+    assert len(flop_shares) == 2 * len(MATRIX_OPTIMIZERS)
+    assert max(flops for flops, _ in flop_shares.values()) <= 1.5
 
 
 def prepared(name, workload, mode):
@@ -61,8 +62,9 @@ def work(name, workload, mode):
     trial, state = prepared(name, workload, mode)
     batch = {"targets": np.zeros(jax.device_count(), np.float32)}
     gradient = Gradient(np.float32(1), workload.params, np.float32(1), None, None)
-    arguments = state, workload.params, None, gradient, batch, jax.random.PRNGKey(0), None, None
-    traced = jitted(trial.config).apply_gradients.trace(trial.config, *arguments)
+    carry, rng = Carry(state, workload.params, None), jax.random.PRNGKey(0)
+    apply_gradients = jitted(trial.config).apply_gradients
+    traced = apply_gradients.trace(trial.config, carry, gradient, batch, rng, None, False)
     compiled, matrices = traced.lower().compile(), collections.Counter()
     for routine, (count, size, _) in decomposed(traced.jaxpr):
         # A step of subspace iteration has two Cholesky calls in its trace for each matrix.
@@ -82,7 +84,7 @@ def work_shares(name, workload):
 
 if __name__ == "__main__":
     facts = json.loads(Path(sys.argv[1]).read_text())
-    for share, names in ((memory_share, builtin_names()), (work_shares, SPREAD)):
+    for share, names in ((memory_share, builtin_names()), (work_shares, MATRIX_OPTIMIZERS)):
         shares = {
             f"{name} on {key}": share(name, Described(facts[key]))
             for name in names
