@@ -47,8 +47,10 @@ def _features_of(submission: Submission[Any], configurations: Sequence[Configura
     ]
     for workload in map(StandIn, official_facts().values()):  # `resolve` may turn a feature on.
         for configuration in configurations[:TRIALS]:
+            # The paths in `roles` belong to one model, which need not be this one.
+            values = {key: value for key, value in configuration.items() if key != "roles"}
             settings.append(
-                resolve_settings(submission.settings, configuration, workload, workload.shapes)
+                resolve_settings(submission.settings, values, workload, workload.shapes)
             )
     features = {name for one in settings for name in modules_for(one, submission)}
     # Only that feature reads another spelling of float32, such as "fp32".
