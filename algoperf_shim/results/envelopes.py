@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
-from scipy.special import exprel, stdtrit
+from scipy.special import stdtrit
 
 _QUANTILE = 0.975  # Of Student's t, for a two-sided 95% interval.
 _SHIFTS = 401  # How many speed-ups are tested. Those in between are interpolated.
@@ -241,9 +241,10 @@ def _interpolate(
     piece = np.searchsorted(knots[1:-1], log_budgets)
     offset = log_budgets - knots[piece]
     # The fraction of the piece's drop is (1 − exp(−b·offset)) / (1 − exp(−b·width)).
-    whole = widths * exprel(-exponents * widths)
-    fraction = offset * exprel(-exponents[:, piece] * offset) / whole[:, piece]
-    return losses[:, piece] - drops[:, piece] * fraction
+    exponents[exponents == 0] = 1e-30  # This gives the limit, which is a straight line.
+    scales = drops / np.expm1(-exponents * widths)
+    loss, scale, exponent = (x.take(piece, axis=1) for x in (losses, scales, exponents))
+    return loss - scale * np.expm1(-exponent * offset)
 
 
 def _shifts(*, least: float, most: float) -> np.ndarray:
