@@ -201,11 +201,12 @@ def test_every_submission_fits_on_all_nine(name):
     submission = load_submission(name)
     configurations = json.loads(submission.search_space.read_text())
     for configuration in (
-        None,
+        {},
         *{kind(configuration): configuration for configuration in configurations}.values(),
     ):
         for facts in official_facts().values():
-            trial = official_trial(submission, configuration, facts)
+            # Naming `roles` saves the trace that finds out whether the algorithm reads them.
+            trial = official_trial(submission, {"roles": {}, **configuration}, facts)
             assert memory_of(trial, 1 + (name == "sam")).spare >= 2e9, (configuration, facts.name)
     # Where memory is tightest, the update's own buffers are counted too.
     assert official(name, "finewebedu_lm").memory.spare >= 2e9

@@ -1,6 +1,7 @@
 """What makes two trials the same, and that each command gets its own."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -52,7 +53,10 @@ Run("muon", dict(weight_average="ema", precision="bfloat16")).train(2).prepare_f
 sys.setprofile(None)
 print(*(name for name in seen if name.startswith({str(PLUGIN)!r})))
 """
-    called = set(map(Path, python("-c", "import submissions.muon\n" + code).split()))
+    imports = (
+        "from submissions import muon, precision, sharding\n"  # An import is no use of a file.
+    )
+    called = set(map(Path, python("-c", imports + code).split()))
     assert len(called) > 30 and called <= Imports().add_entry(PLUGIN / "muon.py").files
 
 
@@ -171,10 +175,8 @@ def test_a_trial_keeps_its_source_the_packages_version_and_the_commit(mine):  # 
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
     folder = Path(study(mine).rows[0]["folder"])
     origin = json.loads((folder / "origin.json").read_text())
-    assert (
-        origin["git_commit"] == commit
-        and origin["package_version"] in (ROOT / "pyproject.toml").read_text()
-    )
+    assert origin["git_commit"] == commit
+    assert origin["package_version"] == importlib.metadata.version("algoperf-submissions")
     Path("helper.py").write_text("SIGN = 2")
     assert (folder / "source/helper.py").read_text() == "SIGN = 1"
     assert (folder / "source/mine.py").read_text() == Path(mine).read_text()
