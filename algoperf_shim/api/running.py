@@ -11,7 +11,7 @@ from ..declaring import PathLike, option, options_in, takes
 from ..errors import ShimError
 from ..runner.launch import study as studies
 from ..runner.launch.experiment import Experiment, OnTrial, replayed, run_experiment, silent
-from ..runner.launch.launchers import Launch, Runner
+from ..runner.launch.launchers import Launch, LaunchOptions, Runner
 from ..runner.launch.subjects import LoadedWorkload, load_workloads
 from ..runner.plan.accepting import (
     SubmissionLike,
@@ -119,7 +119,7 @@ def _row(folder: Path, configuration: Configuration | None, outcome: Outcome) ->
 
 
 @dataclasses.dataclass(kw_only=True)
-class LaunchedOptions(TrialOptions, Launch):
+class LaunchedOptions(TrialOptions, LaunchOptions):
     """Every command that runs many trials takes these options."""
 
     launch: Launch | None = option(
@@ -128,7 +128,7 @@ class LaunchedOptions(TrialOptions, Launch):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, declared in options_in(Launch).items():
+        for name, declared in options_in(LaunchOptions).items():
             if self.launch and getattr(self, name) == declared.default:
                 setattr(self, name, getattr(self.launch, name))
         if self.save_checkpoints is None:  # A time limit or a preemption must cost no trial.

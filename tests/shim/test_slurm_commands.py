@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from algoperf_shim import api
+
 from ..support import ROOT
 
 pytest.importorskip("submitit")
@@ -48,3 +50,9 @@ def test_a_line_break_in_the_folders_path_is_refused(shim, monkeypatch, home, na
     monkeypatch.chdir(home)
     printed = shim(*STUDY, "--launcher=slurm", f"--experiment_dir={name}", status=2)
     assert "line break" in printed and not Path(name).exists()
+
+
+def test_launch_takes_the_launcher_and_the_jobs_by_position():
+    assert api.Launch("slurm", 20) == api.Launch(launcher="slurm", jobs=20)
+    with pytest.raises(api.ShimError, match="local, slurm"):
+        api.Launch("pbs")

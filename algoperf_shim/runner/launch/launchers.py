@@ -169,7 +169,7 @@ class Runner:
 
 
 @dataclasses.dataclass(kw_only=True)
-class Launch(Declared):
+class LaunchOptions(Declared):
     """These options say where a command's trials run."""
 
     launcher: Literal["local", "slurm"] = option(
@@ -208,3 +208,11 @@ class Launch(Declared):
         else:
             chosen = InProcess() if self.jobs == 0 else LocalLauncher(self.jobs or 1)
         return Runner(chosen, self.stuck_after_sec, self.watch)
+
+
+@dataclasses.dataclass
+class Launch(LaunchOptions):
+    """This holds the options on where trials run, for several calls: `Launch("slurm", 20)`."""
+
+    launcher: Literal["local", "slurm"] = "local"
+    jobs: int | None = None
