@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from algoperf_shim.runner.store import checkpoint
+from submissions import nadamw
+from submissions.core.trial import Trial
 
 from ..lowered import flops_by_type
 from ..shim.test_resume import RUN, assert_same_run, trial
 from ..support import Run, assert_close, distance, read_csv, training_part
-from ..toy import make_batch
+from ..toy import Toy, make_batch
 
 pytestmark = pytest.mark.devices
 
@@ -40,6 +42,15 @@ def test_the_hyperparameter_converts_every_matmul_and_nothing_that_is_kept(mode,
     exact = Run("nadamw").train(20)
     assert distance(run.params, exact.params) > 1e-6
     assert run.loss() == pytest.approx(exact.loss(), rel=0.02)
+
+
+def test_the_loss_scale_is_on_the_mesh_and_the_loss_need_not_be():
+    workload, key = Toy(), jax.random.PRNGKey(0)
+    workload.traces_rates = False  # As in the official workloads. A traced rate is on the mesh.
+    params, model_state = jax.eval_shape(workload.init_model_fn, key)
+    started = Trial(nadamw.SUBMISSION, workload, {"precision": "float16"}, params)
+    lowered = flops_by_type(started.trace(params, model_state, make_batch(0), key))
+    assert set(lowered) == {("f16", "f16")}
 
 
 def test_the_norm_and_the_clipping_see_unscaled_gradients():

@@ -81,13 +81,18 @@ class MixedPrecision(StepFeature):
         return state, metrics
 
 
-@jax.custom_jvp
 def _scale_gradient(loss: jax.Array, scale: jax.Array) -> jax.Array:
     """Returns the loss as it is, but multiplies its gradient. Optax's takes no traced scale."""
-    return loss
+    return jax.lax.stop_gradient(loss) + _only_gradient(scale * loss)
 
 
-_scale_gradient.defjvps(lambda tangent, _result, _loss, scale: tangent * scale, None)
+@jax.custom_jvp
+def _only_gradient(x: jax.Array) -> jax.Array:
+    """Returns zero, with the gradient of `x`. The difference `x - stop_gradient(x)` can be NaN."""
+    return jnp.zeros_like(x)
+
+
+_only_gradient.defjvps(lambda tangent, _result, _x: tangent)
 
 
 def initial_scales(settings: Settings) -> TrainState:
