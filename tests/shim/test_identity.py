@@ -38,7 +38,7 @@ def ran(row):
 
 def test_muon_does_not_import_sprints_files_and_sprint_does():
     muon, sprint = (Imports().add_entry(PLUGIN / name).files for name in ("muon.py", "sprint.py"))
-    own = {PLUGIN / "optim" / f"{name}.py" for name in ("sprint", "tiled_soap", "blocks")}
+    own = {PLUGIN / "optim" / f"{name}.py" for name in ("sprint", "tiled_soap", "factors")}
     assert own <= sprint and not own & muon
 
 
