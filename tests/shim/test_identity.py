@@ -228,6 +228,8 @@ def test_no_series_of_commands_pools_two_experiments_and_each_finds_its_place_ag
 def cache_hits(monkeypatch, tmp_path, without_the_tests_cache):
     """Gives a list that grows with each program that JAX takes from a persistent cache."""
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
+    # A fast machine compiles the step of these tests' small model in less than the default.
+    monkeypatch.setattr(compiles, "MIN_COMPILE_SECONDS", 0)
     hits = []
     jax.monitoring.register_event_listener(
         lambda event, **_: hits.extend([event] * event.endswith("/cache_hits"))

@@ -11,6 +11,9 @@ from jax.experimental.compilation_cache import compilation_cache
 from ...cache import cache_dir
 
 CACHE_BYTES = 2**29  # Beyond this, JAX removes the programs that were used least recently.
+# JAX looks at every file of the cache whenever it adds one. So a program that compiles faster than
+# this is not kept, since thousands of them would cost more time than they save.
+MIN_COMPILE_SECONDS = 0.05
 
 _LOG = logging.getLogger(__name__)
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -70,7 +73,7 @@ def _persistent_cache() -> dict[str, object]:
     return {
         "jax_compilation_cache_dir": str(folder),
         "jax_compilation_cache_max_size": CACHE_BYTES,
-        "jax_persistent_cache_min_compile_time_secs": 0.05,
+        "jax_persistent_cache_min_compile_time_secs": MIN_COMPILE_SECONDS,
     }
 
 
