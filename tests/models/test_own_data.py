@@ -187,6 +187,7 @@ class Decoder(nn.Module):
 
 ROWS = [{"tokens": row, "mask": np.ones(12), "labels": row} for row in TOKENS]
 IMAGES = RNG.normal(size=(20, 12, 12, 3))
+SEQUENCES = [(x, x.argmax(-1)) for x in IMAGES[:, 0]]
 
 
 @pytest.mark.parametrize(
@@ -197,6 +198,9 @@ IMAGES = RNG.normal(size=(20, 12, 12, 3))
         pytest.param(nn.Embed(4, 4), [(row, row) for row in TOKENS], id="tokens"),
         pytest.param(Decoder(), ROWS, id="tokens and a mask"),
         pytest.param(nn.Conv(4, (3, 3)), [(x, x.argmax(-1)) for x in IMAGES], id="segmentation"),
+        pytest.param(nn.RNN(nn.GRUCell(4)), SEQUENCES, id="recurrent"),
+        pytest.param(nn.Conv(4, (3,), kernel_dilation=2), SEQUENCES, id="dilated"),
+        pytest.param(nn.Conv(4, (2,), padding="CAUSAL", kernel_dilation=4), SEQUENCES, id="causal"),
     ],
 )
 def test_single_examples_are_not_taken_for_batches(model, examples):

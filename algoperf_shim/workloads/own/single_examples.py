@@ -53,7 +53,7 @@ def check_not_sequences(functions: Functions, inputs: spec.Tensor) -> None:
 
 
 def _mixes_rows(functions: Functions, inputs: spec.Tensor, rows: np.ndarray) -> bool:
-    """Returns whether, in evaluation, the odd rows' outputs change with the even rows' inputs.
+    """Returns whether, in evaluation, the first or last row's outputs depend on those between.
 
     Args:
         functions: The model.
@@ -61,7 +61,7 @@ def _mixes_rows(functions: Functions, inputs: spec.Tensor, rows: np.ndarray) -> 
         rows: Two batches of indices into `inputs`.
     """
     edited = rows[0].copy()
-    edited[::2] = rows[1, ::2]
+    edited[1:-1] = rows[1, 1:-1]
     batches = [take(inputs, index) for index in (rows[0], edited)]
     key = jax.random.PRNGKey(0)
     jit = functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
@@ -75,7 +75,7 @@ def _mixes_rows(functions: Functions, inputs: spec.Tensor, rows: np.ndarray) -> 
 
     before, after = (jax.device_get(outputs_of(params, state, batch)) for batch in batches)
     return any(
-        not np.allclose(a[1::2].astype(complex), b[1::2].astype(complex), equal_nan=True)
+        not np.allclose(a[[0, -1]].astype(complex), b[[0, -1]].astype(complex), equal_nan=True)
         for a, b in zip(before, after, strict=True)
         if a.shape[:1] == (_ROWS,)
     )
