@@ -18,6 +18,7 @@ from .. import rivals
 from ..errors import ShimError
 from ..results.divergence import DIVERGED
 from ..results.envelopes import BudgetResult, Envelope
+from ..results.marks import TUNED_ON_OTHER_CODE, batch_counts, joined
 from ..runner.launch import display, study
 from ..runner.launch.launchers import Runner
 from ..runner.launch.subjects import LoadedWorkload, Subjects
@@ -336,7 +337,19 @@ def _envelope(
         family=getattr(workload, "family", ""),
         seeds=list(rules.seeds),
         budgets=budgets,
-        note="tuned on other code" if options.tuned_on_other_code else "",
+        note=_note(ended),
+    )
+
+
+def _note(ended: Sequence[Ended]) -> str:
+    """Returns what sets an envelope's trials apart from those of the other entries, if anything."""
+    echoes = batch_counts(
+        fresh=sum(trial.outcome.steps for trial in ended),
+        echoed=sum(trial.outcome.echoed_batches for trial in ended),
+    )
+    return joined(
+        TUNED_ON_OTHER_CODE if ended[0].trial.options.tuned_on_other_code else "",
+        echoes and f"{echoes} in all",
     )
 
 

@@ -90,9 +90,14 @@ def test_the_overfitting_test_stops_a_model_that_learns_its_echoes_by_heart():
     assert 0 < outcome_of("run")["echoed_batches"] <= 10
 
 
-def test_a_study_echoes_only_if_asked_and_its_tables_say_so(monkeypatch):
-    counted = loop.CountedQueue  # A study has no flag for a slow loader.
+@pytest.fixture
+def slow_loader(monkeypatch):
+    """Studies and races have no flag for a slow loader."""
+    counted = loop.CountedQueue
     monkeypatch.setattr(loop, "CountedQueue", lambda *x: loop.SlowLoader(counted(*x), 6, None))
+
+
+def test_a_study_echoes_only_if_asked_and_its_tables_say_so(slow_loader):
     keys = {"num_studies": 1, "stop_at_target": False, "launch": api.Launch(jobs=0)}
     entries = {"plain": "sprint", "asked": "sprint"}
     api.study(entries, TOY_FILE, hparams={"asked:echo_limit": 4}, **keys)
@@ -101,3 +106,16 @@ def test_a_study_echoes_only_if_asked_and_its_tables_say_so(monkeypatch):
     frame = api.compare("experiments/study", baseline="plain").to_frame().set_index("submission")
     assert list(frame.steps) == [100, 100] and frame.note["plain"] == ""
     assert f"100 fresh and {echoes} echoed batches" in frame.note["asked"]
+
+
+def test_a_race_echoes_only_if_asked_and_its_tables_say_so(slow_loader):
+    Path("asked.json").write_text('{"submission_path": "adamw", "hparams": {"echo_limit": 4}}')
+    entries = {"plain": "adamw", "asked": "asked.json"}
+    keys = {"untuned": list(entries), "rivals": [], "num_seeds": 2, "jobs": 0}
+    race = api.race(entries, TOY_FILE, baseline="plain", **keys)
+    outcomes = Path("experiments/race/seeds").glob("asked*/*/*/*/outcome.json")
+    echoes = sum(json.loads(path.read_text())["echoed_batches"] for path in outcomes)
+    # Each of the two seeds runs for 25, 50 and 100 steps.
+    remark = f"trained on 350 fresh and {echoes:,} echoed batches in all"
+    assert ["note", "", remark] in race.tables["speedups"].rows
+    assert all(remark in row["notes"] for row in race.rows)
