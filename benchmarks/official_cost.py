@@ -8,7 +8,7 @@ import argparse
 import pickle
 from pathlib import Path
 
-from algoperf_shim.cost import compiled
+from algoperf_shim.cost import compiled, topology
 from algoperf_shim.cost.estimate import estimate
 from algoperf_shim.cost.facts import Facts, official_facts
 from algoperf_shim.runner.plan.loading import load_submission
@@ -67,6 +67,8 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=list(official_facts()))
     parser.add_argument("--log_dir", type=Path, default=Path("experiments/official_cost"))
     args = parser.parse_args()
+    if obstacle := topology.missing():
+        parser.error(obstacle)
     args.log_dir.mkdir(parents=True, exist_ok=True)
     cases = [(name, official_facts()[w]) for w in args.workloads for name in args.submissions]
     header = ["Workload", "Submission", *(f"{name}, GB" for name in compiled.STEP_PROGRAMS)]
