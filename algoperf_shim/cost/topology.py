@@ -2,7 +2,6 @@
 
 import functools
 import importlib.metadata
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -54,7 +53,8 @@ def missing(needs_models: bool = True) -> str | None:
             f"XLA's GPU compiler for jax {JAX_VERSION} is not installed. It is the extra a100: in "
             "the project's folder, run `pip install '.[a100]'`."
         )
-    if needs_models and importlib.util.find_spec("algoperf") is None:
+    # `importlib.util.find_spec` would look at the stand-in that a user's file was imported with.
+    if needs_models and not any(finder.find_spec("algoperf", None) for finder in sys.meta_path):
         return (
             "The official models are missing, since `algoperf` can't be imported. In a checkout of "
             "mlcommons/algorithmic-efficiency v1.0, run "

@@ -8,6 +8,7 @@ from algoperf_shim.cost.memory import SPARE_BYTES, official_config
 from algoperf_shim.cost.stand_in import StandIn, empty_batch
 from algoperf_shim.runner.plan.loading import load_submission
 
+from ..support import ROOT, python
 from . import tied
 
 OBSTACLE = topology.missing(needs_models=False)
@@ -48,3 +49,17 @@ def test_blocks_that_the_devices_do_not_divide_are_only_gathered_once():
     plain, periodic = (programs[name].contents for name in (compiled.UPDATE, compiled.PERIODIC))
     assert plain[:2] == periodic[:2] and set(plain.collectives) <= {"all-gather", "all-reduce"}
     assert sum(plain.collective_bytes.values()) < 1.5 * 14.2e6  # The weights, with their padding.
+
+
+def test_a_users_file_does_not_change_what_is_found_to_be_installed():
+    """Its import puts a stand-in in the place of `algoperf`."""
+    code = f"""
+from algoperf_shim.cost import topology
+from algoperf_shim.runner.plan.loading import load_submission
+
+print(topology.missing())
+load_submission({str(ROOT / "examples" / "my_optimizer.py")!r})
+print(topology.missing())
+"""
+    before, after = python("-c", code).splitlines()
+    assert after == before
