@@ -9,6 +9,7 @@ from typing import Any
 
 from ..declaring import PathLike, option, options_in, takes
 from ..errors import ShimError
+from ..results.marks import TUNED_ON_OTHER_CODE
 from ..runner.launch import study as studies
 from ..runner.launch.experiment import Experiment, OnTrial, replayed, run_experiment, silent
 from ..runner.launch.launchers import Launch, LaunchOptions, Runner
@@ -228,7 +229,7 @@ def run_study(
     for cell, place, ended in results:
         names = {"submission": place.label, "workload": place.workload}
         if cell.options.tuned_on_other_code:
-            names["note"] = "tuned on other code"
+            names["note"] = TUNED_ON_OTHER_CODE
         for trial, folder, outcome in ended:
             numbers = {"seed": trial.identity.seed, "trial": int(folder.name.split("_")[1])}
             rows.append(names | numbers | _row(folder, trial.configuration, outcome))

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ShimError, did_you_mean
 from .completeness import Studies, gaps, shortfalls
 from .logs import Logs, Trial
-from .marks import TUNED_ON_OTHER_CODE, batch_counts, joined
+from .marks import caveats
 from .problems import Problem
 from .targets import HELD_OUT, base_of
 
@@ -40,11 +40,10 @@ class Scores:
         """Returns the caveats on a submission's trials, or an empty text."""
         own = (studies for (name, _), studies in self.studies.items() if name == submission)
         trials = [trial for studies in own for study in studies.values() for trial in study]
-        fresh = sum(trial.outcome.get("steps", 0) for trial in trials)
-        echoes = batch_counts(fresh, sum(trial.echoed_batches for trial in trials))
-        return joined(
-            TUNED_ON_OTHER_CODE if submission in self.tuned_on_other_code else "",
-            echoes and f"{echoes} in all",
+        return caveats(
+            is_tuned_on_other_code=submission in self.tuned_on_other_code,
+            fresh_batches=sum(trial.outcome.get("steps", 0) for trial in trials),
+            echoed_batches=sum(trial.echoed_batches for trial in trials),
         )
 
     def has_target(self, workload: str) -> bool:

@@ -18,7 +18,7 @@ from .. import rivals
 from ..errors import ShimError
 from ..results.divergence import DIVERGED
 from ..results.envelopes import BudgetResult, Envelope
-from ..results.marks import TUNED_ON_OTHER_CODE, batch_counts, joined
+from ..results.marks import caveats
 from ..runner.launch import display, study
 from ..runner.launch.launchers import Runner
 from ..runner.launch.subjects import LoadedWorkload, Subjects
@@ -337,19 +337,11 @@ def _envelope(
         family=getattr(workload, "family", ""),
         seeds=list(rules.seeds),
         budgets=budgets,
-        note=_note(ended),
-    )
-
-
-def _note(ended: Sequence[Ended]) -> str:
-    """Returns what sets an envelope's trials apart from those of the other entries, if anything."""
-    echoes = batch_counts(
-        fresh=sum(trial.outcome.steps for trial in ended),
-        echoed=sum(trial.outcome.echoed_batches for trial in ended),
-    )
-    return joined(
-        TUNED_ON_OTHER_CODE if ended[0].trial.options.tuned_on_other_code else "",
-        echoes and f"{echoes} in all",
+        note=caveats(
+            is_tuned_on_other_code=options.tuned_on_other_code,
+            fresh_batches=sum(trial.outcome.steps for trial in ended),
+            echoed_batches=sum(trial.outcome.echoed_batches for trial in ended),
+        ),
     )
 
 
