@@ -53,7 +53,8 @@ def missing(needs_models: bool = True) -> str | None:
             f"XLA's GPU compiler for jax {JAX_VERSION} is not installed. It is the extra a100: in "
             "the project's folder, run `pip install '.[a100]'`."
         )
-    # `importlib.util.find_spec` would look at the stand-in that a user's file was imported with.
+    # Loading a user's file puts the shim's stand-in for `algoperf` into `sys.modules`, where
+    # `importlib.util.find_spec` looks first. The finders see only what is installed.
     if needs_models and not any(finder.find_spec("algoperf", None) for finder in sys.meta_path):
         return (
             "The official models are missing, since `algoperf` can't be imported. In a checkout of "
